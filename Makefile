@@ -1,0 +1,41 @@
+PYTHON := .venv/bin/python
+UNITY ?= ON
+CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
+
+.PHONY: setup build test lint format demo bench clean
+
+setup: build
+
+.venv/ready: requirements-dev.txt scripts/packages.txt
+	scripts/setup.sh
+	touch $@
+
+build: .venv/ready
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable . \
+	  -Cbuild-dir=build -Ccmake.define.SLUICE_TESTS=ON -Ccmake.define.CMAKE_UNITY_BUILD=$(UNITY)
+
+test: build
+	ctest --test-dir build --output-on-failure --parallel 2
+	$(PYTHON) -m pytest
+
+lint: .venv/ready
+	scripts/apt-install.sh clang-format-19 clang-tidy-19
+	clang-format-19 --dry-run --Werror $(CXX_SOURCES)
+	$(PYTHON) -m ruff format --check --quiet
+	$(PYTHON) -m ruff check --quiet
+	$(PYTHON) -m mypy
+	scripts/clang-tidy.sh
+
+format: .venv/ready
+	clang-format-19 -i $(CXX_SOURCES)
+	$(PYTHON) -m ruff check --quiet --select I --fix
+	$(PYTHON) -m ruff format --quiet
+
+demo: build
+	$(PYTHON) -m bench.sharing.demo
+
+bench: build
+	$(PYTHON) -m bench.sharing
+
+clean:
+	rm -rf build

@@ -1,0 +1,35 @@
+# Packages that several folders use. A folder finds for itself what it alone needs.
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(yaml-cpp REQUIRED)
+
+if(SLUICE_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+endif()
+
+# NVIDIA's libraries are loaded at run time, so their headers are all that the build needs.
+# They come from a toolkit, or else from the wheels that PyTorch installs.
+set(SLUICE_HAVE_CUDA OFF)
+if(SLUICE_CUDA)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import nvidia; print(*nvidia.__path__, sep=';', end='')"
+    OUTPUT_VARIABLE nvidia_wheels ERROR_QUIET)
+  add_library(sluice_cuda_headers INTERFACE)
+  set(SLUICE_HAVE_CUDA ON)
+  foreach(header cuda.h nvrtc.h cublasLt.h cudnn.h nccl.h crt/host_defines.h)
+    string(MAKE_C_IDENTIFIER SLUICE_DIR_OF_${header} folder)
+    find_path(${folder} ${header}
+      HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda ${nvidia_wheels}
+      PATH_SUFFIXES include cu13/include cudnn/include nccl/include)
+    if(${folder})
+      target_include_directories(sluice_cuda_headers SYSTEM INTERFACE ${${folder}})
+    else()
+      message(STATUS "No ${header}: building without CUDA")
+      set(SLUICE_HAVE_CUDA OFF)
+    endif()
+  endforeach()
+endif()

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+namespace sluice::cli {
+
+// The flags of one subcommand. Only this class includes CLI11, which is slow to compile.
+// A name is "--flag", "-f,--flag" or, for a positional argument, a bare word.
+class Flags {
+ public:
+  explicit Flags(CLI::App& app) : app_(app) {}
+
+  void toggle(const std::string& name, bool& value, const std::string& help);
+  void required(const std::string& name, std::string& value, const std::string& help);
+  void optional(const std::string& name, std::string& value, const std::string& help);
+  void optional(const std::string& name, std::optional<int64_t>& value, const std::string& help);
+  void choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
+              const std::string& help);
+  void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help);
+  // Everything from the first positional argument on, or after "--".
+  void remainder(const std::string& name, std::vector<std::string>& words, const std::string& help);
+
+ private:
+  CLI::App& app_;
+};
+
+// Runs after parsing and gives the exit status.
+using Action = std::function<int()>;
+
+// A subcommand. Defining one at namespace scope adds it to the program.
+struct Command {
+  Command(const char* name, const char* summary, Action (*declare)(Flags&));
+
+  static std::map<std::string, const Command*>& all();
+
+  const char* summary;
+  Action (*declare)(Flags&);
+};
+
+// Parses the command line and runs the subcommand that it names.
+int dispatch(int argc, char** argv);
+
+}  // namespace sluice::cli

@@ -1,0 +1,5 @@
+sluice_library(pipeline USES sluice_support)
+foreach(folder graph onnx loop runtime cuda cpu cmdq npu)
+  target_link_libraries(sluice_pipeline PUBLIC $<TARGET_NAME_IF_EXISTS:sluice_${folder}>)
+endforeach()
+target_compile_definitions(sluice_pipeline PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")

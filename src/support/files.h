@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace sluice {
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_;
+};
+
+// The whole of a file or pipe. An InputError if it can't be read or has more than `limit` bytes.
+std::string read_file(const std::filesystem::path& path, size_t limit);
+
+// Readers see the old contents or the new, never a part, even if the writer is killed.
+void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
+
+}  // namespace sluice

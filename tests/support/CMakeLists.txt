@@ -1,0 +1,1 @@
+sluice_test(support USES sluice_support)
