@@ -8,6 +8,17 @@
 
 #include "sluice/error.h"
 
+#if FMT_VERSION < 100000
+// As from fmt 10 on: a type prints as the text that its format_as gives.
+template <class T>
+  requires std::is_convertible_v<decltype(format_as(std::declval<const T&>())), std::string_view>
+struct fmt::formatter<T> : fmt::formatter<std::string_view> {
+  auto format(const T& value, format_context& context) const {
+    return formatter<std::string_view>::format(format_as(value), context);
+  }
+};
+#endif
+
 namespace sluice {
 
 template <class Exception = InputError, class... Args>

@@ -1,0 +1,1 @@
+sluice_library(graph USES sluice_support)

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace sluice::graph {
+
+// Times, checks, reports and switches off passes, in one place.
+struct PassManager {
+  std::vector<std::string> disabled;
+  // If set, it sees the graph after each pass that ran.
+  std::function<void(std::string_view pass, const Graph& graph)> observer;
+
+  // For passes over other IRs too.
+  bool enabled(std::string_view pass) const;
+  void run(std::string_view pass, Graph& graph,
+           const std::function<Graph(const Graph&)>& transform) const;
+};
+
+// What every back end wants first: the passes "simplify", "constant_folding", "cse" and "dce".
+void clean_up(Graph& graph, const PassManager& passes = {});
+// For back ends that generate loops: clean_up, then "fuse_elementwise".
+void optimize(Graph& graph, const PassManager& passes = {});
+// The names of the passes that optimize runs.
+std::vector<std::string> pass_names();
+
+}  // namespace sluice::graph

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+
+#include "graph/graph.h"
+
+// Passes over graphs. Each leaves its argument alone, and keeps inputs, outputs and node names.
+namespace sluice::graph {
+
+// Gives the value, in the new graph, that stands for `node` of the old one, or null to have the
+// node copied. `operands` are already in the new graph. Inputs are always copied.
+using Rebuilder =
+    std::function<Value(Graph& into, const Node& node, std::span<const Value> operands)>;
+Graph rebuild(const Graph& graph, const Rebuilder& rebuilder);
+
+// Adds what the composite `node` means, applied to `operands`, to their graph. The nodes added may
+// be simpler composites.
+Value decomposition(const Node& node, std::span<const Value> operands);
+// Leaves only primitives, and the composites that `keep` wants whole.
+Graph decompose(const Graph& graph, const std::function<bool(const Node&)>& keep = nullptr);
+
+// Replaces every symbol by its value.
+Graph specialize(const Graph& graph, std::span<const int64_t> symbols);
+
+Graph eliminate_dead_code(const Graph& graph);
+Graph eliminate_common_subexpressions(const Graph& graph);
+// Evaluates nodes whose operands are all constant, unless that takes more memory than it frees.
+// Dequantize stays, so that quantized weights keep their scales. So do views of large constants,
+// unless `fold_large_views`: a view costs nothing, and its constant may be a mapped file.
+Graph fold_constants(const Graph& graph, bool fold_large_views = false);
+// Algebraic identities that hold exactly, such as x * 1 and a reshape of a reshape.
+Graph simplify(const Graph& graph);
+// MulAdd, AddSigmoid and MulAddSigmoid, where the values between have one user.
+Graph fuse_elementwise(const Graph& graph);
+
+}  // namespace sluice::graph
