@@ -1,0 +1,1 @@
+sluice_library(cmdq USES sluice_support)

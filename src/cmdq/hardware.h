@@ -1,0 +1,93 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sluice::cmdq {
+
+// A factor on an engine's rate at 2, 4, 8, 16 and 32 bits.
+struct WidthFactors {
+  std::array<double, 5> values;
+  double at(int bits) const { return values.at(std::countr_zero(unsigned(bits)) - 1); }
+  bool operator==(const WidthFactors&) const = default;
+};
+
+enum class DmaRule : uint8_t { kMax, kSum };  // How the burst and bandwidth terms combine.
+enum class Contention : uint8_t { kShared, kFifo };
+
+// An NPU. Members have the names of the keys of a hardware file, and the values of `reference`.
+struct Hardware {
+  std::string name = "reference";
+  int64_t num_te = 2, num_ve = 2, num_dma = 1;
+  int64_t clock_mhz = 2000;
+
+  struct Spm {
+    int64_t num_banks = 8;
+    int64_t bank_size_bytes = 262144;
+    int64_t spm_alignment_bytes = 1;  // Of every operand's offset, beyond that of its elements.
+    int64_t move_bytes_per_cycle = 256;
+    bool operator==(const Spm&) const = default;
+  } spm;
+
+  struct Dma {
+    int64_t bus_width_bytes = 32;
+    int64_t dram_burst_cycles = 8;
+    int64_t peak_bw_bytes_per_cycle = 64;
+    int64_t alignment_bytes = 32;
+    int64_t spm_conflict_cycles = 4;  // For each transfer in flight on the same bank.
+    int64_t t_setup = 0;              // Overlaps the data of other transfers.
+    int64_t max_in_flight = 1;        // For each DMA engine.
+    int64_t hops = 0, hop_latency_cycles = 0;
+    DmaRule rule = DmaRule::kMax;
+    Contention contention = Contention::kShared;
+    bool operator==(const Dma&) const = default;
+  } dma;
+
+  struct Te {
+    int64_t macs_per_cycle_base = 4096;
+    int64_t init_latency_cycles = 8, finalize_latency_cycles = 4;
+    int64_t array_k = 1, array_n = 1;  // k and n round up to these.
+    WidthFactors weight_factor{{2, 1.5, 1, 0.5, 0.25}};
+    WidthFactors activation_factor{{1.1, 1.1, 1, 0.5, 0.25}};
+    bool operator==(const Te&) const = default;
+  } te;
+
+  struct Ve {
+    int64_t lanes = 64, ops_per_lane_factor = 1;
+    int64_t init_cycles = 8, finalize_cycles = 4, reduction_pipeline_latency = 8;
+    int64_t sfu_latency_exp = 0, sfu_latency_rsqrt = 0, sfu_latency_gelu = 0;
+    bool pipelined_rows = false;  // A command pays its latencies once, not for each row.
+    WidthFactors width_factor{{1.2, 1.2, 1.1, 1, 0.5}};
+    bool operator==(const Ve&) const = default;
+  } ve;
+
+  // The integer widths that a TE multiplies and the cache holds. Any NPU runs float32, for
+  // checking.
+  struct Widths {
+    std::vector<int> weight{2, 4, 8, 16}, activation{4, 8, 16}, kv{2, 4, 8};
+    bool operator==(const Widths&) const = default;
+  } widths;
+
+  int64_t spm_bytes() const { return spm.num_banks * spm.bank_size_bytes; }
+  int64_t transfers_in_flight() const { return num_dma * dma.max_in_flight; }
+  bool operator==(const Hardware&) const = default;
+};
+
+Hardware reference_hardware();
+Hardware edge_hardware();
+
+// "edge", "reference", or the path of a JSON or YAML file.
+Hardware load_hardware(const std::string& preset_or_path);
+// The text of such a file. `origin` names it in errors.
+Hardware parse_hardware(std::string_view text, const std::string& origin);
+std::string to_json(const Hardware& hardware);
+
+// A key is "section.name", or a bare name. The value is YAML, as in a file.
+bool is_hardware_key(std::string_view key);
+void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view value);
+
+}  // namespace sluice::cmdq
