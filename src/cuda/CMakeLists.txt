@@ -1,0 +1,8 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+if(SLUICE_HAVE_CUDA)
+  list(FILTER sources EXCLUDE REGEX "_stub\\.cpp$")
+  sluice_library(cuda SOURCES ${sources} USES sluice_runtime sluice_cuda_headers)
+else()
+  list(FILTER sources INCLUDE REGEX "_stub\\.cpp$")
+  sluice_library(cuda SOURCES ${sources} USES sluice_runtime)
+endif()

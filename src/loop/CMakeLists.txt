@@ -1,0 +1,1 @@
+sluice_library(loop USES sluice_graph)

@@ -1,0 +1,1 @@
+sluice_library(runtime USES sluice_loop)
