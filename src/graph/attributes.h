@@ -48,6 +48,8 @@ struct Placement {
 
 struct Literal {
   Tensor tensor;  // May view a mapped file.
+  // Larger constants are equal only if they share storage, so that mapped weights stay unread.
+  static constexpr size_t kMostBytesCompared = 1024;
   bool operator==(const Literal& other) const;
 };
 

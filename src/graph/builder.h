@@ -1,5 +1,7 @@
 #pragma once
 
+#include <concepts>
+
 #include "graph/graph.h"
 
 // Adds nodes to the graph of their operands, working out the result's type. Axes may be negative,
@@ -26,12 +28,14 @@ Value bitcast(Value x, DType dtype);
 Value where(Value condition, Value then, Value otherwise);
 
 // A Scalar takes the type of the other operand. Comparisons are functions, as == compares handles.
-#define SLUICE_BINARY(function, op)                                                 \
-  inline Value function(Value a, Value b) { return elementwise(op, {a, b}); }       \
-  inline Value function(Value a, Scalar b) { return function(a, full_like(a, b)); } \
-  inline Value function(Scalar a, Value b) { return function(full_like(b, a), b); } \
-  inline Value function(Value a, int b) { return function(a, Scalar(b)); }          \
-  inline Value function(int a, Value b) { return function(Scalar(a), b); }
+#define SLUICE_BINARY(function, op)                                           \
+  inline Value function(Value a, Value b) { return elementwise(op, {a, b}); } \
+  Value function(Value a, const std::convertible_to<Scalar> auto& b) {        \
+    return function(a, full_like(a, b));                                      \
+  }                                                                           \
+  Value function(const std::convertible_to<Scalar> auto& a, Value b) {        \
+    return function(full_like(b, a), b);                                      \
+  }
 SLUICE_BINARY(operator+, Op::kAdd)
 SLUICE_BINARY(operator-, Op::kSub)
 SLUICE_BINARY(operator*, Op::kMul)

@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "graph/builder.h"
+#include "graph/pattern.h"
+#include "graph/transform.h"
+
+namespace sluice::graph {
+namespace {
+
+Value first_capture(const Match& m) { return m[0]; }
+
+// Replaces the match by `op` of its captures.
+auto fused_as(Op op) {
+  return [op](const Match& m) {
+    return elementwise(op, {m.captures.begin(), m.captures.begin() + info(op).min_operands});
+  };
+}
+
+Pattern integral(Pattern pattern) {
+  return such_that(std::move(pattern), [](Value x) { return !is_floating(x.dtype()); });
+}
+
+Value view_of_uniform(const Match& m) {
+  const auto value = is_view(m.root->op) ? uniform_value(m.root) : std::nullopt;
+  return value ? full_like(m.root, *value) : Value();
+}
+
+Value merged_permutes(const Match& m) {
+  std::vector<int> axes = m.root->get<Axes>().axes;
+  for (int& axis : axes) axis = m[1]->get<Axes>().axes[axis];
+  return permute(m[0], axes);
+}
+
+// A cast to a type that holds every value of its operand loses nothing.
+Value cast_past_widening(const Match& m) {
+  const DType from = m[0].dtype(), via = m[1].dtype(), to = m.root.dtype();
+  const bool alike = is_floating(from) == is_floating(via) && is_unsigned(from) == is_unsigned(via);
+  return from == DType::kBool || (alike && size_of(via) > size_of(from)) ? cast(m[0], to) : Value();
+}
+
+Value without_empty_parts(const Match& m) {
+  if (m.root->op != Op::kConcat) return {};
+  const int axis = m.root->get<Axis>().axis;
+  std::vector<Value> parts = m.root->operands;
+  const auto dropped = std::erase_if(parts, [&](Value part) { return part.size(axis) == 0; });
+  return dropped > 0 && !parts.empty() ? reshape(concat(parts, axis), m.root.shape()) : Value();
+}
+
+}  // namespace
+
+Graph simplify(const Graph& graph) {
+  const Pattern x = capture(0), anything;
+  // x + 0 is missing for floats, since it turns -0 into 0.
+  static const Rule kRules[] = {
+      {x * number(1), first_capture},
+      {x / number(1), first_capture},
+      {integral(x) + number(0), first_capture},
+      {integral(x) - number(0), first_capture},
+      {node(Op::kPow, {x, number(1)}), first_capture},
+      {node(Op::kPow, {x, number(2)}), [](auto& m) { return m[0] * m[0]; }},
+      {node(Op::kNeg, {node(Op::kNeg, {x})}), first_capture},
+      {node(Op::kNot, {node(Op::kNot, {x})}), first_capture},
+      {node(Op::kWhere, {number(1), x, anything}), first_capture},
+      {node(Op::kWhere, {number(0), anything, x}), first_capture},
+      {node(Op::kWhere, {anything, x, x}), first_capture},
+      {node(Op::kCast, {capture(1, node(Op::kCast, {x}))}), cast_past_widening},
+      {anything, view_of_uniform},
+      {anything, without_empty_parts},
+      {node(Op::kReshape, {node(Op::kReshape, {x})}),
+       [](auto& m) { return reshape(m[0], m.root.shape()); }},
+      {node(Op::kBroadcast, {node(Op::kBroadcast, {x})}),
+       [](auto& m) { return broadcast_to(m[0], m.root.shape()); }},
+      {node(Op::kPermute, {capture(1, node(Op::kPermute, {x}))}), merged_permutes},
+  };
+  return rewrite(graph, kRules);
+}
+
+Graph fuse_elementwise(const Graph& graph) {
+  const Pattern a = capture(0), b = capture(1), c = capture(2);
+  const auto sigmoid_of = [](Pattern x) { return node(Op::kSigmoid, {only_use(std::move(x))}); };
+  static const Rule kRules[] = {
+      {only_use(a * b) + c, fused_as(Op::kMulAdd)},
+      {sigmoid_of(a + b), fused_as(Op::kAddSigmoid)},
+      {sigmoid_of(node(Op::kMulAdd, {a, b, c})), fused_as(Op::kMulAddSigmoid)},
+  };
+  return rewrite(graph, kRules);
+}
+
+}  // namespace sluice::graph

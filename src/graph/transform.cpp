@@ -1,0 +1,163 @@
+#include "graph/transform.h"
+
+#include <unordered_set>
+
+#include "support/error.h"
+
+namespace sluice::graph {
+namespace {
+
+// Copies a graph, node by node.
+class Copier {
+ public:
+  explicit Copier(const Graph& from) : from_(from), copies_(from.nodes().size()) {}
+
+  Graph& into() { return into_; }
+  void copy_symbols() {
+    for (const Symbol& symbol : from_.symbols()) into_.add_symbol(symbol.name, symbol.hint);
+  }
+
+  void copy(const Node& node, const Rebuilder& rebuilder = nullptr) {
+    into_.set_scope(node.name);
+    Value& result = copies_[node.id];
+    if (node.op == Op::kInput) {
+      result = into_.add_input(node.name, node.type, node.get<Placement>().strides);
+      return;
+    }
+    std::vector<Value> operands = node.operands;
+    for (Value& operand : operands) operand = copies_[operand->id];
+    if (rebuilder) result = rebuilder(into_, node, operands);
+    if (!result) result = into_.add(node.op, std::move(operands), node.attributes, node.type);
+    if (result.type() != node.type) {
+      fail<InternalError>("a pass replaced {} by {}", to_string(node), to_string(*result));
+    }
+  }
+
+  Graph finish(const std::function<void(Output&)>& adjust = nullptr) {
+    into_.set_scope({});
+    for (Output output : from_.outputs()) {
+      if (adjust) adjust(output);
+      into_.add_output(copies_[output.value->id], output.name, output.strides, output.overwrites);
+    }
+    return std::move(into_);
+  }
+
+ private:
+  const Graph& from_;
+  Graph into_;
+  std::vector<Value> copies_;
+};
+
+// Evaluates the sizes in whatever it is applied to.
+struct SymbolBinder {
+  std::span<const int64_t> symbols;
+
+  void operator()(Shape& shape) const { shape = to_shape(evaluate(shape, symbols)); }
+  void operator()(Scalar& scalar) const {
+    if (scalar.integer()) scalar = scalar.integer()->evaluate(symbols);
+  }
+  void operator()(Output& output) const { (*this)(output.strides); }
+  void operator()(Placement& placement) const { (*this)(placement.strides); }
+  void operator()(Fill& fill) const { (*this)(fill.value); }
+  void operator()(Slicing& slicing) const { (*this)(slicing.starts); }
+  void operator()(Padding& padding) const {
+    (*this)(padding.before);
+    (*this)(padding.value);
+  }
+  void operator()(Callee& callee) const {
+    (*this)(callee.sizes);
+    for (Shape& strides : callee.operand_strides) (*this)(strides);
+  }
+  void operator()(auto& /*holds no sizes*/) const {}
+};
+
+bool has_effects(const Node& node) {
+  const auto* callee = std::get_if<Callee>(&node.attributes);
+  return callee && callee->has_effects;
+}
+
+// Tells apart the attributes that many nodes without other differences tend to have.
+size_t hash_attributes(const Node& node) {
+  if (const auto* fill = std::get_if<Fill>(&node.attributes)) {
+    const Scalar& value = fill->value;
+    return value.real() ? std::hash<double>()(*value.real()) : value.integer()->hash();
+  }
+  if (const auto* literal = std::get_if<Literal>(&node.attributes)) {
+    const Tensor& tensor = literal->tensor;
+    if (tensor.nbytes() > Literal::kMostBytesCompared)
+      return std::hash<const void*>()(tensor.data());
+    return std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(tensor.data()), tensor.nbytes()});
+  }
+  size_t hash = 0;
+  if (const auto* slicing = std::get_if<Slicing>(&node.attributes)) {
+    for (const Size& start : slicing->starts) hash = hash * 1000003 + start.hash();
+  }
+  return hash;
+}
+
+struct SameComputation {
+  size_t operator()(const Node* node) const {
+    size_t hash = hash_attributes(*node) * 131 + static_cast<size_t>(node->op);
+    for (const Value operand : node->operands) hash = hash * 1000003 + operand->id;
+    for (const Size& size : node->type.shape) hash = hash * 1000003 + size.hash();
+    return hash;
+  }
+  bool operator()(const Node* a, const Node* b) const {
+    return a->op == b->op && a->operands == b->operands && a->type == b->type &&
+           a->attributes == b->attributes;
+  }
+};
+
+}  // namespace
+
+Graph rebuild(const Graph& graph, const Rebuilder& rebuilder) {
+  Copier copier(graph);
+  copier.copy_symbols();
+  for (const Value node : graph.nodes()) copier.copy(*node, rebuilder);
+  return copier.finish();
+}
+
+Graph specialize(const Graph& graph, std::span<const int64_t> symbols) {
+  const SymbolBinder bind{symbols};
+  Copier copier(graph);
+  for (const Value original : graph.nodes()) {
+    Node node = *original;
+    bind(node.type.shape);
+    std::visit(bind, node.attributes);
+    copier.copy(node);
+  }
+  return copier.finish(bind);
+}
+
+Graph eliminate_dead_code(const Graph& graph) {
+  const auto nodes = graph.nodes();
+  std::vector<bool> live(nodes.size());
+  for (const Output& output : graph.outputs()) live[output.value->id] = true;
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    if ((*node)->op == Op::kInput || has_effects(**node)) live[(*node)->id] = true;
+    if (!live[(*node)->id]) continue;
+    for (const Value operand : (*node)->operands) live[operand->id] = true;
+  }
+  Copier copier(graph);
+  copier.copy_symbols();
+  for (const Value node : nodes) {
+    if (live[node->id]) copier.copy(*node);
+  }
+  return copier.finish();
+}
+
+Graph eliminate_common_subexpressions(const Graph& graph) {
+  std::unordered_set<const Node*, SameComputation, SameComputation> seen;
+  return rebuild(graph, [&](Graph& into, const Node& node, std::span<const Value> operands) {
+    if (has_effects(node)) return Value();
+    Node wanted{node.op, {operands.begin(), operands.end()}, node.attributes, node.type};
+    if (const auto found = seen.find(&wanted); found != seen.end()) return Value(*found);
+    const Value added = into.add(node.op, std::move(wanted.operands), std::move(wanted.attributes),
+                                 std::move(wanted.type));
+    seen.insert(&*added);
+    return added;
+  });
+}
+
+}  // namespace sluice::graph
