@@ -1,0 +1,1 @@
+sluice_test(graph USES sluice_graph)
