@@ -1,1 +1,1 @@
-sluice_library(cmdq USES sluice_support)
+sluice_library(cmdq USES sluice_support sluice_yaml)

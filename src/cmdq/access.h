@@ -17,6 +17,11 @@ struct Access {
   int64_t end() const;
 };
 
+struct VectorShapes {
+  Dims in, in2, in3, out, state;
+};
+VectorShapes shapes_of(const Vector& vector, Opcode opcode);
+
 // An entry that follows the position counts with all that it touches at any position up to
 // `max_position`, and a gather with its whole table.
 std::vector<Access> accesses_of(const Entry& entry, int64_t max_position = 0);

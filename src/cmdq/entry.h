@@ -35,6 +35,8 @@ struct Window {
   int32_t pad_top = 0, pad_left = 0;
   // Average pooling divides by the taps that lie in the input or this far outside it.
   int32_t counted_top = 0, counted_left = 0, counted_bottom = 0, counted_right = 0;
+
+  int64_t taps() const { return int64_t{kernel_h} * kernel_w; }
   bool operator==(const Window&) const = default;
 };
 
@@ -54,6 +56,7 @@ struct Transfer {
   // A gather takes row i from row index[i] of a table. Negative indices count from its end.
   Operand index;  // [shape[0]], int32
   int64_t table_rows = 0;
+  int64_t stride_bytes = 0;    // Of a plain 1.0 file. It gives no row length, so nothing uses it.
   int64_t position_bytes = 0;  // The DRAM address moves on this far for each token of position.
   bool operator==(const Transfer&) const = default;
 };
@@ -92,6 +95,8 @@ struct Product {
   int32_t group_size = 0;  // 0 for one group.
   float alpha = 1;
   Clamp clamp;
+
+  int64_t groups() const { return group_size ? ceil_div(k, group_size) : 1; }
   bool operator==(const Product&) const = default;
 };
 
@@ -172,6 +177,9 @@ struct Step {
   int64_t tokens = 0;    // Tokens that the run adds, without padding.
   int64_t context() const { return position + tokens; }
 };
+
+// The strides of `wgt`, spelled out.
+Dims weight_strides(const Product& product, Opcode opcode);
 
 // Whether `resolve` can change the entry.
 bool follows_position(const Entry& entry);

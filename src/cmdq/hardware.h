@@ -16,7 +16,8 @@ struct WidthFactors {
   bool operator==(const WidthFactors&) const = default;
 };
 
-enum class DmaRule : uint8_t { kMax, kSum };  // How the burst and bandwidth terms combine.
+// The longer of the burst and bandwidth terms, their sum, or the longer of bandwidth and route.
+enum class DmaRule : uint8_t { kMax, kSum, kBus };
 enum class Contention : uint8_t { kShared, kFifo };
 
 // An NPU. Members have the names of the keys of a hardware file, and the values of `reference`.
@@ -36,6 +37,7 @@ struct Hardware {
   struct Dma {
     int64_t bus_width_bytes = 32;
     int64_t dram_burst_cycles = 8;
+    int64_t dram_burst_length = 16;  // The format names it, but no formula uses it.
     int64_t peak_bw_bytes_per_cycle = 64;
     int64_t alignment_bytes = 32;
     int64_t spm_conflict_cycles = 4;  // For each transfer in flight on the same bank.

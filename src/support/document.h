@@ -51,7 +51,11 @@ class Value {
   [[noreturn]] void refuse(std::string_view problem) const;
 
  private:
+  [[noreturn]] void expected(std::string_view what) const;
+  std::vector<Value> children() const;
+
   const Tree* tree_;
+  bool absent_ = false;
   int32_t index_;             // Of the value, or of its object if it is absent.
   std::string_view missing_;  // The key of an absent member.
 };
@@ -61,6 +65,7 @@ class Value {
 class Document {
  public:
   static constexpr size_t kMaxBytes = 64 << 20;
+  static constexpr size_t kMaxValues = 1 << 24;
   static constexpr int kMaxDepth = 64;
 
   // These three need only sluice_support.

@@ -1,0 +1,142 @@
+#include <algorithm>
+#include <locale>
+#include <nlohmann/json.hpp>
+
+#include "support/document_tree.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace sluice {
+namespace {
+
+// nlohmann's SAX interface.
+class JsonTreeBuilder {
+ public:
+  using Kind = Value::Tree::Kind;
+
+  JsonTreeBuilder(Value::Tree& tree, std::string_view streamed_key,
+                  const std::function<void(Value)>& take)
+      : tree_(tree), streamed_key_(streamed_key), take_(take) {}
+
+  bool null() { return finish(tree_.add(Kind::kNull)); }
+  bool boolean(bool value) { return add_integer(Kind::kBoolean, value); }
+  bool number_integer(int64_t value) { return add_integer(Kind::kInteger, value); }
+  bool number_unsigned(uint64_t value) {
+    return std::in_range<int64_t>(value) ? number_integer(value) : number_float(value, {});
+  }
+  bool number_float(double value, const std::string&) {
+    auto& node = tree_.add(Kind::kReal);
+    node.real = value;
+    return finish(node);
+  }
+  bool string(const std::string& text) {
+    auto& node = tree_.add(Kind::kText);
+    node.text = tree_.store(text);
+    return finish(node);
+  }
+  bool binary(const nlohmann::json::binary_t&) { return false; }
+  bool key(const std::string& name) {
+    tree_.next_key = tree_.store(name);
+    return true;
+  }
+  bool start_object(size_t) { return open(Kind::kObject); }
+  bool start_array(size_t) { return open(Kind::kArray); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  bool parse_error(size_t, const std::string&, const nlohmann::json::exception& error) {
+    const std::string_view message = error.what();  // After the exception's own name in brackets.
+    fail("{}: not valid JSON: {}", tree_.origin, message.substr(message.find("] ") + 2, 300));
+  }
+
+ private:
+  bool add_integer(Kind kind, int64_t value) {
+    auto& node = tree_.add(kind);
+    node.integer = value;
+    return finish(node);
+  }
+
+  bool open(Kind kind) {
+    tree_.open(kind);
+    if (take_ && kind == Kind::kArray && tree_.depth == 2 &&
+        tree_.view(tree_.nodes.back().key) == streamed_key_) {
+      streamed_ = tree_.current;
+      kept_strings_ = tree_.strings.size();
+    }
+    return true;
+  }
+
+  bool close() {
+    const int32_t closed = tree_.current;
+    tree_.close();
+    return finish(tree_.nodes[closed]);
+  }
+
+  bool finish(const Value::Tree::Node& node) {
+    if (node.parent == streamed_) {
+      take_(Value(&tree_, streamed_ + 1));
+      tree_.nodes.resize(streamed_ + 1);
+      tree_.strings.resize(kept_strings_);
+    }
+    return true;
+  }
+
+  Value::Tree& tree_;
+  std::string_view streamed_key_;
+  const std::function<void(Value)>& take_;
+  int32_t streamed_ = -2;  // No node's parent.
+  size_t kept_strings_ = 0;
+};
+
+}  // namespace
+
+std::string_view decode_text(std::string_view text, const std::string& origin,
+                             std::string& storage) {
+  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
+  const bool big_endian = text.starts_with("\xFE\xFF");
+  if (!big_endian && !text.starts_with("\xFF\xFE")) return text;
+
+  std::u16string units;
+  for (size_t i = 2; i + 1 < text.size(); i += 2)
+    units += char16_t(uint8_t(text[i + big_endian]) | uint8_t(text[i + !big_endian]) << 8);
+  using Converter = std::codecvt<char16_t, char8_t, std::mbstate_t>;
+  std::u8string bytes(units.size() * 3, 0);
+  std::mbstate_t state{};
+  const char16_t* read = nullptr;
+  char8_t* written = nullptr;
+  const auto result = std::use_facet<Converter>(std::locale::classic())
+                          .out(state, units.data(), units.data() + units.size(), read, bytes.data(),
+                               bytes.data() + bytes.size(), written);
+  if (result != Converter::ok || text.size() % 2) fail("{}: not valid UTF-16", origin);
+  storage.assign(bytes.data(), written);
+  return storage;
+}
+
+Document Document::stream_json(std::string_view text, std::string origin, std::string_view key,
+                               const std::function<void(Value)>& take) {
+  const auto tree = std::make_shared<Value::Tree>();
+  tree->origin = std::move(origin);
+  std::string storage;
+  text = decode_text(text, tree->origin, storage);
+  if (text.find_first_not_of(" \t\r\n") == text.npos) fail("{}: it is empty", tree->origin);
+  if (text.find('\0') != text.npos) fail("{}: not text: it has a zero byte", tree->origin);
+  JsonTreeBuilder builder(*tree, key, take);
+  nlohmann::json::sax_parse(text.begin(), text.end(), &builder,
+                            nlohmann::json::input_format_t::json, /*strict=*/true,
+                            /*ignore_comments=*/true);
+  return Document(tree);
+}
+
+Document Document::parse_json(std::string_view text, std::string origin) {
+  return stream_json(text, std::move(origin), {}, nullptr);
+}
+
+Document Document::read_json(const std::filesystem::path& path, size_t max_bytes) {
+  return parse_json(read_file(path, max_bytes), path.string());
+}
+
+std::string json_quoted(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace sluice
