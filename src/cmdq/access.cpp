@@ -79,8 +79,7 @@ class AccessList {
  private:
   void add(const char* name, const Operand& operand, const Dims& shape, bool writes = false) {
     if (!operand) return;
-    accesses_.push_back({name, operand, shape, writes});
-    accesses_.back().operand.strides = strides_of(operand, shape);
+    accesses_.push_back({name, with_strides(operand, shape), shape, writes});
   }
 
   const Entry& entry_;
@@ -99,6 +98,29 @@ int64_t Access::end() const {
     last = std::min(kFar, last + (shape[axis] - 1) * operand.strides[axis]);
   }
   return operand.offset + bytes_of(operand.type, last + 1);
+}
+
+void for_each_byte_range(const Access& access, const std::function<void(int64_t, int64_t)>& visit) {
+  // The order of the axes doesn't matter here, and that of memory gives the longest runs.
+  std::vector<std::pair<int64_t, int64_t>> axes;
+  for (int axis = 0; axis < access.shape.size(); ++axis) {
+    if (access.shape[axis] == 0) return;
+    if (access.operand.strides[axis] > 0)
+      axes.emplace_back(access.operand.strides[axis], access.shape[axis]);
+  }
+  std::ranges::sort(axes, std::greater());
+  Operand view = access.operand;
+  view.strides = {};
+  Dims shape;
+  for (const auto& [stride, size] : axes) {
+    view.strides.push_back(stride);
+    shape.push_back(size);
+  }
+  const Runs runs(shape, view);
+  runs.for_each([&](int64_t index, int64_t) {
+    visit(view.offset + index * bits_of(view.type) / 8,
+          view.offset + bytes_of(view.type, index + runs.length()));
+  });
 }
 
 VectorShapes shapes_of(const Vector& vector, Opcode opcode) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "cmdq/entry.h"
@@ -16,6 +17,9 @@ struct Access {
   // One past the last byte.
   int64_t end() const;
 };
+
+// Calls visit(begin, end) on byte ranges that together are what the access touches.
+void for_each_byte_range(const Access& access, const std::function<void(int64_t, int64_t)>& visit);
 
 struct VectorShapes {
   Dims in, in2, in3, out, state;

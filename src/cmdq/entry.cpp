@@ -12,46 +12,52 @@ void pin_strides(Operand& operand, const Dims& shape) {
 }
 
 // Each of these moves a command to the step's position and cuts it to `live` tokens of its chunk.
-// False if nothing is left.
 
-bool resolve_command(Transfer& transfer, Opcode, Step step, int64_t) {
+void resolve_command(Transfer& transfer, Opcode, Step step, int64_t) {
   transfer.dram.offset += std::exchange(transfer.position_bytes, 0) * step.position;
-  return true;
 }
 
-bool resolve_command(CacheTransfer& cache, Opcode, Step step, int64_t live) {
+void resolve_command(CacheTransfer& cache, Opcode, Step step, int64_t live) {
   if (std::exchange(cache.at_position, false)) {
     live = step.tokens - cache.t_start;
     cache.t_start += step.position;
   }
   cache.t_len = std::min<int64_t>(cache.t_len, live);
-  return cache.t_len > 0;
 }
 
-bool resolve_command(Product& product, Opcode opcode, Step, int64_t live) {
-  if (opcode == Opcode::kGemm) return true;
+void resolve_command(Product& product, Opcode opcode, Step, int64_t live) {
+  if (opcode == Opcode::kGemm) return;
   product.wgt.strides = weight_strides(product, opcode);
   pin_strides(product.ifm, {product.m, product.k});
   for (Operand* operand : {&product.ofm, &product.partial, &product.scales, &product.zero_points})
     pin_strides(*operand, {1, product.n});
   int32_t& tokens = opcode == Opcode::kQkt ? product.n : product.k;
   tokens = std::min<int64_t>(tokens, live);
-  return true;
 }
 
-bool resolve_command(Vector& vector, Opcode opcode, Step step, int64_t live) {
+void resolve_command(Vector& vector, Opcode opcode, Step step, int64_t live) {
   if (std::exchange(vector.at_position, false) && vector.causal_offset)
     *vector.causal_offset += step.position;
-  if (opcode != Opcode::kSoftmax) return true;
+  if (opcode != Opcode::kSoftmax) return;
   for (Operand* operand : {&vector.in, &vector.in2, &vector.out})
     pin_strides(*operand, vector.shape);
   vector.shape.set(vector.shape.size() - 1, std::min(vector.shape.back(), live));
-  return true;
 }
 
-bool resolve_command(auto&, Opcode, Step, int64_t) { return true; }
+void resolve_command(auto&, Opcode, Step, int64_t) {}
 
 }  // namespace
+
+Command blank_command(Opcode opcode) {
+  switch (info(opcode).form) {
+    case Form::kControl: return Control{};
+    case Form::kTransfer: return Transfer{};
+    case Form::kCache: return CacheTransfer{};
+    case Form::kProduct: return Product{};
+    case Form::kMove: return Move{};
+    default: return Vector{};
+  }
+}
 
 Dims weight_strides(const Product& product, Opcode opcode) {
   if (!product.wgt.strides.empty()) return product.wgt.strides;
@@ -66,20 +72,21 @@ bool follows_position(const Entry& entry) {
          (cache && cache->at_position) || (vector && vector->at_position);
 }
 
+bool is_skipped(const Entry& entry, Step step) {
+  const auto* cache = std::get_if<CacheTransfer>(&entry.command);
+  return (entry.chunk_start >= 0 && entry.chunk_start >= step.context()) ||
+         (cache && cache->at_position && cache->t_start >= step.tokens);
+}
+
 Entry resolve(const Entry& entry, Step step) {
+  Entry resolved{.layer = entry.layer, .unit = entry.unit, .tile = entry.tile, .head = entry.head};
+  if (is_skipped(entry, step)) return resolved;
+  resolved.opcode = entry.opcode;
+  resolved.command = entry.command;
   const int64_t live = entry.chunk_start < 0 ? std::numeric_limits<int32_t>::max()
                                              : step.context() - entry.chunk_start;
-  Entry resolved{.layer = entry.layer, .unit = entry.unit, .tile = entry.tile, .head = entry.head};
-  if (live <= 0) return resolved;
-  resolved.command = entry.command;
-  const auto apply = [&](auto& command) {
-    return resolve_command(command, entry.opcode, step, live);
-  };
-  if (std::visit(apply, resolved.command)) {
-    resolved.opcode = entry.opcode;
-  } else {
-    resolved.command = Control{};
-  }
+  std::visit([&](auto& command) { resolve_command(command, entry.opcode, step, live); },
+             resolved.command);
   return resolved;
 }
 

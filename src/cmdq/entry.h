@@ -21,6 +21,11 @@ enum class Role : uint8_t { kActivation, kWeight, kKv, kEmbedding, kAux, kQ, kK,
 struct Clamp {
   float low = -std::numeric_limits<float>::infinity();
   float high = std::numeric_limits<float>::infinity();
+
+  template <class Real>
+  Real operator()(Real value) const {
+    return std::min<Real>(std::max<Real>(value, low), high);
+  }
   bool operator==(const Clamp&) const = default;
 };
 
@@ -36,6 +41,10 @@ struct Window {
   // Average pooling divides by the taps that lie in the input or this far outside it.
   int32_t counted_top = 0, counted_left = 0, counted_bottom = 0, counted_right = 0;
 
+  // The input row and column of a tap, which may be padding.
+  int64_t row(int64_t y, int64_t i) const { return y * stride_h + i * dilation_h - pad_top; }
+  int64_t column(int64_t x, int64_t j) const { return x * stride_w + j * dilation_w - pad_left; }
+  bool holds(int64_t y, int64_t x) const { return y >= 0 && y < in_h && x >= 0 && x < in_w; }
   int64_t taps() const { return int64_t{kernel_h} * kernel_w; }
   bool operator==(const Window&) const = default;
 };
@@ -150,12 +159,17 @@ struct Move {
   bool operator==(const Move&) const = default;
 };
 
+using Command = std::variant<Control, Transfer, CacheTransfer, Product, Vector, Move>;
+
+// The kind of command that goes with an opcode.
+Command blank_command(Opcode opcode);
+
 struct Entry {
   Opcode opcode = Opcode::kNop;
   int32_t layer = -1;         // An index into Queue::layers, or -1.
   int32_t unit = 0;           // Which TE or VE.
   std::vector<EntryId> deps;  // deps_before.
-  std::variant<Control, Transfer, CacheTransfer, Product, Vector, Move> command;
+  Command command;
   int32_t tile = -1;  // The compiler's tile, for traces.
   int32_t head = -1;  // Needed by KV entries, and a label on the rest of attention.
   // Set on entries that work on the cached tokens from this one on. Such an entry is skipped while
@@ -164,9 +178,9 @@ struct Entry {
   // stay.
   int32_t chunk_start = -1;
 
-  template <class Command>
-  const Command& as() const {
-    return std::get<Command>(command);
+  template <class Kind>
+  const Kind& as() const {
+    return std::get<Kind>(command);
   }
   bool operator==(const Entry&) const = default;
 };
@@ -183,6 +197,9 @@ Dims weight_strides(const Product& product, Opcode opcode);
 
 // Whether `resolve` can change the entry.
 bool follows_position(const Entry& entry);
+
+// Whether the entry has nothing to do at a step.
+bool is_skipped(const Entry& entry, Step step);
 
 // The entry as it runs at a step, with nothing left that follows the position, and without its
 // dependencies. A skipped entry becomes a NOP.

@@ -15,7 +15,6 @@ namespace {
 constexpr int64_t kHardwareVersion = 1;
 constexpr std::string_view kPresets[] = {"edge", "reference"};
 constexpr std::string_view kDmaRules[] = {"max", "sum", "bus"};
-constexpr std::string_view kContentions[] = {"shared_bw_v1", "fifo"};
 constexpr std::string_view kWidthNames[] = {"2", "4", "8", "16", "32"};
 
 struct Setting {
@@ -84,7 +83,7 @@ struct SettingReader {
   void operator()(int64_t* value) const { *value = given.integer(setting.low, setting.high); }
   void operator()(bool* value) const { *value = given.boolean(); }
   void operator()(DmaRule* value) const { *value = DmaRule(given.choice(kDmaRules)); }
-  void operator()(Contention* value) const { *value = Contention(given.choice(kContentions)); }
+  void operator()(Contention* value) const { *value = Contention(given.choice(kContentionNames)); }
 
   void operator()(WidthFactors* factors) const {
     given.allow_keys(kWidthNames);
@@ -109,7 +108,9 @@ struct SettingReader {
 struct SettingWriter {
   std::string operator()(auto* value) const { return fmt::to_string(*value); }
   std::string operator()(DmaRule* value) const { return json_quoted(kDmaRules[int(*value)]); }
-  std::string operator()(Contention* value) const { return json_quoted(kContentions[int(*value)]); }
+  std::string operator()(Contention* value) const {
+    return json_quoted(kContentionNames[int(*value)]);
+  }
   std::string operator()(std::vector<int>* widths) const {
     return fmt::format("[{}]", fmt::join(*widths, ", "));
   }

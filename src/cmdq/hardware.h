@@ -19,6 +19,7 @@ struct WidthFactors {
 // The longer of the burst and bandwidth terms, their sum, or the longer of bandwidth and route.
 enum class DmaRule : uint8_t { kMax, kSum, kBus };
 enum class Contention : uint8_t { kShared, kFifo };
+inline constexpr std::string_view kContentionNames[] = {"shared_bw_v1", "fifo"};
 
 // An NPU. Members have the names of the keys of a hardware file, and the values of `reference`.
 struct Hardware {
@@ -67,8 +68,7 @@ struct Hardware {
     bool operator==(const Ve&) const = default;
   } ve;
 
-  // The integer widths that a TE multiplies and the cache holds. Any NPU runs float32, for
-  // checking.
+  // The integer widths that a TE multiplies and the cache holds. Floats run on any NPU.
   struct Widths {
     std::vector<int> weight{2, 4, 8, 16}, activation{4, 8, 16}, kv{2, 4, 8};
     bool operator==(const Widths&) const = default;

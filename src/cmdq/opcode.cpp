@@ -29,8 +29,9 @@ Engine engine_of(Opcode opcode) {
 
 std::optional<Opcode> find_opcode(std::string_view name) {
   static const auto by_name = [] {
-    // The format's lowering recipes use an older name for a product.
-    std::unordered_map<std::string_view, Opcode> table{{"TE_MATMUL_TILE", Opcode::kGemm}};
+    // The format's lowering recipes use two older names.
+    std::unordered_map<std::string_view, Opcode> table{{"TE_MATMUL_TILE", Opcode::kGemm},
+                                                       {"SYNC_WAIT", Opcode::kNop}};
     for (const OpcodeInfo& row : kOpcodes) table[row.name] = Opcode(&row - kOpcodes);
     return table;
   }();

@@ -22,6 +22,9 @@ struct Port {
   bool operator==(const Port&) const = default;
 };
 
+// The shape that goes with the strides of a port: its own, or one axis if it has none.
+Dims layout_of(const Port& port);
+
 // A queue with its inputs and outputs.
 struct Phase {
   Queue queue;
@@ -63,5 +66,8 @@ void save_program(const Program& program, const std::filesystem::path& folder,
 
 enum class Constants : uint8_t { kSkip, kLoad };  // Timing needs none.
 Program load_program(const std::filesystem::path& folder, Constants constants = Constants::kLoad);
+
+// A queue alone, on `edge`. It has no data, so it is good for timing only.
+Program plain_program(const std::filesystem::path& queue);
 
 }  // namespace sluice::cmdq

@@ -26,6 +26,9 @@ struct Layer {
   // Root-mean-square error of quantization over that of the values, where it is known.
   std::optional<double> weight_error;
   std::optional<double> activation_error;
+
+  int64_t macs_at(Step step) const { return macs + macs_per_token * step.context(); }
+  double bytes_at(Step step) const { return weight_bytes + kv_bytes_per_token * step.context(); }
   bool operator==(const Layer&) const = default;
 };
 
@@ -43,6 +46,9 @@ struct Queue {
   Step first_step() const { return {0, tokens}; }
   bool operator==(const Queue&) const = default;
 };
+
+// For messages: "entry 7 (TE_GEMM_TILE, layer 'fc')".
+std::string entry_label(const Queue& queue, EntryId id);
 
 // CMDQ's JSON, an entry to a line, handed to `sink` piece by piece. The same queue, the same bytes.
 void write_queue(const Queue& queue, const std::function<void(std::string_view)>& sink);

@@ -10,6 +10,11 @@ inline Dims strides_of(const Operand& operand, const Dims& shape) {
   return operand.strides.empty() ? dense_strides(shape) : operand.strides;
 }
 
+inline Operand with_strides(Operand operand, const Dims& shape) {
+  operand.strides = strides_of(operand, shape);
+  return operand;
+}
+
 // Two views of one shape, reduced to the fewest loops around a run that is contiguous in both.
 class Runs {
  public:

@@ -33,7 +33,7 @@ std::string without_underscores(std::string_view text) {
 std::string shortened(std::string_view text) {
   constexpr size_t kLongest = 200;
   return text.size() <= kLongest ? std::string(text)
-                                 : std::string(text.substr(0, kLongest)) + "...";
+                                 : fmt::format("{}...", text.substr(0, kLongest));
 }
 
 std::string describe_node(const Value::Tree& tree, const Value::Tree::Node& node) {
@@ -113,6 +113,7 @@ void Value::Tree::close() {
 Value::operator bool() const { return !absent_ && tree_->nodes[index_].kind != NodeKind::kNull; }
 bool Value::is_object() const { return *this && tree_->nodes[index_].kind == NodeKind::kObject; }
 bool Value::is_array() const { return *this && tree_->nodes[index_].kind == NodeKind::kArray; }
+bool Value::is_text() const { return *this && tree_->nodes[index_].kind == NodeKind::kText; }
 
 bool Value::is_number() const {
   const auto& node = tree_->nodes[index_];

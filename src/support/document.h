@@ -26,6 +26,7 @@ class Value {
   bool is_object() const;
   bool is_array() const;
   bool is_number() const;
+  bool is_text() const;
 
   // The member of an object, which may be absent. Reading an absent value is an error that names
   // it.
@@ -71,8 +72,9 @@ class Document {
   // These three need only sluice_support.
   static Document parse_json(std::string_view text, std::string origin);
   static Document read_json(const std::filesystem::path& path, size_t max_bytes = kMaxBytes);
-  // For long files: hands over each item of the root's array `key` and keeps none of them.
-  static Document stream_json(std::string_view text, std::string origin, std::string_view key,
+  // For long files: hands over each item of the root's arrays `keys` and keeps none of them.
+  static Document stream_json(std::string_view text, std::string origin,
+                              const std::vector<std::string_view>& keys,
                               const std::function<void(Value)>& take);
 
   // JSON or YAML. These two need sluice_yaml.

@@ -14,9 +14,9 @@ class JsonTreeBuilder {
  public:
   using Kind = Value::Tree::Kind;
 
-  JsonTreeBuilder(Value::Tree& tree, std::string_view streamed_key,
+  JsonTreeBuilder(Value::Tree& tree, const std::vector<std::string_view>& streamed_keys,
                   const std::function<void(Value)>& take)
-      : tree_(tree), streamed_key_(streamed_key), take_(take) {}
+      : tree_(tree), streamed_keys_(streamed_keys), take_(take) {}
 
   bool null() { return finish(tree_.add(Kind::kNull)); }
   bool boolean(bool value) { return add_integer(Kind::kBoolean, value); }
@@ -58,8 +58,8 @@ class JsonTreeBuilder {
 
   bool open(Kind kind) {
     tree_.open(kind);
-    if (take_ && kind == Kind::kArray && tree_.depth == 2 &&
-        tree_.view(tree_.nodes.back().key) == streamed_key_) {
+    if (kind == Kind::kArray && tree_.depth == 2 &&
+        std::ranges::count(streamed_keys_, tree_.view(tree_.nodes.back().key))) {
       streamed_ = tree_.current;
       kept_strings_ = tree_.strings.size();
     }
@@ -82,7 +82,7 @@ class JsonTreeBuilder {
   }
 
   Value::Tree& tree_;
-  std::string_view streamed_key_;
+  const std::vector<std::string_view>& streamed_keys_;
   const std::function<void(Value)>& take_;
   int32_t streamed_ = -2;  // No node's parent.
   size_t kept_strings_ = 0;
@@ -112,7 +112,8 @@ std::string_view decode_text(std::string_view text, const std::string& origin,
   return storage;
 }
 
-Document Document::stream_json(std::string_view text, std::string origin, std::string_view key,
+Document Document::stream_json(std::string_view text, std::string origin,
+                               const std::vector<std::string_view>& keys,
                                const std::function<void(Value)>& take) {
   const auto tree = std::make_shared<Value::Tree>();
   tree->origin = std::move(origin);
@@ -120,7 +121,7 @@ Document Document::stream_json(std::string_view text, std::string origin, std::s
   text = decode_text(text, tree->origin, storage);
   if (text.find_first_not_of(" \t\r\n") == text.npos) fail("{}: it is empty", tree->origin);
   if (text.find('\0') != text.npos) fail("{}: not text: it has a zero byte", tree->origin);
-  JsonTreeBuilder builder(*tree, key, take);
+  JsonTreeBuilder builder(*tree, keys, take);
   nlohmann::json::sax_parse(text.begin(), text.end(), &builder,
                             nlohmann::json::input_format_t::json, /*strict=*/true,
                             /*ignore_comments=*/true);

@@ -31,17 +31,24 @@ std::string read_file(const std::filesystem::path& path, size_t limit) {
 }
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents) {
+  stream_file_atomically(path, [&](const Sink& sink) { sink(contents); });
+}
+
+void stream_file_atomically(const std::filesystem::path& path,
+                            const std::function<void(const Sink&)>& produce) {
   const std::string action = "can't write " + path.string();
   const auto draft = path.parent_path() / fmt::format(".sluice-{:08x}", std::random_device()());
   const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) fail_with_errno<InputError>(action);
 
   try {
-    while (!contents.empty()) {
-      const ssize_t count = write(file.get(), contents.data(), contents.size());
-      if (count < 0 && errno != EINTR) fail_with_errno(action);
-      if (count > 0) contents.remove_prefix(count);
-    }
+    produce([&](std::string_view contents) {
+      while (!contents.empty()) {
+        const ssize_t count = write(file.get(), contents.data(), contents.size());
+        if (count < 0 && errno != EINTR) fail_with_errno(action);
+        if (count > 0) contents.remove_prefix(count);
+      }
+    });
     if (rename(draft.c_str(), path.c_str()) != 0) fail_with_errno<InputError>(action);
   } catch (...) {
     unlink(draft.c_str());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -30,5 +31,10 @@ std::string read_file(const std::filesystem::path& path, size_t limit);
 
 // Readers see the old contents or the new, never a part, even if the writer is killed.
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
+
+// The same for contents too long to hold: `produce` hands them to a sink piece by piece.
+using Sink = std::function<void(std::string_view)>;
+void stream_file_atomically(const std::filesystem::path& path,
+                            const std::function<void(const Sink&)>& produce);
 
 }  // namespace sluice

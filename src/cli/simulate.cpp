@@ -1,0 +1,148 @@
+#include <charconv>
+#include <filesystem>
+
+#include "cli/command.h"
+#include "cli/tensor_files.h"
+#include "cmdq/checker.h"
+#include "cmdq/machine.h"
+#include "cmdq/summary.h"
+#include "cmdq/trace.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/log.h"
+
+namespace sluice::cli {
+namespace {
+
+struct SimulateOptions {
+  std::string path, hardware, output, trace, trace_format = "both", prompt, report;
+  std::vector<std::string> inputs;
+  std::optional<int64_t> shuffle, new_tokens;
+  bool json = false;
+
+  bool wants_values() const { return !inputs.empty() || !output.empty(); }
+};
+
+constexpr int64_t kDefaultNewTokens = 20;
+
+// Ids apart by commas or spaces, perhaps in brackets as Python prints them.
+std::vector<int64_t> parse_prompt(std::string_view text) {
+  constexpr std::string_view kSeparators = ", \t\r\n[]";
+  std::vector<int64_t> ids;
+  for (size_t at = text.find_first_not_of(kSeparators); at != text.npos;) {
+    const std::string_view word = text.substr(at, text.find_first_of(kSeparators, at) - at);
+    const auto [end, error] = std::from_chars(word.begin(), word.end(), ids.emplace_back());
+    if (error != std::errc() || end != word.end())
+      fail("--prompt takes token ids such as 464,2068,7586, not '{:.40}'", word);
+    at = text.find_first_not_of(kSeparators, at + word.size());
+  }
+  return ids;
+}
+
+// A compiled folder, the queue in one, or a queue alone.
+cmdq::Program load_simulated(const SimulateOptions& options) {
+  namespace fs = std::filesystem;
+  const fs::path path = options.path;
+  const fs::path folder =
+      path.filename() == "cmdq.json" ? (path.has_parent_path() ? path.parent_path() : ".") : path;
+  std::error_code ignored;
+  cmdq::Program program;
+  if (fs::exists(folder / "program.json", ignored)) {
+    const bool values = options.wants_values() || !options.prompt.empty();
+    program = cmdq::load_program(folder, values ? cmdq::Constants::kLoad : cmdq::Constants::kSkip);
+  } else {
+    program = cmdq::plain_program(fs::is_directory(path, ignored) ? path / "cmdq.json" : path);
+  }
+  if (!options.hardware.empty()) program.hardware = cmdq::load_hardware(options.hardware);
+  return program;
+}
+
+cmdq::TraceFormat trace_format_of(const SimulateOptions& options) {
+  if (options.trace_format == "perfetto") return cmdq::TraceFormat::kPerfetto;
+  if (options.trace.ends_with(".jsonl")) return cmdq::TraceFormat::kCmdqLines;
+  return options.trace_format == "cmdq" ? cmdq::TraceFormat::kCmdq : cmdq::TraceFormat::kBoth;
+}
+
+// The tokens, if the program can compute them. With --output their logits are written too.
+std::optional<std::vector<int64_t>> generate_tokens(const cmdq::Program& program,
+                                                    const SimulateOptions& options,
+                                                    const std::vector<int64_t>& prompt) {
+  if (!program.why_no_values.empty() && options.output.empty()) {
+    log::warn("timing only, with no tokens: {}", program.why_no_values);
+    return std::nullopt;
+  }
+  const int64_t count = options.new_tokens.value_or(kDefaultNewTokens);
+  cmdq::Generation made = cmdq::Machine(program, options.shuffle)
+                              .generate(prompt, count, {.keep_logits = !options.output.empty()});
+  if (!options.output.empty()) {
+    const auto bytes = [](const auto& values) {
+      const auto view = std::as_bytes(std::span(values));
+      return std::vector(view.begin(), view.end());
+    };
+    write_arrays(options.output,
+                 {{"tokens", {'i', 8, {count}, bytes(made.tokens)}},
+                  {"logits", {'f', 4, {count, program.decoder->vocabulary}, bytes(made.logits)}}});
+  }
+  return std::move(made.tokens);
+}
+
+int simulate(const SimulateOptions& options) {
+  const bool generates = !options.prompt.empty() || options.new_tokens;
+  if (generates && options.prompt.empty()) fail("--max-new-tokens needs a --prompt of token ids");
+  if (generates && !options.inputs.empty())
+    fail("--prompt takes the place of --input: give one of them");
+  const std::vector<int64_t> prompt = parse_prompt(options.prompt);
+  const cmdq::Program program = load_simulated(options);
+  cmdq::check(program);
+
+  const cmdq::Workload workload =
+      generates ? cmdq::Workload(program, prompt, options.new_tokens.value_or(kDefaultNewTokens))
+                : cmdq::Workload(program);
+  std::optional<std::vector<int64_t>> tokens;
+  if (generates) {
+    tokens = generate_tokens(program, options, prompt);
+  } else if (options.wants_values()) {
+    cmdq::Machine machine(program, options.shuffle);
+    if (options.output.empty()) fail("--input needs --output, the folder for the results");
+    write_arrays(options.output, machine.run(read_arrays("--input", options.inputs)));
+  }
+
+  const cmdq::Summary summary = cmdq::summarize(workload);
+  if (!options.trace.empty()) {
+    stream_file_atomically(options.trace, [&](const Sink& sink) {
+      cmdq::write_trace(workload, summary, trace_format_of(options), options.path, sink);
+    });
+  }
+  // REPORT
+  fmt::print("{}", options.json ? cmdq::summary_json(summary, workload, tokens)
+                                : cmdq::summary_text(summary, workload));
+  if (tokens && !options.json) fmt::print("{:<12} {}\n", "tokens", fmt::join(*tokens, ","));
+  return 0;
+}
+
+const Command kSimulate(
+    "simulate", "Check, time and execute a command queue for an NPU", [](Flags& flags) -> Action {
+      const auto options = std::make_shared<SimulateOptions>();
+      flags.required("program", options->path, "A folder from `sluice compile`, or a CMDQ file");
+      flags.optional("--hw", options->hardware,
+                     "edge, reference or a file; by default the folder's, else edge");
+      flags.repeated("--input", options->inputs, "NAME=x.npy, for each input of the model");
+      flags.optional("--output", options->output,
+                     "Compute the outputs, and write each to this folder as NAME.npy");
+      flags.toggle("--json", options->json, "Print the figures as one JSON object");
+      flags.optional("--trace", options->trace,
+                     "Write a trace, for Perfetto and for `compile --profile`");
+      flags.choice("--trace-format", options->trace_format, {"both", "perfetto", "cmdq"},
+                   "Perfetto's events, CMDQ's own trace (JSON Lines for a .jsonl file), or both in "
+                   "one object");
+      flags.optional("--shuffle", options->shuffle,
+                     "Execute in a random order, from this seed, that the dependencies allow");
+      flags.optional("--prompt", options->prompt,
+                     "Token ids, apart by commas, for a decoder to continue");
+      flags.optional("--max-new-tokens", options->new_tokens, "How many tokens to generate (20)");
+      flags.optional("--report", options->report, "Write a self-contained HTML report");
+      return [options] { return simulate(*options); };
+    });
+
+}  // namespace
+}  // namespace sluice::cli

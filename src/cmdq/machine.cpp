@@ -1,0 +1,144 @@
+#include "cmdq/machine.h"
+
+#include <algorithm>
+
+#include "cmdq/dependencies.h"
+#include "cmdq/execute.h"
+#include "cmdq/ports.h"
+#include "support/error.h"
+
+namespace sluice::cmdq {
+namespace {
+
+const Program& with_values(const Program& program) {
+  if (!program.why_no_values.empty()) fail("{}", program.why_no_values);
+  return program;
+}
+
+std::string port_names(const std::vector<Port>& ports) {
+  std::vector<std::string> names;
+  for (const Port& port : ports) names.push_back(fmt::format("'{}'", port.name));
+  return names.empty() ? "none" : fmt::to_string(fmt::join(names, ", "));
+}
+
+}  // namespace
+
+std::vector<DecoderRun> plan_generation(const Program& program, std::span<const int64_t> prompt,
+                                        int64_t new_tokens) {
+  if (!program.decoder)
+    fail("only a decoder takes a prompt, and this model has no past keys and values");
+  const Decoder& decoder = *program.decoder;
+  const int64_t length = std::ssize(prompt);
+  if (length == 0) fail("the prompt is empty");
+  if (new_tokens < 1) fail("the number of new tokens is {}, but must be positive", new_tokens);
+  for (const int64_t token : prompt)
+    if (token < 0 || token >= decoder.vocabulary)
+      fail("token {} of the prompt is outside the vocabulary of {}", token, decoder.vocabulary);
+  // The last new token is never fed back, so it needs no room.
+  if (new_tokens - 1 > decoder.max_tokens - length) {
+    fail("a prompt of {} tokens and {} new ones go past the KV cache's length of {} tokens", length,
+         new_tokens, decoder.max_tokens);
+  }
+
+  const Queue& prefill = program.main.queue;
+  std::vector<DecoderRun> runs;
+  for (int64_t position = 0; position < length + new_tokens - 1;
+       position = runs.back().step.context()) {
+    const bool decode =
+        position >= length || position > prefill.max_position || prefill.tokens == 0;
+    if (decode && position > decoder.decode.queue.max_position)
+      fail("the decode queue runs up to position {}, not {}", decoder.decode.queue.max_position,
+           position);
+    const int64_t tokens = decode ? 1 : std::min(prefill.tokens, length - position);
+    runs.push_back({decode, {position, tokens}, position < length});
+  }
+  return runs;
+}
+
+Machine::Machine(const Program& program, std::optional<uint64_t> shuffle)
+    : program_(with_values(program)),
+      shuffle_(shuffle),
+      memory_(program.hardware, program.dram_bytes) {
+  std::ranges::copy(program.constants, memory_.of({.bank = kDram}));
+}
+
+void Machine::run_queue(const Queue& queue, Step step) {
+  const Dependencies graph(queue);
+  for (const int32_t node : graph.order(shuffle_)) {
+    if (graph.is_gate(node)) continue;
+    const Entry& entry = queue.entries[node];
+    try {
+      follows_position(entry) ? execute(resolve(entry, step), memory_) : execute(entry, memory_);
+    } catch (const InputError& mistake) {
+      fail("{}: {}", entry_label(queue, node), mistake.what());
+    }
+  }
+  if (shuffle_) ++*shuffle_;
+}
+
+Arrays Machine::run(const Arrays& inputs) {
+  const Phase& phase = program_.main;
+  for (const auto& [name, array] : inputs)
+    if (!std::ranges::count(phase.inputs, name, &Port::name))
+      fail("the model has no input '{}'; it has {}", name, port_names(phase.inputs));
+  for (const Port& port : phase.inputs) {
+    const auto given = inputs.find(port.name);
+    if (given == inputs.end())
+      fail("input '{}' is missing: {} [{}]", port.name, port.dtype, fmt::join(port.shape, ", "));
+    write_port(port, given->second, memory_);
+  }
+  run_queue(phase.queue, phase.queue.first_step());
+  Arrays outputs;
+  for (const Port& port : phase.outputs) outputs[port.name] = read_port(port, memory_);
+  return outputs;
+}
+
+void Machine::write_step_inputs(const Phase& phase, Step step, std::span<const int64_t> tokens) {
+  const Decoder& decoder = *program_.decoder;
+  for (const Port& port : phase.inputs) {
+    const Dims shape = layout_of(port);
+    std::vector<double> values(shape.product());
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (port.name == decoder.token_ids)
+        values[i] = i < step.tokens ? tokens[step.position + i] : 0;
+      if (port.name == decoder.position_ids)
+        values[i] = step.position + std::min(i, step.tokens - 1);
+      if (port.name == decoder.last_index) values[i] = step.tokens - 1;
+      if (port.name == decoder.mask) values[i] = 1;
+    }
+    memory_.write(port.data, shape, values.data());
+  }
+}
+
+std::vector<float> Machine::read_logits(const Phase& phase, Step step) const {
+  const Decoder& decoder = *program_.decoder;
+  const auto port = std::ranges::find(phase.outputs, decoder.logits, &Port::name);
+  if (port == phase.outputs.end()) fail("the decoder has no output '{}'", decoder.logits);
+  const Dims shape = layout_of(*port);
+  const int64_t rows = shape.product() / decoder.vocabulary;
+  if (rows == 0) fail("'{}' is shorter than the vocabulary of {}", port->name, decoder.vocabulary);
+  const auto logits = memory_.read(port->data, shape);
+  const float* last = &logits[(std::min(rows, step.tokens) - 1) * decoder.vocabulary];
+  return {last, last + decoder.vocabulary};
+}
+
+Generation Machine::generate(std::span<const int64_t> prompt, int64_t new_tokens,
+                             const GenerateOptions& options) {
+  Generation made;
+  std::vector<int64_t> text(prompt.begin(), prompt.end());
+  for (const DecoderRun& run : plan_generation(program_, prompt, new_tokens)) {
+    const Phase& phase = run.decode ? program_.decoder->decode : program_.main;
+    write_step_inputs(phase, run.step, text);
+    run_queue(phase.queue, run.step);
+    if (run.step.context() < std::ssize(prompt)) continue;
+
+    const std::vector<float> logits = read_logits(phase, run.step);
+    if (options.keep_logits) made.logits.insert(made.logits.end(), logits.begin(), logits.end());
+    const size_t index = made.tokens.size();
+    made.tokens.push_back(std::ranges::max_element(logits) - logits.begin());
+    text.push_back(index < options.forced.size() ? options.forced[index] : made.tokens.back());
+  }
+  return made;
+}
+
+}  // namespace sluice::cmdq

@@ -1,0 +1,51 @@
+#include "cmdq/simulation.h"
+
+#include <algorithm>
+
+#include "cmdq/machine.h"
+
+namespace sluice::cmdq {
+
+void TimedRun::for_each_event(const std::function<void(const Event&)>& visit) const {
+  std::vector<std::pair<int64_t, EntryId>> starts;
+  for (EntryId id = 0; id < std::ssize(timeline.entries); ++id)
+    if (const Interval& when = timeline.entries[id]; when.end > when.start)
+      starts.emplace_back(when.start, id);
+  std::ranges::sort(starts);
+
+  for (const auto& [offset, id] : starts) {
+    const Interval interval{start + offset, start + timeline.entries[id].end,
+                            timeline.entries[id].lane};
+    const auto emit = [&, id = id](const Entry& entry) {
+      visit({id, entry, interval, cost_of(entry, *hardware)});
+    };
+    const Entry& entry = queue->entries[id];
+    follows_position(entry) ? emit(resolve(entry, step)) : emit(entry);
+  }
+}
+
+Workload::Workload(const Program& program)
+    : program_(program), runs_{{&program.main.queue, program.main.queue.first_step()}} {}
+
+Workload::Workload(const Program& program, std::span<const int64_t> prompt, int64_t new_tokens)
+    : program_(program), generates_(true) {
+  for (const DecoderRun& run : plan_generation(program, prompt, new_tokens)) {
+    const Phase& phase = run.decode ? program.decoder->decode : program.main;
+    runs_.push_back({&phase.queue, run.step, run.decode, run.in_prompt});
+  }
+}
+
+TimedRun Workload::time(const Run& run, int64_t start) const {
+  return {run, &hardware(), time_queue(*run.queue, hardware(), run.step), start};
+}
+
+void Workload::for_each_run(const std::function<void(const TimedRun&)>& visit) const {
+  int64_t now = 0;
+  for (const Run& run : runs_) {
+    const TimedRun timed = time(run, now);
+    visit(timed);
+    now = timed.end();
+  }
+}
+
+}  // namespace sluice::cmdq
