@@ -169,6 +169,18 @@ void write_npy(const std::filesystem::path& path, const NpyArray& array) {
   write_file_atomically(path, format_npy(array));
 }
 
+Tensor to_tensor(const NpyArray& array) {
+  return Tensor::copy_of(parse_dtype(array.dtype_name()).value(), array.shape, array.data);
+}
+
+NpyArray to_array(const Tensor& tensor) {
+  const DType dtype = tensor.dtype();
+  return {.kind = dtype == DType::kBFloat16 ? 'V' : name_of(dtype).front(),
+          .item_size = static_cast<int>(size_of(dtype)),
+          .shape = tensor.shape(),
+          .data = {tensor.bytes().begin(), tensor.bytes().end()}};
+}
+
 std::string safe_file_name(std::string_view name) {
   constexpr size_t kLongest = 240;
   std::string safe;

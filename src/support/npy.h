@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sluice/tensor.h"
+
 // NumPy's .npy format, versions 1 to 3.
 namespace sluice {
 
@@ -27,6 +29,10 @@ NpyArray read_npy(const std::filesystem::path& path);
 
 std::string format_npy(const NpyArray& array);
 void write_npy(const std::filesystem::path& path, const NpyArray& array);  // Atomic.
+
+// Both copy the elements.
+Tensor to_tensor(const NpyArray& array);
+NpyArray to_array(const Tensor& tensor);
 
 // A file name, less its extension, for any tensor name. Ordinary names stay as they are; slashes,
 // control characters, '%' and a leading dot become %XX; a very long name ends in a hash.

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <set>
+
+#include "graph/graph.h"
+#include "onnx/model.h"
+
+// From a Model to the graph IR. Importing is cheap and graphs share the model's weights, so a
+// caller may import many times.
+namespace sluice::onnx {
+
+// What a model leaves open. Every input's shape must follow from the model and from these.
+struct Bindings {
+  std::map<std::string, graph::Ints> shapes;  // By input.
+  std::map<std::string, int64_t> dims;        // By a size's name, such as "batch".
+  // These become constants, not inputs. One element may stand for a shape of ones, and any dtype
+  // is cast to the input's.
+  std::map<std::string, Tensor> constants;
+};
+
+// The values of these inputs decide a shape, an axis or a branch, so they must be constants.
+class ValuesNeeded : public InputError {
+ public:
+  ValuesNeeded(const std::string& message, std::vector<std::string> inputs)
+      : InputError(message), inputs(std::move(inputs)) {}
+
+  std::vector<std::string> inputs;
+};
+
+// A cleaned-up graph of fixed sizes, with spelled-out layers recognised (see recognize.h). Its
+// inputs and outputs have the model's names and order, and its nodes the names of ONNX nodes.
+// Messages about what is unbound name the flags --shape, --dim and --const.
+graph::Graph import_graph(const Model& model, const Bindings& bindings = {});
+
+// A graph that serves a family of input shapes.
+struct GeneralGraph {
+  graph::Graph graph;
+  std::vector<graph::Size> conditions;  // It is right wherever none of these is negative.
+
+  // `shapes` are those of the graph's inputs.
+  bool admits(std::span<const graph::Ints> shapes) const;
+};
+
+using InputAxes = std::set<std::pair<std::string, int>>;
+
+// As import_graph, but the `varying` sizes are symbols, as far as the model's ops allow. The
+// result always admits the shapes in `bindings`.
+GeneralGraph import_general_graph(const Model& model, const Bindings& bindings,
+                                  const InputAxes& varying);
+
+}  // namespace sluice::onnx

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "graph/graph.h"
+
+namespace sluice::onnx {
+
+// ONNX computes shapes with ordinary ops. This follows a growing graph, and knows the elements of
+// each small tensor that depends only on constants and sizes.
+class KnownValues {
+ public:
+  explicit KnownValues(graph::Graph& graph) : graph_(graph) {}
+
+  // The elements, however many. ValuesNeeded if they depend on inputs; an InputError if on symbols.
+  Tensor tensor(graph::Value value);
+  // The elements of an integer tensor, which may depend on symbols.
+  graph::Shape sizes(graph::Value value);
+  // A Constant in place of `value` if that is known, else `value`.
+  graph::Value folded(graph::Value value);
+
+  // Comparisons go by the symbols' hints, and record what they assumed.
+  bool less(const graph::Size& a, const graph::Size& b);
+  bool equal(const graph::Size& a, const graph::Size& b) { return !less(a, b) && !less(b, a); }
+  graph::Size clamp(const graph::Size& x, const graph::Size& low, const graph::Size& high);
+  int64_t hint(const graph::Size& size) const;
+  // What was assumed: none of these is negative.
+  const std::vector<graph::Size>& conditions() const { return conditions_; }
+
+ private:
+  void catch_up();
+  void learn(const graph::Node& node);
+  std::optional<graph::Shape> symbolic_result(const graph::Node& node);
+  std::optional<graph::Size> symbolic_element(graph::Op op, std::span<const graph::Size> operands);
+  graph::Shape moved_elements(const graph::Node& node);
+  graph::Shape elements(graph::Value value) const;
+
+  graph::Graph& graph_;
+  size_t nodes_seen_ = 0;
+  // By node id. A node is in one of these at most.
+  std::unordered_map<int, Tensor> tensors_;
+  std::unordered_map<int, graph::Shape> symbolic_;
+  std::vector<graph::Size> conditions_;
+};
+
+}  // namespace sluice::onnx

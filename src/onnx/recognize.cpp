@@ -1,0 +1,160 @@
+#include "onnx/recognize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "graph/builder.h"
+#include "graph/pattern.h"
+#include "graph/shapes.h"
+#include "onnx/recognize_attention.h"
+
+namespace sluice::onnx {
+
+using namespace graph;
+
+namespace {
+
+// Exporters round their constants to float32, and some people to four digits.
+Pattern about(double value) { return number(value, 1e-4); }
+
+Pattern spread(Pattern pattern) { return node(Op::kBroadcast, {std::move(pattern)}); }
+
+// The constant that `x` broadcasts, as a tensor of the axes [first, end) if it varies along no
+// others. Else null.
+Value parameter_over(Value x, int first, int end) {
+  const Value stored = x->op == Op::kBroadcast ? x->operands[0] : x;
+  if (stored->op != Op::kConstant) return {};
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (stored.size(axis) != (axis >= first && axis < end ? x.size(axis) : 1)) return {};
+  }
+  return reshape(stored, {x.shape().begin() + first, x.shape().begin() + end});
+}
+
+void add_activation_rules(std::vector<Rule>& rules) {
+  const Pattern x = capture(0), half = number(0.5);
+  const auto add_gelu = [&](Op op, const Pattern& wave) {
+    const Pattern gate = wave + number(1);
+    for (const Pattern& spelling : {x * gate * half, x * half * gate, gate * half * x})
+      rules.push_back({spelling, [op](const Match& m) { return elementwise(op, {m[0]}); }});
+  };
+  add_gelu(Op::kGelu, node(Op::kErf, {x / about(std::numbers::sqrt2)}));
+  add_gelu(Op::kGelu, node(Op::kErf, {x * about(1 / std::numbers::sqrt2)}));
+
+  const Pattern slope = about(std::sqrt(2 / std::numbers::pi)), bend = about(0.044715);
+  for (const Pattern& inner :
+       {(x + node(Op::kPow, {x, number(3)}) * bend) * slope, (x + x * x * x * bend) * slope,
+        x * slope * (x * bend * x + number(1))})
+    add_gelu(Op::kGeluTanh, node(Op::kTanh, {inner}));
+
+  rules.push_back(
+      {x * node(Op::kSigmoid, {x}), [](const Match& m) { return elementwise(Op::kSilu, {m[0]}); }});
+}
+
+// The captures are x, the mean of its squares, and epsilon. A layer norm is the RMS norm of
+// deviations from the mean.
+Value as_norm(const Match& m) {
+  const Value x = m[0];
+  const std::vector<int>& axes = m[1]->get<Axes>().axes;
+  const int first = x.rank() - std::ssize(axes);
+  const auto epsilon = uniform_value(m[2]);
+  if (axes != axis_range(first, x.rank()) || !epsilon || !epsilon->real()) return {};
+
+  if (x->op == Op::kSub && x->operands[1]->op == Op::kBroadcast) {
+    const Value centre = x->operands[1]->operands[0];
+    if (centre->op == Op::kMean && centre->operands[0] == x->operands[0] &&
+        centre->get<Axes>().axes == axes)
+      return layer_norm(x->operands[0], {}, {}, first, *epsilon->real());
+  }
+  return rms_norm(x, {}, first, *epsilon->real());
+}
+
+// The captures are a norm and what may become its operand `index`.
+auto with_norm_parameter(int index) {
+  return [index](const Match& m) -> Value {
+    const Node& norm = *m[0];
+    const Value parameter = parameter_over(m[1], norm.get<Normalizing>().axis, m[1].rank());
+    if (!parameter) return {};
+    std::vector<Value> operands = norm.operands;
+    operands[index] = parameter;
+    return norm.graph->add(norm.op, operands, norm.attributes, norm.type);
+  };
+}
+
+void add_norm_rules(std::vector<Rule>& rules) {
+  const Pattern x = capture(0), any, one = number(1), zero = number(0);
+  const Pattern energy = capture(1, node(Op::kMean, {x * x})) + capture(2);
+  const Pattern root = node(Op::kSqrt, {energy});
+  for (const Pattern& spelling :
+       {x / spread(root), x * spread(one / root), x * spread(node(Op::kRsqrt, {energy}))})
+    rules.push_back({spelling, as_norm});
+
+  const auto norm = [](Op op, std::vector<Pattern> operands) {
+    return capture(0, only_use(node(op, std::move(operands))));
+  };
+  rules.push_back({norm(Op::kRmsNorm, {any, one}) * capture(1), with_norm_parameter(1)});
+  rules.push_back({norm(Op::kLayerNorm, {any, one, zero}) * capture(1), with_norm_parameter(1)});
+  rules.push_back({norm(Op::kLayerNorm, {any, any, zero}) + capture(1), with_norm_parameter(2)});
+}
+
+// The product, with these in place of its weight and bias. It keeps its name.
+Value with_parameters(Value product, Value weight, Value bias) {
+  Graph& graph = product.graph();
+  const Value result = graph.add(product->op, {product->operands[0], weight, bias},
+                                 product->attributes, product.type());
+  graph.rename(result, product->name);
+  return result;
+}
+
+Value with_bias(const Match& m) {
+  const int axis = m[0]->op == Op::kMatMul ? m[0].rank() - 1 : 1;
+  const Value bias = parameter_over(m[1], axis, axis + 1);
+  return bias ? with_parameters(m[0], m[0]->operands[1], bias) : Value();
+}
+
+// Constant folding does the arithmetic. A quantized weight is left alone, to keep its scales.
+Value with_batch_norm(const Match& m) {
+  const Value conv = m[0];
+  const std::vector<Value>& norm = m.root->operands;
+  const auto is_fixed = [](Value x) { return x->op == Op::kConstant || x->op == Op::kFull; };
+  if (!std::all_of(conv->operands.begin() + 1, conv->operands.end(), is_fixed) ||
+      !std::all_of(norm.begin() + 1, norm.end(), is_fixed))
+    return {};
+
+  const DType exact = is_half(conv.dtype()) ? DType::kFloat32 : conv.dtype();
+  const auto widened = [&](Value x) { return cast(x, exact); };
+  const Value variance = widened(norm[4]) + m.root->get<Normalizing>().epsilon;
+  const Value gain = widened(norm[1]) / elementwise(Op::kSqrt, {variance});
+  const Value weight = widened(conv->operands[1]);
+  const Value offset =
+      conv->operands.size() > 2 ? widened(conv->operands[2]) - widened(norm[3]) : -widened(norm[3]);
+  return with_parameters(conv,
+                         cast(weight * broadcast_along(gain, weight.shape(), 0), conv.dtype()),
+                         cast(offset * gain + widened(norm[2]), conv.dtype()));
+}
+
+}  // namespace
+
+Graph recognize_layers(const Graph& graph) {
+  std::vector<Rule> rules = {
+      {node(Op::kMatMul, {{}, {}}), [](const Match& m) { return as_attention(m.root); }}};
+  add_activation_rules(rules);
+  add_norm_rules(rules);
+  return rewrite(graph, rules);
+}
+
+Graph fold_into_products(const Graph& graph) {
+  const Pattern any;
+  const auto product = [&](Op op, size_t operand_count) {
+    return capture(0, only_use(node(op, std::vector(operand_count, any))));
+  };
+  const Rule rules[] = {
+      {product(Op::kMatMul, 2) + capture(1), with_bias},
+      {product(Op::kConv, 2) + capture(1), with_bias},
+      {node(Op::kBatchNorm, {product(Op::kConv, 2), any, any, any, any}), with_batch_norm},
+      {node(Op::kBatchNorm, {product(Op::kConv, 3), any, any, any, any}), with_batch_norm},
+  };
+  return rewrite(graph, rules);
+}
+
+}  // namespace sluice::onnx
