@@ -37,6 +37,8 @@ void bind_sizes(nb::module_& m) {
           "__eq__", [](const Size& a, const Size& b) { return a == b; }, nb::is_operator())
       .def("__hash__", [](const Size& a) { return a.hash(); })
       .def("__repr__", [](const Size& a) { return a.str(); });
+  m.def("evaluate",
+        [](const ir::Shape& shape, const ir::Ints& symbols) { return evaluate(shape, symbols); });
   m.def("min_size", ir::min);
   m.def("max_size", ir::max);
 }

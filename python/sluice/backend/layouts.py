@@ -1,0 +1,87 @@
+"""What an FX node's example value says about dtype, memory and aliasing."""
+
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
+DTYPE_NAMES = {getattr(torch, name): name for name in _DTYPES.split()}
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def tensors_of(*nodes: Node) -> list[torch.Tensor]:
+    leaves = tree_leaves([example(node) for node in nodes])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the IR can stand for the tensor."""
+    return (
+        tensor.dtype in DTYPE_NAMES
+        and tensor.layout == torch.strided
+        and tensor.device.type in ("cpu", "cuda")
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node's result shares the storage of its first argument."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    if node.target in (aten._unsafe_view.default, aten.copy_.default):
+        return True
+    if node.target in (aten.view.dtype, torch.ops.prims.view_of_dtype.default):
+        return False  # A bitcast gives a tensor of its own.
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def base_of(node: Node, within: Container[Node]) -> Node:
+    """Follows views back, as long as they are `within` a set of nodes."""
+    while node in within and is_view(node):
+        node = node.args[0]
+    return node
+
+
+def hint(size: Any) -> int:
+    """The value that a size has in the call being compiled. Asking adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes, from the outermost in memory to the innermost."""
+    return sorted(range(tensor.ndim), key=lambda axis: -hint(tensor.stride(axis)))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a block of memory, in any order."""
+    block = 1
+    for axis in reversed(memory_order(tensor)):
+        if statically_known_true(tensor.size(axis) == 1):
+            continue
+        if not statically_known_true(tensor.stride(axis) == block):
+            return False
+        block = block * tensor.size(axis)
+    return True
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """At run time: some of PyTorch's ops lay out a result otherwise than tracing predicts."""
+    if tensor.stride() == strides or tensor.numel() == 0:
+        return tensor
+    if all(a == b or n == 1 for a, b, n in zip(tensor.stride(), strides, tensor.shape, strict=True)):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+# (base, sizes, strides, offset from the base's). Autograd does not see the result as a view.
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor

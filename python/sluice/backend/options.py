@@ -1,0 +1,38 @@
+"""What `mode` and `options` of `torch.compile` mean to Sluice."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sluice._native import InputError
+
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {},
+    "max-autotune": {},
+    "max-autotune-no-cudagraphs": {"cuda_graphs": False},
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    disable: Sequence[str] = ()  # Names of passes.
+    cuda_graphs: bool = True
+    fallback_random: bool = False  # Draw the very numbers that eager does, in PyTorch.
+    interpret: bool = False  # Run the graph IR in the reference interpreter.
+
+    @classmethod
+    def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":
+        if mode is not None and mode not in _MODES:
+            raise InputError(f"unknown mode '{mode}'; the modes are {', '.join(_MODES)}")
+        given = {**_MODES[mode or "default"], **(options or {})}
+        if "triton.cudagraphs" in given:
+            given["cuda_graphs"] = given.pop("triton.cudagraphs")
+        if isinstance(given.get("disable"), str):
+            given["disable"] = [given["disable"]]
+
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise InputError(f"unknown option '{unknown[0]}'; the options are {', '.join(known)}")
+        return cls(**given)

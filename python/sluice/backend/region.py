@@ -1,0 +1,243 @@
+"""A run of FX nodes on one device, which becomes one graph of the IR and one executable."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from sluice._native import InputError
+from sluice._native import graph as ir
+from sluice.backend import calls
+from sluice.backend.aten import CONVERTERS, Context, Declined, fit
+from sluice.backend.calls import LIBRARY_OPS, Slot
+from sluice.backend.layouts import DTYPE_NAMES, base_of, example, is_view, reinterpret, with_strides
+from sluice.backend.lowerings import USER_LOWERINGS
+from sluice.backend.options import Options
+from sluice.backend.script import Script, expression, variable
+from sluice.backend.symbols import Size, Symbols
+
+
+class Region:
+    def __init__(self, device: torch.device, script: Script, options: Options) -> None:
+        self.device = device
+        self.graph = ir.Graph()
+        self.symbols = Symbols(self.graph)
+        self.callees: list[Callable[..., Any]] = []
+        self.values: dict[Node, Any] = {}  # For each node of the region, a Value or a list of them.
+        self.inputs: list[str] = []  # The Python that gives each input of the graph.
+        self.outputs: list[tuple[torch.dtype, list[Size], list[Size], int | None]] = []
+        self._script = script
+        self._options = options
+        self._outside: dict[Node, tuple[int, ir.Value]] = {}
+        self._seed: ir.Value | None = None
+        self._draws = 0
+        self._has_effects = False
+
+    def add(self, node: Node) -> bool:
+        """False if the node has to run outside, in Python."""
+        self.graph.set_scope(node.name)
+        if node.target is operator.getitem:
+            result = self.values[node.args[0]][node.args[1]]
+        elif node.target is torch.ops.aten.copy_.default:
+            result = self._overwrite(node)
+        elif node.target in USER_LOWERINGS:
+            result = self._lower_as_user_says(node)
+        else:
+            result = self._convert(node) or self._call(node)
+        if result is None and node.target is not operator.getitem:
+            return False
+        self.values[node] = result
+        return True
+
+    def finish(self, build: Callable[["Region"], Callable[..., Any]]) -> None:
+        """Writes the statements that run the region and define what later nodes use of it."""
+        wanted = [node for node in self.values if not self.values.keys() >= node.users.keys()]
+        wanted = [node for node in wanted if isinstance(example(node), torch.Tensor)]
+        bases = {node: base_of(node, self.values) for node in wanted}
+        results = [base for base in dict.fromkeys(bases.values()) if base in self.values]
+        for node in results:
+            self._add_output(self.values[node], node)
+
+        script = self._script
+        if results or self._has_effects:
+            script.assign("tensors", f"[{', '.join(self.inputs)}]")
+            run = f"{script.refer(build(self))}(tensors, [{', '.join(self.symbols.sources)}])"
+            script.unpack([variable(node) for node in results], run)
+        for node, base in bases.items():
+            if node is not base:
+                layout = ", ".join(map(expression, _view_layout(node, base)))
+                script.assign(variable(node), f"{script.refer(reinterpret)}({variable(base)}, {layout})")
+
+    def operand(self, node: Node) -> Any:
+        """What converters get for an argument: a Value, a size or a plain number."""
+        value = example(node)
+        if node in self.values:
+            return self.values[node]
+        if isinstance(value, torch.SymInt):
+            return self.symbols.size(value)
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            dtype = torch.float64 if isinstance(value, torch.SymFloat) else torch.bool
+            return self._computed_input(node.name, f"torch.full((), {expression(value)}", dtype)
+        if not isinstance(value, torch.Tensor):
+            return value
+        if "constant" in node.meta:
+            return self.graph.full(DTYPE_NAMES[value.dtype], list(value.shape), node.meta["constant"])
+        if value.device != self.device:  # PyTorch lets CPU scalars and indices mix with CUDA tensors.
+            moved = f"{variable(node)}.to({self._script.refer(self.device)}).contiguous()"
+            return self._add_input(node.name, moved, value.dtype, self.symbols.shape(value.shape), [])
+        return self._import(node)[1]
+
+    def draw_seed(self) -> tuple[ir.Value, int]:
+        """A number from PyTorch's generator, fresh in each run, and how many drew it before."""
+        if self._seed is None:
+            self._seed = self._computed_input("seed", "torch.randint(2**63 - 1, ()", torch.int64)
+        self._draws += 1
+        return self._seed, self._draws - 1
+
+    def _add_input(
+        self, name: str, source: str, dtype: torch.dtype, shape: list[Size], strides: list[Size]
+    ) -> ir.Value:
+        self.inputs.append(source)
+        return self.graph.add_input(name, DTYPE_NAMES[dtype], shape, strides)
+
+    def _computed_input(self, name: str, open_call: str, dtype: torch.dtype) -> ir.Value:
+        source = f"{open_call}, dtype={dtype}, device={self._script.refer(self.device)})"
+        return self._add_input(name, source, dtype, [], [])
+
+    def _import(self, node: Node) -> tuple[int, ir.Value]:
+        """The input that stands for a tensor from outside, and its index."""
+        if node not in self._outside:
+            tensor, source = example(node), variable(node)
+            if node.meta.get("ran_in_python"):
+                source = f"{self._script.refer(with_strides)}({source}, {expression(tensor.stride())})"
+            value = self._add_input(node.name, source, tensor.dtype, *self._layout(tensor))
+            self._outside[node] = len(self.inputs) - 1, value
+        return self._outside[node]
+
+    def _layout(self, tensor: torch.Tensor) -> tuple[list[Size], list[Size]]:
+        return self.symbols.shape(tensor.shape), self.symbols.shape(tensor.stride())
+
+    def _add_output(self, value: ir.Value, node: Node, overwrites: int | None = None) -> None:
+        shape, strides = self._layout(example(node))
+        self.graph.add_output(value, node.name, strides, overwrites)
+        self.outputs.append((example(node).dtype, shape, strides, overwrites))
+
+    def _overwrite(self, node: Node) -> ir.Value | None:
+        """AOTAutograd ends a graph with one `copy_` into each input that the program mutates."""
+        target, source = node.args[:2]
+        if target.op != "placeholder" or example(source).device != self.device:
+            return None
+        index, old = self._import(target)
+        value = fit(ir.cast(self.operand(source), old.dtype), old.shape)
+        self._add_output(value, target, overwrites=index)
+        self._has_effects = True
+        return value
+
+    def _convert(self, node: Node) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+        if node.target not in CONVERTERS or (
+            is_random and self._options.fallback_random and node.target not in LIBRARY_OPS
+        ):
+            return None
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.operand)
+        try:
+            result = CONVERTERS[node.target](Context(self, node), *args, **kwargs)
+            if isinstance(result, ir.Value):
+                return self._conform(result, example(node))
+            return [self._conform(*pair) for pair in zip(result, example(node), strict=False)]
+        except (Declined, InputError):
+            return None
+        except TypeError:
+            # The IR wants a constant where this call has a symbol, as for a kernel's size.
+            if all(isinstance(example(x), torch.Tensor) for x in node.all_input_nodes):
+                raise
+            return None
+
+    def _conform(self, value: ir.Value | None, tensor: torch.Tensor) -> ir.Value | None:
+        if value is None:
+            return None
+        shape = self.symbols.shape(tensor.shape)
+        value = ir.cast(value, DTYPE_NAMES[tensor.dtype])
+        return fit(value, shape) if value.rank == len(shape) else ir.reshape(value, shape)
+
+    def _call(self, node: Node) -> Any:
+        """Has PyTorch run the op from inside the executable, on operands laid out as in eager."""
+        is_library = node.target in LIBRARY_OPS
+        if self._options.interpret or is_view(node) or node.target._schema.is_mutable:
+            return None
+        bases: list[Node] = []
+        sizes: list[Size] = []
+        slots: dict[Node, Any] = {}
+        for source in node.all_input_nodes:
+            value = example(source)
+            if isinstance(value, torch.SymInt):
+                slots[source] = Slot.size(len(sizes))
+                sizes.append(self.symbols.size(value))
+            elif not isinstance(value, torch.Tensor) or (value.device != self.device and not is_library):
+                return None
+            elif (base := base_of(source, self.values)) is source:
+                slots[source] = Slot.operand(len(bases))
+                bases.append(source)
+            else:
+                slots[source] = Slot.view(len(bases), len(sizes), value.ndim)
+                shape, strides, offset = _view_layout(source, base)
+                sizes += self.symbols.shape([*shape, *strides, offset])
+                bases.append(base)
+
+        results = _used_results(node)
+        if not all(isinstance(result, torch.Tensor) for result in results.values()):
+            return None
+        effects = calls.has_effects(node)
+        self._has_effects |= effects
+        strides = [self._layout(example(base))[1] for base in bases]
+        callee = ir.Callee(str(node.target), len(self.callees), sizes, strides, is_library, effects)
+        self.callees.append(calls.picking(calls.bind(node.target, node, slots), list(results)))
+        operands = [self.values.get(base) or self._import(base)[1] for base in bases]
+        layouts = [(DTYPE_NAMES[x.dtype], self._layout(x)) for x in results.values()]
+        return _as_result(node, dict(zip(results, self.graph.call(callee, operands, layouts), strict=True)))
+
+    def _lower_as_user_says(self, node: Node) -> Any:
+        if self._options.interpret:
+            return None
+        operands: list[ir.Value] = []
+        sizes: list[Size] = []
+        slots: dict[Node, Any] = {}
+        for source in node.all_input_nodes:
+            value = self.operand(source)
+            if isinstance(value, ir.Value):
+                slots[source] = Slot.operand(len(operands))
+                operands.append(value)
+            else:
+                slots[source] = Slot.size(len(sizes))
+                sizes.append(value)
+        lower = calls.bind(USER_LOWERINGS[node.target], node, slots)
+
+        values = {}
+        for index, result in _used_results(node).items():
+            callee = ir.Callee(str(node.target), len(self.callees), sizes)
+            pick = calls.picking(lower, [index])
+            self.callees.append(lambda *given, pick=pick: pick(*given)[0])
+            shape = self.symbols.shape(result.shape)
+            values[index] = self.graph.custom(callee, operands, DTYPE_NAMES[result.dtype], shape)
+        return _as_result(node, values)
+
+
+def _view_layout(view: Node, base: Node) -> tuple[Any, Any, Any]:
+    tensor = example(view)
+    return tensor.shape, tensor.stride(), tensor.storage_offset() - example(base).storage_offset()
+
+
+def _used_results(node: Node) -> dict[int, Any]:
+    value = example(node)
+    if not isinstance(value, list | tuple):
+        return {} if value is None else {0: value}
+    used = sorted({user.args[1] for user in node.users})
+    return {index: value[index] for index in used if value[index] is not None}
+
+
+def _as_result(node: Node, values: dict[int, ir.Value]) -> Any:
+    if isinstance(example(node), torch.Tensor):
+        return values[0]
+    return [values.get(index) for index in range(len(example(node) or ()))]
