@@ -9,6 +9,8 @@ _HOME_OF = {
     "Error": "_native",
     "InputError": "_native",
     "UnsupportedError": "_native",
+    "explain": "backend.explain",
+    "register_lowering": "backend.lowerings",
 }
 _SUBMODULES = ("npu", "onnx")
 

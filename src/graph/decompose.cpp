@@ -47,6 +47,16 @@ Value gathered(Value x, Value indices, int axis, const Shape& shape) {
 
 Value below_maximum(Value x, int axis) { return x - reduce(Reducer::kMax, x, {axis}); }
 
+// Over the axes from `axis` on. A mean is rounded, which shifts a whole row alike. In a very long
+// row that shift would be most of the error, and a second pass takes it out.
+Value centered(Value x, int axis) {
+  constexpr int64_t kVeryLong = 1 << 20;
+  const std::vector<int> axes = axis_range(axis, x.rank());
+  const Value once = x - mean(x, axes);
+  const Size length = product(std::span(x.shape()).subspan(axis));
+  return length.constant().value_or(0) < kVeryLong ? once : once - mean(once, axes);
+}
+
 Value unit_rms(Value x, const Normalizing& norm) {
   return x * apply(Op::kRsqrt, mean(x * x, axis_range(norm.axis, x.rank())) + norm.epsilon);
 }
@@ -235,7 +245,7 @@ Value expand_composite(const Node& node, std::span<const Value> in) {
     }
     case Op::kLayerNorm: {
       const auto& norm = node.get<Normalizing>();
-      return unit_rms(x - mean(x, axis_range(norm.axis, x.rank())), norm) * in[1] + in[2];
+      return unit_rms(centered(x, norm.axis), norm) * in[1] + in[2];
     }
     case Op::kRmsNorm: return unit_rms(x, node.get<Normalizing>()) * in[1];
     case Op::kBatchNorm: return batch_normalized(in, node.get<Normalizing>());

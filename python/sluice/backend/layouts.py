@@ -78,7 +78,9 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     """At run time: some of PyTorch's ops lay out a result otherwise than tracing predicts."""
     if tensor.stride() == strides or tensor.numel() == 0:
         return tensor
-    if all(a == b or n == 1 for a, b, n in zip(tensor.stride(), strides, tensor.shape, strict=True)):
+    if all(
+        a == b or n == 1 for a, b, n in zip(tensor.stride(), strides, tensor.shape, strict=True)
+    ):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 

@@ -41,7 +41,9 @@ def register_lowering(
     overloads = overloads_of(op)
 
     def register(lowering: Lowering) -> Lowering:
-        USER_LOWERINGS.update(dict.fromkeys(overloads, wrap(lowering, broadcast, type_promotion_kind)))
+        USER_LOWERINGS.update(
+            dict.fromkeys(overloads, wrap(lowering, broadcast, type_promotion_kind))
+        )
         return lowering
 
     return register
@@ -56,7 +58,9 @@ def kept_opaque(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     if trains or not composites:
         return nullcontext()
-    return _override_composite_implicit_decomp(dict.fromkeys(composites, _special_op_to_preserve_cia))
+    return _override_composite_implicit_decomp(
+        dict.fromkeys(composites, _special_op_to_preserve_cia)
+    )
 
 
 def _composites(ops: Iterable[Any]) -> Iterable[Any]:

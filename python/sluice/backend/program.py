@@ -4,7 +4,9 @@ Nearly always the whole graph is one region. A node that the IR can't describe, 
 complex numbers or with a size that depends on data, runs in Python between two regions.
 """
 
+import logging
 import operator
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,19 +26,31 @@ from sluice.backend.reference import interpreted
 from sluice.backend.region import Region
 from sluice.backend.script import SYMBOLIC, Script, expression, variable
 
+_log = logging.getLogger("sluice")
+
 _CHECKED_WHILE_TRACING = (torch.ops.aten._assert_tensor_metadata.default,)
 
 
 def build_program(module: GraphModule, options: Options) -> Callable[[list[Any]], Any]:
     build = interpreted if options.interpret else _compiled
-    return ProgramWriter(module, options, partial(build, options=options)).write()
+    writer = ProgramWriter(module, options, partial(build, options=options))
+    program = writer.write()
+    if writer.fallbacks and os.environ.get("SLUICE_LOG_LEVEL") not in ("error", "off"):
+        _log.warning(
+            "sluice: these ops run in PyTorch: %s", ", ".join(sorted(set(writer.fallbacks)))
+        )
+    return program
 
 
 def _compiled(region: Region, options: Options) -> Callable[..., Any]:
     from sluice.executable import Executable
 
     return Executable(
-        region.graph, region.device, region.callees, disable=list(options.disable), replay=options.cuda_graphs
+        region.graph,
+        region.device,
+        region.callees,
+        disable=list(options.disable),
+        replay=options.cuda_graphs,
     )
 
 
@@ -44,7 +58,7 @@ class ProgramWriter:
     def __init__(
         self, module: GraphModule, options: Options, build: Callable[[Region], Callable[..., Any]]
     ) -> None:
-        self.ran_in_python: list[Node] = []
+        self.fallbacks: list[str] = []  # One name for each node that PyTorch runs.
         self._module = module
         self._options = options
         self._build = build
@@ -75,12 +89,16 @@ class ProgramWriter:
         return variable(result)
 
     def _take_arguments(self, placeholders: list[Node]) -> None:
-        self._script.unpack([variable(node) for node in placeholders], "arguments; arguments.clear()")
+        self._script.unpack(
+            [variable(node) for node in placeholders], "arguments; arguments.clear()"
+        )
         given: list[tuple[Any, str]] = [(example(node), variable(node)) for node in placeholders]
         for tensor, name in list(given):
             if isinstance(tensor, torch.Tensor) and is_plain(tensor):
                 given += [(size, f"{name}.size({axis})") for axis, size in enumerate(tensor.shape)]
-                given += [(step, f"{name}.stride({axis})") for axis, step in enumerate(tensor.stride())]
+                given += [
+                    (step, f"{name}.stride({axis})") for axis, step in enumerate(tensor.stride())
+                ]
                 given.append((tensor.storage_offset(), f"{name}.storage_offset()"))
         for value, source in given:
             if isinstance(value, torch.SymInt | torch.SymFloat) and value.node.has_hint():
@@ -136,6 +154,7 @@ class ProgramWriter:
     def _finish(self, regions: list[Region]) -> None:
         for region in regions:
             self._open.pop(region.device).finish(self._build)
+            self.fallbacks += region.fallbacks
 
     def _run_in_python(self, node: Node) -> None:
         effects = calls.has_effects(node)
@@ -146,8 +165,11 @@ class ProgramWriter:
         operands = ", ".join(map(variable, sources))
         self._script.assign(variable(node), f"{call}([{operands}], ())", is_pure=not effects)
         node.meta["ran_in_python"] = True
-        if isinstance(node.target, torch._ops.OperatorBase):
-            self.ran_in_python.append(node)
+        if (
+            isinstance(node.target, torch._ops.OperatorBase)
+            and node.target not in calls.LIBRARY_OPS
+        ):
+            self.fallbacks.append(str(node.target))
 
 
 def _is_bound(value: Any, symbols: set[sympy.Symbol]) -> bool:

@@ -19,7 +19,9 @@ def interpreted(region: Region, options: Options) -> Callable[..., Any]:
         for data, (dtype, *layout, overwrites) in zip(outputs, region.outputs, strict=True):
             shape, strides = (ir.evaluate(sizes, symbols) for sizes in layout)
             if overwrites is None:
-                results.append(torch.empty_strided(shape, strides, dtype=dtype, device=region.device))
+                results.append(
+                    torch.empty_strided(shape, strides, dtype=dtype, device=region.device)
+                )
             if data:
                 target = results[-1] if overwrites is None else tensors[overwrites].detach()
                 target.copy_(torch.frombuffer(bytearray(data), dtype=dtype).view(shape))

@@ -28,6 +28,7 @@ class Region:
         self.values: dict[Node, Any] = {}  # For each node of the region, a Value or a list of them.
         self.inputs: list[str] = []  # The Python that gives each input of the graph.
         self.outputs: list[tuple[torch.dtype, list[Size], list[Size], int | None]] = []
+        self.fallbacks: list[str] = []
         self._script = script
         self._options = options
         self._outside: dict[Node, tuple[int, ir.Value]] = {}
@@ -68,7 +69,9 @@ class Region:
         for node, base in bases.items():
             if node is not base:
                 layout = ", ".join(map(expression, _view_layout(node, base)))
-                script.assign(variable(node), f"{script.refer(reinterpret)}({variable(base)}, {layout})")
+                script.assign(
+                    variable(node), f"{script.refer(reinterpret)}({variable(base)}, {layout})"
+                )
 
     def operand(self, node: Node) -> Any:
         """What converters get for an argument: a Value, a size or a plain number."""
@@ -83,10 +86,16 @@ class Region:
         if not isinstance(value, torch.Tensor):
             return value
         if "constant" in node.meta:
-            return self.graph.full(DTYPE_NAMES[value.dtype], list(value.shape), node.meta["constant"])
-        if value.device != self.device:  # PyTorch lets CPU scalars and indices mix with CUDA tensors.
+            return self.graph.full(
+                DTYPE_NAMES[value.dtype], list(value.shape), node.meta["constant"]
+            )
+        if (
+            value.device != self.device
+        ):  # PyTorch lets CPU scalars and indices mix with CUDA tensors.
             moved = f"{variable(node)}.to({self._script.refer(self.device)}).contiguous()"
-            return self._add_input(node.name, moved, value.dtype, self.symbols.shape(value.shape), [])
+            return self._add_input(
+                node.name, moved, value.dtype, self.symbols.shape(value.shape), []
+            )
         return self._import(node)[1]
 
     def draw_seed(self) -> tuple[ir.Value, int]:
@@ -111,7 +120,9 @@ class Region:
         if node not in self._outside:
             tensor, source = example(node), variable(node)
             if node.meta.get("ran_in_python"):
-                source = f"{self._script.refer(with_strides)}({source}, {expression(tensor.stride())})"
+                source = (
+                    f"{self._script.refer(with_strides)}({source}, {expression(tensor.stride())})"
+                )
             value = self._add_input(node.name, source, tensor.dtype, *self._layout(tensor))
             self._outside[node] = len(self.inputs) - 1, value
         return self._outside[node]
@@ -175,7 +186,9 @@ class Region:
             if isinstance(value, torch.SymInt):
                 slots[source] = Slot.size(len(sizes))
                 sizes.append(self.symbols.size(value))
-            elif not isinstance(value, torch.Tensor) or (value.device != self.device and not is_library):
+            elif not isinstance(value, torch.Tensor) or (
+                value.device != self.device and not is_library
+            ):
                 return None
             elif (base := base_of(source, self.values)) is source:
                 slots[source] = Slot.operand(len(bases))
@@ -191,12 +204,16 @@ class Region:
             return None
         effects = calls.has_effects(node)
         self._has_effects |= effects
+        if not is_library:
+            self.fallbacks.append(str(node.target))
         strides = [self._layout(example(base))[1] for base in bases]
         callee = ir.Callee(str(node.target), len(self.callees), sizes, strides, is_library, effects)
         self.callees.append(calls.picking(calls.bind(node.target, node, slots), list(results)))
         operands = [self.values.get(base) or self._import(base)[1] for base in bases]
         layouts = [(DTYPE_NAMES[x.dtype], self._layout(x)) for x in results.values()]
-        return _as_result(node, dict(zip(results, self.graph.call(callee, operands, layouts), strict=True)))
+        return _as_result(
+            node, dict(zip(results, self.graph.call(callee, operands, layouts), strict=True))
+        )
 
     def _lower_as_user_says(self, node: Node) -> Any:
         if self._options.interpret:

@@ -31,7 +31,9 @@ def expression(value: Any) -> str:
         return f"({''.join(f'{expression(item)}, ' for item in value)})"
     if isinstance(value, SYMBOLIC):
         source = PythonPrinter().doprint(value.node.expr)
-        return source if isinstance(value, torch.SymInt) else f"{value.node.pytype.__name__}({source})"
+        return (
+            source if isinstance(value, torch.SymInt) else f"{value.node.pytype.__name__}({source})"
+        )
     if isinstance(value, sympy.Basic):
         return PythonPrinter().doprint(value)
     return f"float('{value}')" if isinstance(value, float) else repr(value)

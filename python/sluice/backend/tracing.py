@@ -32,7 +32,9 @@ _ALSO_DECOMPOSED = """
 def _pytorch_decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
     table = {**core_aten_decompositions(), **more}
-    return {op: rule for op, rule in table.items() if op not in CONVERTERS and op not in LIBRARY_OPS}
+    return {
+        op: rule for op, rule in table.items() if op not in CONVERTERS and op not in LIBRARY_OPS
+    }
 
 
 def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:

@@ -7,4 +7,15 @@ cast and reshaped to what PyTorch says that the op gives. If it declines, PyTorc
 from sluice.backend.aten import creation, indexing, layers, pointwise, reductions, views
 from sluice.backend.aten.context import CONVERTERS, Context, Declined, fit
 
-__all__ = ["CONVERTERS", "Context", "Declined", "creation", "fit", "indexing", "layers", "pointwise", "reductions", "views"]
+__all__ = [
+    "CONVERTERS",
+    "Context",
+    "Declined",
+    "creation",
+    "fit",
+    "indexing",
+    "layers",
+    "pointwise",
+    "reductions",
+    "views",
+]

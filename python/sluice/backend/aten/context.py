@@ -38,7 +38,9 @@ def converts(names: str) -> Callable[[Converter], Converter]:
             namespace = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
             packet_name, _, overload = name.removeprefix("prims.").partition(".")
             packet = getattr(namespace, packet_name)
-            for op in (getattr(packet, each) for each in ([overload] if overload else packet.overloads())):
+            for op in (
+                getattr(packet, each) for each in ([overload] if overload else packet.overloads())
+            ):
                 if not op._schema.is_mutable:
                     CONVERTERS[op] = converter
         return converter
@@ -67,7 +69,9 @@ class Context:
     def uses_result(self, index: int) -> bool:
         return any(user.args[1] == index and user.users for user in self.node.users)
 
-    def tensor(self, x: Operand, dtype: str | None = None, shape: list[Size] | None = None) -> Value:
+    def tensor(
+        self, x: Operand, dtype: str | None = None, shape: list[Size] | None = None
+    ) -> Value:
         """An operand as a tensor, by default of the result's type."""
         dtype, shape = dtype or self.dtype, self.shape if shape is None else shape
         if isinstance(x, Value):

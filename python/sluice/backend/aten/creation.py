@@ -7,7 +7,15 @@ import torch
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
-    Context, Operand, Value, apply, converts, is_float, require, widen, widened,
+    Context,
+    Operand,
+    Value,
+    apply,
+    converts,
+    is_float,
+    require,
+    widen,
+    widened,
 )
 from sluice.backend.symbols import Size
 
@@ -42,7 +50,9 @@ def iota(cx: Context, length: Size, *, start: Size, step: Size, **_: Any) -> Val
 def arange(cx: Context, *bounds: Operand, **_: Any) -> Value:
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
-    is_whole = not is_float(cx.dtype) or not any(isinstance(x, float | Value) for x in (start, step))
+    is_whole = not is_float(cx.dtype) or not any(
+        isinstance(x, float | Value) for x in (start, step)
+    )
     dtype = "int64" if is_whole else "float64"
     count = ir.cast(cx.graph.iota(cx.shape, 0), dtype)
     return count * cx.tensor(step, dtype) + cx.tensor(start, dtype)

@@ -7,7 +7,15 @@ import torch
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
-    Context, Operand, Value, at_least_1d, converts, fit, is_float, require, where,
+    Context,
+    Operand,
+    Value,
+    at_least_1d,
+    converts,
+    fit,
+    is_float,
+    require,
+    where,
 )
 from sluice.backend.symbols import Size
 
@@ -119,7 +127,13 @@ def scatter_add(cx: Context, x: Value, axis: int, indices: Value, updates: Value
 
 @converts("scatter_reduce.two")
 def scatter_reduce(
-    cx: Context, x: Value, axis: int, indices: Value, updates: Value, reduce: str, include_self: bool = True
+    cx: Context,
+    x: Value,
+    axis: int,
+    indices: Value,
+    updates: Value,
+    reduce: str,
+    include_self: bool = True,
 ) -> Value:
     combine = {"amax": "max", "amin": "min", "mean": "sum"}.get(reduce, reduce)
     if not include_self:

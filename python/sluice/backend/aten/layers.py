@@ -5,7 +5,17 @@ from typing import Any
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
-    Context, Operand, Value, apply, at_least_1d, converts, fit, require, where, widen, widened,
+    Context,
+    Operand,
+    Value,
+    apply,
+    at_least_1d,
+    converts,
+    fit,
+    require,
+    where,
+    widen,
+    widened,
 )
 from sluice.backend.calls import argument
 from sluice.backend.symbols import Size
@@ -36,8 +46,16 @@ def _per_axis(values: int | list[int], count: int) -> list[int]:
 
 @converts("convolution")
 def convolution(
-    cx: Context, x: Value, weight: Value, bias: Value | None, strides: list[int], padding: list[int],
-    dilations: list[int], transposed: bool, output_padding: list[int], groups: int,
+    cx: Context,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    strides: list[int],
+    padding: list[int],
+    dilations: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
 ) -> Value:
     strides, before, dilations, extra = (
         _per_axis(values, x.rank - 2) for values in (strides, padding, dilations, output_padding)
@@ -77,13 +95,19 @@ def log_softmax(cx: Context, x: Value, axis: int, half_to_float: bool) -> Value:
 
 @converts("native_layer_norm")
 def layer_norm(
-    cx: Context, x: Value, shape: list[Size], weight: Value | None, bias: Value | None, epsilon: float
+    cx: Context,
+    x: Value,
+    shape: list[Size],
+    weight: Value | None,
+    bias: Value | None,
+    epsilon: float,
 ) -> list[Value]:
     first = x.rank - len(shape)
     if any(p is not None and p.dtype != x.dtype for p in (weight, bias)):
         x = widen(x)
     weight, bias = (
-        cx.tensor(given or default, x.dtype, x.shape[first:]) for given, default in ((weight, 1), (bias, 0))
+        cx.tensor(given or default, x.dtype, x.shape[first:])
+        for given, default in ((weight, 1), (bias, 0))
     )
     if not (cx.uses_result(1) or cx.uses_result(2)):
         return [ir.layer_norm(x, weight, bias, first, epsilon), None, None]
@@ -96,8 +120,14 @@ def layer_norm(
 
 @converts("_native_batch_norm_legit_no_training")
 def batch_norm(
-    cx: Context, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value,
-    momentum: float, epsilon: float,
+    cx: Context,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    momentum: float,
+    epsilon: float,
 ) -> list[Value]:
     weight, bias = weight or ir.full_like(mean, 1), bias or ir.full_like(mean, 0)
     saved = [mean, apply("rsqrt", widen(variance) + epsilon)]
@@ -120,17 +150,30 @@ def _batched(x: Value, window: ir.Window) -> Value:
 
 @converts("avg_pool2d avg_pool3d")
 def avg_pool(
-    cx: Context, x: Value, kernel: Any, strides: Any = (), padding: Any = 0, ceil_mode: bool = False,
-    count_padding: bool = True, divisor: int | None = None,
+    cx: Context,
+    x: Value,
+    kernel: Any,
+    strides: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
 ) -> Value:
     require(divisor is None)
-    window = _pool_window(cx, kernel, strides, padding, 1, ceil_mode=ceil_mode, count_padding=count_padding)
+    window = _pool_window(
+        cx, kernel, strides, padding, 1, ceil_mode=ceil_mode, count_padding=count_padding
+    )
     return ir.avg_pool(_batched(x, window), window)
 
 
 @converts("max_pool2d_with_indices max_pool3d_with_indices")
 def max_pool(
-    cx: Context, x: Value, kernel: Any, strides: Any = (), padding: Any = 0, dilations: Any = 1,
+    cx: Context,
+    x: Value,
+    kernel: Any,
+    strides: Any = (),
+    padding: Any = 0,
+    dilations: Any = 1,
     ceil_mode: bool = False,
 ) -> list[Value | None]:
     window = _pool_window(cx, kernel, strides, padding, dilations, ceil_mode=ceil_mode)
@@ -166,14 +209,23 @@ def _positions_of(cx: Context, largest: Value, x: Value, window: ir.Window) -> V
 
 @converts("max_pool2d_with_indices_backward")
 def max_pool_backward(
-    cx: Context, grad: Value, x: Value, kernel: Any, strides: Any, padding: Any, dilations: Any,
-    ceil_mode: bool, positions: Value,
+    cx: Context,
+    grad: Value,
+    x: Value,
+    kernel: Any,
+    strides: Any,
+    padding: Any,
+    dilations: Any,
+    ceil_mode: bool,
+    positions: Value,
 ) -> Value:
     """Each element gathers from the few windows that cover it, so no atomics are needed."""
     window = _pool_window(cx, kernel, strides, padding, dilations)
     covering = [
         (size - 1) * dilation // stride + 1
-        for size, dilation, stride in zip(window.kernel, window.dilations, window.strides, strict=True)
+        for size, dilation, stride in zip(
+            window.kernel, window.dilations, window.strides, strict=True
+        )
     ]
     require(math.prod(covering) <= 25)
 
@@ -181,7 +233,10 @@ def max_pool_backward(
         last = (cx.graph.iota([x.shape[i - 2]], 0) + window.pad_before[i]) / window.strides[i]
         windows = [last - back for back in range(covering[i])]
         clamped = [w.maximum(0).minimum(grad.shape[i - 2] - 1) for w in windows]
-        return [(c, ir.broadcast_along(c.eq(w), x.shape, i - 2)) for c, w in zip(clamped, windows, strict=True)]
+        return [
+            (c, ir.broadcast_along(c.eq(w), x.shape, i - 2))
+            for c, w in zip(clamped, windows, strict=True)
+        ]
 
     own = cx.graph.iota(x.shape, -2) * x.shape[-1] + cx.graph.iota(x.shape, -1)
     follows = [*range(x.rank - 2), -1, -1]

@@ -10,7 +10,16 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
-    HALVES, Context, Operand, Value, apply, converts, is_float, require, where, widen,
+    HALVES,
+    Context,
+    Operand,
+    Value,
+    apply,
+    converts,
+    is_float,
+    require,
+    where,
+    widen,
 )
 from sluice.backend.layouts import DTYPE_NAMES
 
@@ -80,7 +89,9 @@ def _hypot(a: Value, b: Value) -> Value:
     return where(a.eq(math.inf) | b.eq(math.inf), math.inf, where(large.eq(0), 0, length))
 
 
-for _name in """abs neg sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh
+for (
+    _name
+) in """abs neg sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh
     acosh atanh erf erfc lgamma atan2 maximum minimum relu sigmoid silu""".split():
     define(_name, partial(apply, _name))
 for _name in ("floor", "ceil", "trunc"):

@@ -5,7 +5,12 @@ from typing import Any
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
-    Context, Operand, Value, at_least_1d, converts, widen,
+    Context,
+    Operand,
+    Value,
+    at_least_1d,
+    converts,
+    widen,
 )
 
 Axes = int | list[int] | None

@@ -4,7 +4,14 @@ from typing import Any
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
-    Context, Operand, Value, at_least_1d, converts, fit, require, where,
+    Context,
+    Operand,
+    Value,
+    at_least_1d,
+    converts,
+    fit,
+    require,
+    where,
 )
 from sluice.backend.layouts import base_of, example, hint, is_dense, memory_order
 from sluice.backend.symbols import Size
@@ -152,7 +159,13 @@ def _replace_slice(cx: Context, x: Value, part: Value, axis: int, start: Size, s
 
 @converts("slice_scatter")
 def slice_scatter(
-    cx: Context, x: Value, part: Value, axis: int = 0, start: Size = None, end: Size = None, step: int = 1
+    cx: Context,
+    x: Value,
+    part: Value,
+    axis: int = 0,
+    start: Size = None,
+    end: Size = None,
+    step: int = 1,
 ) -> Value:
     return _replace_slice(cx, x, part, axis, _slice_start(cx, 3, start, x.shape[axis]), step)
 
@@ -169,12 +182,17 @@ def _storage_and_offsets(
     """For `as_strided`: the first argument's storage as a vector, where the view lies in it, and
     the tensor that owns the storage. `position` is that of the view's sizes among the arguments."""
     base = base_of(cx.node.args[0], cx.region.values)
-    owner, given = example(base), [*map(cx.example_argument, range(position, len(cx.node.args))), None]
+    owner, given = (
+        example(base),
+        [*map(cx.example_argument, range(position, len(cx.node.args))), None],
+    )
     sizes, steps, offset = given[:3]
     if offset is None:
         offset = cx.example_argument(0).storage_offset()
     offset = offset - owner.storage_offset()
-    last = hint(offset) + sum((hint(n) - 1) * hint(step) for n, step in zip(sizes, steps, strict=True))
+    last = hint(offset) + sum(
+        (hint(n) - 1) * hint(step) for n, step in zip(sizes, steps, strict=True)
+    )
     require(is_dense(owner) and hint(offset) >= 0 and last < hint(owner.numel()))
 
     in_order = ir.permute(cx.region.operand(base), memory_order(owner))

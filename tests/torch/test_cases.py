@@ -1,0 +1,143 @@
+"""Kinds of fault that other compilers have had."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.torch.eager import assert_as_accurate, assert_matches_eager, compiled
+
+
+def test_a_write_that_overlaps_a_read(device):
+    def shuffle(a, b, c):
+        a.copy_(a.flip(0))
+        b[1:] = b[:-1].clone()
+        c.add_(c.t().clone())
+
+    a = torch.arange(1e6, device=device)
+    assert_matches_eager(shuffle, a, a.clone(), a.view(1000, 1000).clone())
+
+
+def test_mutations_keep_their_order(device):
+    def swap(source, destination):
+        old = destination + 0
+        destination.copy_(source)
+        source.add_(1)
+        return old, source, destination[2:]
+
+    assert_matches_eager(swap, *torch.randn(2, 100, device=device))
+
+
+def test_mutated_inputs_that_alias(device):
+    def bump(a, b):
+        a.mul_(2)
+        return a + b
+
+    results = []
+    for function in (bump, compiled(bump)):
+        base = torch.arange(6.0, device=device)
+        results.append([function(base[1:5], base[2:]), base])
+    torch.testing.assert_close(*results)
+
+
+def test_outputs_own_their_storage_and_views_do_not(device):
+    def outputs(x):
+        y = x + 1
+        return x / 1.0, x.clone(), x + 1, y, y.t(), y[1:, ::2], y[:1].expand(3, 4), x.view(-1), x
+
+    assert_matches_eager(outputs, torch.randn(3, 4, device=device))
+
+
+def test_strides_follow_the_inputs(device):
+    x = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
+    assert_matches_eager(lambda x: (x.relu(), x.contiguous(), x.transpose(0, 3) * 2), x)
+
+
+def test_narrow_integers_wrap_at_each_step(device):
+    def total(x):
+        y = -x.abs()
+        return torch.cat([y, y]).sum()
+
+    assert compiled(total)(torch.tensor([200, 200], dtype=torch.uint8, device=device)) == 224
+
+
+def test_division_rounds_as_pytorch_does(device):
+    def divide(a, b, m, n):
+        return a // b, a % b, m // n, m % n, torch.div(m, n, rounding_mode="trunc")
+
+    a = torch.tensor([1.0, -1.0, 5.0, 0.0, -0.0], device=device)
+    b = torch.tensor([0.1, math.inf, 0.0, -3.0, 2.0], device=device)
+    m = torch.tensor([7, -7, -(2**31)], dtype=torch.int32, device=device)
+    n = torch.tensor([-2, 2, -1], dtype=torch.int32, device=device)
+    quotient, remainder, *whole = compiled(divide)(a, b, m, n)
+    torch.testing.assert_close([quotient, remainder], [a // b, a % b], equal_nan=True)
+    assert quotient[0] == 9 and torch.equal(quotient.signbit(), (a // b).signbit())
+    assert [x.tolist() for x in whole] == [[-4, -4, -(2**31)], [-1, 1, 0], [-3, -3, -(2**31)]]
+
+
+def test_nan_infinity_and_signed_zero(device):
+    def extremes(x, y, zero):
+        ordered = x.argmax(), x.argmin(), x.max(), x.relu(), x.clamp(0, 1), x * 0
+        return ordered, (y * 1e30).softmax(-1), 1 / (zero + 0), 1 / -zero, 1 / zero.abs()
+
+    x = torch.tensor([math.nan, 4.6, -math.inf], device=device)
+    zero = torch.tensor([0.0, -0.0], device=device)
+    assert_matches_eager(extremes, x, torch.randn(4, 9, device=device), zero)
+
+
+def test_empty_and_scalar_tensors(device):
+    def reduce(empty, scalar):
+        folded = empty.argmin(1), empty.sum(0), empty.mean(0), empty.prod(), empty.t() @ empty
+        return folded, scalar.mean(0), scalar.softmax(0), scalar.argmax(), empty + scalar
+
+    assert_matches_eager(reduce, torch.ones(0, 3, device=device), torch.tensor(2.5, device=device))
+
+
+def test_long_reductions_stay_accurate(device):
+    def normalize(x):
+        return F.layer_norm(x, x.shape)
+
+    x = torch.randn(10**7, device=device) + 1000
+    assert_as_accurate(compiled(normalize)(x), normalize(x), normalize(x.double()))
+
+
+def test_casts_round(device):
+    def round_trips(x):
+        return x.half().float(), x.bfloat16().float(), x.int().float(), x.half() * 1e-3
+
+    assert_matches_eager(round_trips, torch.randn(99, device=device) * 1000, rtol=0, atol=0)
+
+
+def test_a_fused_index_past_32_bits(device):
+    def corner(a, b):
+        return (a[:, None] + b).view(-1)[2**32 + 5 :: 2**20]
+
+    a, b = torch.randn(2, 70_000, device=device)
+    at = torch.arange(2**32 + 5, 70_000**2, 2**20, device=device)
+    actual = compiled(lambda a, b: corner(a, b) * 2)(a, b)
+    torch.testing.assert_close(actual, (a[at // 70_000] + b[at % 70_000]) * 2)
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    x = torch.zeros(2**31 + 8, dtype=torch.int8, device="cuda")
+    x[-3] = 5
+    bumped, position = compiled(lambda x: (x + 1, x.argmax()))(x)
+    assert bumped[-4:].tolist() == [1, 6, 1, 1] and position == 2**31 + 5
+
+
+def test_replay_is_invisible(device):
+    def step(x):
+        return (x @ x).sin() + 1
+
+    fast = compiled(step)
+    inputs = [torch.randn(8, 8, device=device) for _ in range(5)]
+    kept = [fast(fast(x)) for x in inputs]
+    torch.testing.assert_close(kept, [step(step(x)) for x in inputs], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [5, -1])
+def test_an_index_out_of_range_is_an_error(bad):
+    with pytest.raises((IndexError, RuntimeError), match="range"):
+        compiled(F.embedding)(torch.tensor([1, bad]), torch.randn(5, 2))
