@@ -1,10 +1,11 @@
 #include <charconv>
-#include <filesystem>
+#include <memory>
 
 #include "cli/command.h"
 #include "cli/tensor_files.h"
 #include "cmdq/checker.h"
 #include "cmdq/machine.h"
+#include "cmdq/report.h"
 #include "cmdq/summary.h"
 #include "cmdq/trace.h"
 #include "support/error.h"
@@ -39,21 +40,12 @@ std::vector<int64_t> parse_prompt(std::string_view text) {
   return ids;
 }
 
-// A compiled folder, the queue in one, or a queue alone.
 cmdq::Program load_simulated(const SimulateOptions& options) {
-  namespace fs = std::filesystem;
-  const fs::path path = options.path;
-  const fs::path folder =
-      path.filename() == "cmdq.json" ? (path.has_parent_path() ? path.parent_path() : ".") : path;
-  std::error_code ignored;
-  cmdq::Program program;
-  if (fs::exists(folder / "program.json", ignored)) {
-    const bool values = options.wants_values() || !options.prompt.empty();
-    program = cmdq::load_program(folder, values ? cmdq::Constants::kLoad : cmdq::Constants::kSkip);
-  } else {
-    program = cmdq::plain_program(fs::is_directory(path, ignored) ? path / "cmdq.json" : path);
-  }
+  const bool values = options.wants_values() || !options.prompt.empty();
+  cmdq::Program program =
+      cmdq::open_program(options.path, values ? cmdq::Constants::kLoad : cmdq::Constants::kSkip);
   if (!options.hardware.empty()) program.hardware = cmdq::load_hardware(options.hardware);
+  cmdq::check(program);
   return program;
 }
 
@@ -93,7 +85,6 @@ int simulate(const SimulateOptions& options) {
     fail("--prompt takes the place of --input: give one of them");
   const std::vector<int64_t> prompt = parse_prompt(options.prompt);
   const cmdq::Program program = load_simulated(options);
-  cmdq::check(program);
 
   const cmdq::Workload workload =
       generates ? cmdq::Workload(program, prompt, options.new_tokens.value_or(kDefaultNewTokens))
@@ -113,7 +104,8 @@ int simulate(const SimulateOptions& options) {
       cmdq::write_trace(workload, summary, trace_format_of(options), options.path, sink);
     });
   }
-  // REPORT
+  if (!options.report.empty())
+    write_file_atomically(options.report, cmdq::report_html(workload, summary));
   fmt::print("{}", options.json ? cmdq::summary_json(summary, workload, tokens)
                                 : cmdq::summary_text(summary, workload));
   if (tokens && !options.json) fmt::print("{:<12} {}\n", "tokens", fmt::join(*tokens, ","));

@@ -136,8 +136,10 @@ void read_settings(const Value& root, Hardware& hardware) {
 
   for (const Setting& setting : settings) {
     const Value inner = root[setting.section][setting.name], outer = root[setting.name];
-    if (inner && outer) outer.refuse(fmt::format("it is given under '{}' too", setting.section));
-    if (inner || outer) std::visit(SettingReader{setting, inner ? inner : outer}, setting.value);
+    if (inner.exists() && outer.exists())
+      outer.refuse(fmt::format("it is given under '{}' too", setting.section));
+    const Value given = inner.exists() ? inner : outer;
+    if (given.exists()) std::visit(SettingReader{setting, given}, setting.value);
   }
 }
 

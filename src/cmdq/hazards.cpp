@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cmdq/access.h"
+#include "cmdq/stretches.h"
 
 namespace sluice::cmdq {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 // A plain file's cache has no addresses, so each token of a head gets this many made-up ones.
 constexpr int64_t kPlainTokenBytes = 1 << 24;
 
-// The history of the bytes from its key in a Space up to the next key.
+// Who last used some bytes.
 struct Stretch {
   EntryId writer = -1;
   int64_t readers = -1;  // The newest link of a list, which stretches share when one is split.
@@ -25,16 +26,7 @@ struct ReaderLink {
 };
 
 struct Space {
-  using Stretches = std::map<int64_t, Stretch>;
-
-  // Makes a stretch start at `offset`.
-  Stretches::iterator cut(int64_t offset) {
-    const auto next = stretches.upper_bound(offset);
-    const auto holder = std::prev(next);
-    return holder->first == offset ? holder : stretches.emplace_hint(next, offset, holder->second);
-  }
-
-  Stretches stretches{{std::numeric_limits<int64_t>::min(), {}}};
+  Stretches<Stretch> stretches;
   std::vector<ReaderLink> links;
 };
 
@@ -50,8 +42,8 @@ struct HazardTracker::State {
 
   void read(Space& space, int64_t begin, int64_t end) {
     auto& links = space.links;
-    const auto last = space.cut(end);
-    for (auto it = space.cut(begin); it != last; ++it) {
+    const auto last = space.stretches.cut(end);
+    for (auto it = space.stretches.cut(begin); it != last; ++it) {
       Stretch& stretch = it->second;
       report(stretch.writer, Hazard::kReadAfterWrite, it->first);
       // Stretches that shared their readers go on sharing them.
@@ -63,7 +55,7 @@ struct HazardTracker::State {
 
   void write(Space& space, int64_t begin, int64_t end) {
     auto& links = space.links;
-    const auto last = space.cut(end), first = space.cut(begin);
+    const auto last = space.stretches.cut(end), first = space.stretches.cut(begin);
     for (auto it = first; it != last; ++it) {
       const Stretch& stretch = it->second;
       // Any reader is checked against the writer, so waiting for the readers is enough.
@@ -73,8 +65,7 @@ struct HazardTracker::State {
         report(links[i].reader, Hazard::kWriteAfterRead, it->first);
       }
     }
-    first->second = {.writer = id};
-    space.stretches.erase(std::next(first), last);
+    space.stretches.replace(first, last, {.writer = id});
   }
 
   void touch(Space& space, const Access& access) {

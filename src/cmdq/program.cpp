@@ -173,7 +173,11 @@ Program load_program(const fs::path& folder, Constants constants) {
   return program;
 }
 
-Program plain_program(const fs::path& queue) {
+Program open_program(const fs::path& path, Constants constants) {
+  std::error_code ignored;
+  const fs::path queue = fs::is_directory(path, ignored) ? path / "cmdq.json" : path;
+  if (queue.filename() == "cmdq.json" && fs::exists(queue.parent_path() / kManifest, ignored))
+    return load_program(queue.parent_path(), constants);
   return {.hardware = edge_hardware(),
           .main = {read_queue(queue)},
           .dram_bytes = std::numeric_limits<int64_t>::max(),

@@ -67,7 +67,7 @@ void save_program(const Program& program, const std::filesystem::path& folder,
 enum class Constants : uint8_t { kSkip, kLoad };  // Timing needs none.
 Program load_program(const std::filesystem::path& folder, Constants constants = Constants::kLoad);
 
-// A queue alone, on `edge`. It has no data, so it is good for timing only.
-Program plain_program(const std::filesystem::path& queue);
+// A compiled folder, the cmdq.json in one, or a queue alone. That runs on `edge` and has no values.
+Program open_program(const std::filesystem::path& path, Constants constants = Constants::kLoad);
 
 }  // namespace sluice::cmdq

@@ -23,6 +23,7 @@ class Value {
 
   // False for a member that is absent or null.
   explicit operator bool() const;
+  bool exists() const { return !absent_; }  // Even as null.
   bool is_object() const;
   bool is_array() const;
   bool is_number() const;

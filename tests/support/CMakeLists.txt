@@ -1,1 +1,1 @@
-sluice_test(support USES sluice_support)
+sluice_test(support USES sluice_support sluice_yaml)

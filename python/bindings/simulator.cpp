@@ -1,0 +1,83 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cmdq/checker.h"
+#include "cmdq/machine.h"
+#include "cmdq/report.h"
+#include "cmdq/summary.h"
+#include "module.h"
+
+// Arrays cross as the bytes of .npy files, which both sides read and write already.
+namespace sluice::python {
+namespace {
+
+using Tokens = std::vector<int64_t>;
+using NpyFiles = std::map<std::string, nb::bytes>;
+
+// A program that has passed the checker.
+struct Simulator {
+  Simulator(const std::filesystem::path& path, const std::optional<std::string>& hardware)
+      : program(cmdq::open_program(path)) {
+    if (hardware) program.hardware = cmdq::load_hardware(*hardware);
+    cmdq::check(program);
+  }
+
+  cmdq::Workload workload(const std::optional<Tokens>& prompt, int64_t new_tokens) const {
+    return prompt ? cmdq::Workload(program, *prompt, new_tokens) : cmdq::Workload(program);
+  }
+
+  std::string figures(const std::optional<Tokens>& prompt, int64_t new_tokens) const {
+    const cmdq::Workload work = workload(prompt, new_tokens);
+    return cmdq::summary_json(cmdq::summarize(work), work);
+  }
+
+  std::string report(const std::optional<Tokens>& prompt, int64_t new_tokens) const {
+    const cmdq::Workload work = workload(prompt, new_tokens);
+    return cmdq::report_html(work, cmdq::summarize(work));
+  }
+
+  NpyFiles run(const NpyFiles& files, std::optional<uint64_t> shuffle) const {
+    cmdq::Arrays arrays;
+    for (const auto& [name, file] : files) arrays[name] = parse_npy({file.c_str(), file.size()});
+    {
+      const nb::gil_scoped_release unlocked;
+      arrays = cmdq::Machine(program, shuffle).run(arrays);
+    }
+    NpyFiles outputs;
+    for (const auto& [name, array] : arrays) {
+      const std::string file = format_npy(array);
+      outputs[name] = nb::bytes(file.data(), file.size());
+    }
+    return outputs;
+  }
+
+  nb::tuple generate(const Tokens& prompt, int64_t new_tokens, const Tokens& forced,
+                     std::optional<uint64_t> shuffle) const {
+    cmdq::Generation made;
+    {
+      const nb::gil_scoped_release unlocked;
+      made = cmdq::Machine(program, shuffle).generate(prompt, new_tokens, {true, forced});
+    }
+    return nb::make_tuple(made.tokens,
+                          nb::bytes(made.logits.data(), made.logits.size() * sizeof(float)));
+  }
+
+  cmdq::Program program;
+};
+
+const Submodule kSimulator("simulator", [](nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Simulator>(module, "Simulator")
+      .def(nb::init<const std::filesystem::path&, const std::optional<std::string>&>(), nb::arg(),
+           nb::arg().none())
+      .def("figures", &Simulator::figures, nb::arg().none(), nb::arg(), Unlocked())
+      .def("report", &Simulator::report, nb::arg().none(), nb::arg(), Unlocked())
+      .def("run", &Simulator::run, nb::arg(), nb::arg().none())
+      .def("generate", &Simulator::generate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+});
+
+}  // namespace
+}  // namespace sluice::python

@@ -1,0 +1,67 @@
+"""`sluice simulate`, from Python."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sluice._native import simulator as _native
+
+
+class Generation(NamedTuple):
+    tokens: list[int]
+    logits: NDArray[np.float32]  # A row for each token.
+
+
+class Simulator:
+    """A compiled folder or a CMDQ file, loaded and checked once.
+
+    `hw` is "edge", "reference" or a hardware file; by default it is the folder's own.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], hw: str | os.PathLike[str] | None = None):
+        self._native = _native.Simulator(path, None if hw is None else os.fspath(hw))
+
+    def figures(
+        self, prompt: Iterable[int] | None = None, max_new_tokens: int = 20
+    ) -> dict[str, Any]:
+        """What `--json` prints, for the main queue or for a generation. Computes no values."""
+        figures = json.loads(self._native.figures(_ids(prompt), max_new_tokens))
+        figures.pop("generated_tokens", None)
+        return figures
+
+    def report(self, prompt: Iterable[int] | None = None, max_new_tokens: int = 20) -> str:
+        """The page that `--report` writes."""
+        return self._native.report(_ids(prompt), max_new_tokens)
+
+    def run(
+        self, inputs: Mapping[str, ArrayLike], shuffle: int | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """The model's outputs by name. `shuffle` seeds a random order of execution."""
+        outputs = self._native.run({name: _npy(array) for name, array in inputs.items()}, shuffle)
+        return {name: np.load(io.BytesIO(file)) for name, file in outputs.items()}
+
+    def generate(
+        self,
+        prompt: Iterable[int],
+        max_new_tokens: int = 20,
+        forced: Iterable[int] = (),
+        shuffle: int | None = None,
+    ) -> Generation:
+        """Greedy tokens. While `forced` lasts, it is fed back in place of the tokens made."""
+        tokens, logits = self._native.generate(_ids(prompt), max_new_tokens, _ids(forced), shuffle)
+        return Generation(tokens, np.frombuffer(logits, np.float32).reshape(len(tokens), -1).copy())
+
+
+def _ids(tokens: Iterable[int] | None) -> list[int] | None:
+    return None if tokens is None else [int(token) for token in tokens]
+
+
+def _npy(array: ArrayLike) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array, allow_pickle=False)
+    return file.getvalue()

@@ -1,0 +1,155 @@
+#include <filesystem>
+#include <random>
+
+#include "cmdq/program.h"
+#include "queues.h"
+#include "support/files.h"
+
+namespace sluice::cmdq {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Every kind of command, with every field away from its default.
+Queue every_field() {
+  int32_t count = 0;
+  const auto some = [&](Type type = Type::kInt4) {
+    ++count;
+    return Operand{count, 8 * count, type, {count, 1}, 0.1f * count, -count, count};
+  };
+  const Window window{2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Operand dram = some();
+  dram.bank = kDram;
+  Queue queue = queue_of({
+      barrier({1, 2}),
+      entry_of(Opcode::kGather,
+               Transfer{Role::kEmbedding, {2, 3}, dram, some(), some(Type::kInt32), 9, 8, 7}, {0}),
+      {.opcode = Opcode::kKvStore,
+       .command = CacheTransfer{Role::kV, 1, 2, 3, 4, 5, 6, 7, some(), true, 8},
+       .head = 3},
+      {.opcode = Opcode::kQkt,
+       .layer = 1,
+       .unit = 1,
+       .command = Product{1,
+                          2,
+                          3,
+                          some(Type::kFloat16),
+                          some(),
+                          some(),
+                          some(),
+                          some(),
+                          some(),
+                          some(),
+                          4,
+                          1e-20f,
+                          {-1, 6}},
+       .tile = 5,
+       .chunk_start = 0},
+      entry_of(Opcode::kDepthwise, Vector{{2, 3, 4},
+                                          some(),
+                                          some(),
+                                          some(),
+                                          some(),
+                                          some(),
+                                          some(),
+                                          2,
+                                          -INFINITY,
+                                          3,
+                                          {0, 1},
+                                          window,
+                                          0,
+                                          true,
+                                          true,
+                                          true}),
+      entry_of(Opcode::kIm2col, Move{{1, 2, 3}, some(), some(), window, 0.3f}),
+  });
+  queue.graph_name = "a \"model\"\n";
+  queue.layers = {{"unused"}, {"</script>é", "GEMM", 1, 2, 3, 0.5, 4, 16, 0.25, 0.125}};
+  queue.tokens = queue.max_position = queue.qbits_kv = 4;
+  return queue;
+}
+
+TEST(Format, RoundTripsEveryField) {
+  EXPECT_EQ(parse_queue(to_json(every_field()), "test"), every_field());
+}
+
+TEST(Hardware, RoundTripsAndStartsFromAPreset) {
+  EXPECT_EQ(parse_hardware(to_json(reference_hardware()), "test"), reference_hardware());
+  Hardware expected = edge_hardware();
+  expected.name = "custom";
+  expected.num_te = 4;
+  expected.spm.bank_size_bytes = 65536;
+  expected.te.weight_factor.values[1] = 2;
+  expected.widths.kv = {4, 8};
+  EXPECT_EQ(parse_hardware("num_te: 4\nspm: {bank_size_bytes: 65_536}\nte:\n  weight_factor: {4: "
+                           "2}\nwidths: {kv: [4, 8]}",
+                           "test"),
+            expected);
+}
+
+TEST(Hardware, NamesWhatIsWrong) {
+  const auto complaint = [](const char* text) {
+    return refusal([&] { parse_hardware(text, "hw.yaml"); });
+  };
+  EXPECT_EQ(complaint("spm: {num_bank: 4}"),
+            "hw.yaml: spm: unknown key 'num_bank' (did you mean 'num_banks'?)");
+  EXPECT_THAT(complaint("num_te: 0"), HasSubstr("num_te: expected a number from 1"));
+  EXPECT_THAT(complaint("num_te:"), HasSubstr("num_te: expected a whole number, not nothing"));
+  EXPECT_THAT(complaint("widths: {weight: [3]}"), HasSubstr("widths.weight[0]: 3 is not one of"));
+  EXPECT_THAT(complaint("{lanes: 8, ve: {lanes: 16}}"), HasSubstr("under 've' too"));
+  EXPECT_THAT(complaint("{version: 2, novelty: 1}"), HasSubstr("newer"));
+}
+
+TEST(Hardware, SetsOneKey) {
+  Hardware hardware;
+  set_hardware_key(hardware, "dma.t_setup", "1e2");
+  set_hardware_key(hardware, "rule", "sum");
+  EXPECT_EQ(hardware.dma.t_setup, 100);
+  EXPECT_EQ(hardware.dma.rule, DmaRule::kSum);
+  EXPECT_FALSE(is_hardware_key("weight"));
+  EXPECT_THAT(refusal([&] { set_hardware_key(hardware, "lane", "1"); }), HasSubstr("'lanes'"));
+}
+
+class Folder : public testing::Test {
+ protected:
+  Folder() {
+    program_.main = {every_field(), {{"x", "int64", {1, 2}}}, {{"y", "float32", {}}}};
+    program_.decoder = Decoder{program_.main, 8, 100, "ids", "positions", "mask", "last", "y"};
+    program_.constants = {std::byte{1}, std::byte{0}};
+    program_.dram_bytes = int64_t{1} << 40;
+    program_.why_no_values = "no calibration";
+    save_program(program_, folder_, {{"ir.json", "{}"}});
+  }
+  ~Folder() override { fs::remove_all(folder_); }
+
+  Program program_;
+  fs::path folder_ =
+      fs::temp_directory_path() / ("sluice-folder-" + std::to_string(std::random_device()()));
+};
+
+TEST_F(Folder, RoundTrips) { EXPECT_EQ(load_program(folder_), program_); }
+
+TEST_F(Folder, DropsAnEarlierProgramsFilesAndKeepsTheUsers) {
+  write_file_atomically(folder_ / "notes.txt", "mine");
+  program_.decoder.reset();
+  save_program(program_, folder_);
+  std::vector<std::string> names;
+  for (const auto& file : fs::directory_iterator(folder_)) names.push_back(file.path().filename());
+  EXPECT_THAT(names, testing::UnorderedElementsAre("cmdq.json", "constants.bin", "hardware.json",
+                                                   "notes.txt", "program.json"));
+}
+
+TEST_F(Folder, SurvivesAFailedSave) {
+  EXPECT_NE(refusal([&] { save_program({}, folder_, {{"no/such/folder", ""}}); }), "");
+  EXPECT_EQ(load_program(folder_), program_);
+}
+
+TEST_F(Folder, RefusesShortConstantsAndANewerVersion) {
+  write_file_atomically(folder_ / "constants.bin", "x");
+  EXPECT_THAT(refusal([&] { load_program(folder_); }), HasSubstr("constants.bin has 1 bytes"));
+  write_file_atomically(folder_ / "program.json", R"({"version": 2})");
+  EXPECT_THAT(refusal([&] { load_program(folder_); }), HasSubstr("newer"));
+}
+
+}  // namespace
+}  // namespace sluice::cmdq
