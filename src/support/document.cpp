@@ -30,6 +30,11 @@ std::string without_underscores(std::string_view text) {
   return digits;
 }
 
+std::optional<double> parse_finite(std::string_view text) {
+  const auto value = parse_whole_text<double>(without_underscores(text));
+  return value && std::isfinite(*value) ? value : std::nullopt;
+}
+
 std::string shortened(std::string_view text) {
   constexpr size_t kLongest = 200;
   return text.size() <= kLongest ? std::string(text)
@@ -118,7 +123,7 @@ bool Value::is_text() const { return *this && tree_->nodes[index_].kind == NodeK
 bool Value::is_number() const {
   const auto& node = tree_->nodes[index_];
   return *this && (node.kind == NodeKind::kInteger || node.kind == NodeKind::kReal ||
-                   parse_whole_text<double>(tree_->view(node.text)));
+                   (is_text() && parse_finite(text())));
 }
 
 void Value::refuse(std::string_view problem) const {
@@ -201,8 +206,8 @@ double Value::number() const {
   const auto& node = tree_->nodes[index_];
   if (node.kind == NodeKind::kInteger) return node.integer;
   if (node.kind == NodeKind::kReal) return node.real;
-  const auto value = parse_whole_text<double>(without_underscores(tree_->view(node.text)));
-  if (!value || !std::isfinite(*value)) expected("a number");
+  const auto value = parse_finite(tree_->view(node.text));
+  if (!value) expected("a number");
   return *value;
 }
 

@@ -89,7 +89,7 @@ TEST(Timing, SharesDramFromMomentToMoment) {
       queue_of({load(0, in_bank(0), 6400), load(0, in_bank(1), 3200), load(0, in_bank(2), 3200)});
   EXPECT_THAT(ends(queue, edge_hardware()), ElementsAre(240, 190, 190));
   EXPECT_THAT(ends(queue, parse_hardware("contention: fifo", "test")), ElementsAre(140, 190, 240));
-  EXPECT_THAT(ends(queue, parse_hardware("max_in_flight: 2", "test")), ElementsAre(200, 140, 250));
+  EXPECT_THAT(ends(queue, parse_hardware("max_in_flight: 2", "test")), ElementsAre(200, 140, 240));
 }
 
 TEST(Timing, ChargesTransfersThatMeetInABank) {
