@@ -1,11 +1,5 @@
 #include "cmdq/profile.h"
 
-#include <algorithm>
-#include <map>
-#include <tuple>
-
-#include "cmdq/cost.h"
-#include "cmdq/entry_json.h"
 #include "support/document.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -15,87 +9,35 @@ namespace {
 
 constexpr size_t kMaxTraceBytes = size_t{16} << 30;
 
-constexpr int64_t kLatestCycle = int64_t{1} << 61;
-
-struct Sighting {
-  int64_t start, end;
-  ProfileRow* row;
-};
-
-// The commands of one kind of trace.
-class Sightings {
- public:
-  bool empty() const { return rows_.empty(); }
-
-  void add(const Value& layer, Opcode opcode, int64_t start, int64_t end, int64_t price) {
-    const std::string name(layer ? layer.text() : "");
-    const Engine engine = engine_of(opcode);
-    ProfileRow& row = rows_.try_emplace({name, engine}, ProfileRow{name, engine}).first->second;
-    row.predicted += price;
-    if (engine == Engine::kDma) {
-      transfers_.push_back({start, end, &row});
-    } else {
-      row.measured += end - start;
-    }
-  }
-
-  std::vector<ProfileRow> rows() && {
-    share_transfers();
-    std::vector<ProfileRow> rows;
-    for (auto& [key, row] : rows_) rows.push_back(std::move(row));
-    return rows;
-  }
-
- private:
-  // On a clock that runs 1/n as fast while n transfers are in flight, a duration is a share.
-  void share_transfers() {
-    std::vector<std::tuple<int64_t, int, ProfileRow*>> edges;
-    for (const auto& [start, end, row] : transfers_)
-      edges.insert(edges.end(), {{start, 1, row}, {end, -1, row}});
-    std::ranges::stable_sort(edges, {}, [](const auto& edge) { return std::get<0>(edge); });
-    double clock = 0;
-    int64_t previous = 0, active = 0;
-    for (const auto& [time, change, row] : edges) {
-      if (active > 0) clock += double(time - previous) / active;
-      previous = time;
-      active += change;
-      row->measured -= change * clock;
-    }
-  }
-
-  std::map<std::pair<std::string, Engine>, ProfileRow> rows_;
-  std::vector<Sighting> transfers_;
-};
-
-// A trace with both kinds of event has each command twice.
+// Collects the commands of a trace. A trace that has both kinds of event has each command twice.
 class TraceReader {
  public:
-  explicit TraceReader(const Hardware& hardware) : hardware_(hardware) {}
-
   void take(const Value& record) {
     if (const Value type = record["type"]; type && type.text() == "ENGINE_EVENT") {
-      const std::optional<Opcode> opcode = find_opcode(record["op"].text());
-      if (!opcode) return;  // Another simulator's host events, say.
-      Entry entry{.opcode = *opcode};
-      read_command(record["details"], entry);
-      const int64_t start = record["start_cycle"].integer(0, kLatestCycle);
-      own_.add(record["layer_id"], *opcode, start, record["end_cycle"].integer(start, kLatestCycle),
-               cost_of(entry, hardware_).cycles);
-    } else if (const Value args = record["args"]; args["cycles_alone"]) {
-      const std::optional<Opcode> opcode = find_opcode(args["op"].text());
-      if (!opcode) return;
-      const int64_t start = record["ts"].integer(0, kLatestCycle);
-      perfetto_.add(args["layer_id"], *opcode, start,
-                    start + record["dur"].integer(0, kLatestCycle),
-                    args["cycles_alone"].integer(0));
+      const int64_t start = record["start_cycle"].integer(0);
+      add(own_, record, start, record["end_cycle"].integer(start));
+    } else if (const Value phase = record["ph"];
+               phase && phase.text() == "X" && record["args"]["op"]) {
+      const int64_t start = record["ts"].integer(0, kLatest);
+      add(perfetto_, record["args"], start, start + record["dur"].integer(0, kLatest));
     }
   }
 
-  std::vector<ProfileRow> rows() && { return std::move(own_.empty() ? perfetto_ : own_).rows(); }
+  std::vector<TraceEvent> events() && { return std::move(own_.empty() ? perfetto_ : own_); }
 
  private:
-  const Hardware& hardware_;
-  Sightings own_, perfetto_;
+  static constexpr int64_t kLatest = int64_t{1} << 61;
+
+  static void add(std::vector<TraceEvent>& events, const Value& fields, int64_t start,
+                  int64_t end) {
+    const std::optional<Opcode> opcode = find_opcode(fields["op"].text());
+    if (!opcode) return;  // Another simulator's host events, say.
+    events.push_back({std::string(fields["layer_id"] ? fields["layer_id"].text() : ""), *opcode,
+                      fields["cmdq_id"] ? fields["cmdq_id"].integer() : -1, start, end,
+                      bool(fields["queue"])});
+  }
+
+  std::vector<TraceEvent> own_, perfetto_;
 };
 
 // In JSON Lines the first line is a whole object, and another starts on the next.
@@ -109,9 +51,9 @@ bool is_json_lines(std::string_view text) {
 
 }  // namespace
 
-std::vector<ProfileRow> read_profile(const std::filesystem::path& path, const Hardware& hardware) {
+std::vector<TraceEvent> read_trace(const std::filesystem::path& path) {
   const std::string contents = read_file(path, kMaxTraceBytes);
-  TraceReader reader(hardware);
+  TraceReader reader;
   if (std::string_view rest = contents; is_json_lines(rest)) {
     for (int64_t number = 1; !rest.empty(); ++number) {
       const std::string_view line = rest.substr(0, rest.find('\n'));
@@ -123,10 +65,10 @@ std::vector<ProfileRow> read_profile(const std::filesystem::path& path, const Ha
     Document::stream_json(contents, path.string(), {"traceEvents", "timeline_events"},
                           [&](Value record) { reader.take(record); });
   }
-  std::vector<ProfileRow> rows = std::move(reader).rows();
-  if (rows.empty())
+  std::vector<TraceEvent> events = std::move(reader).events();
+  if (events.empty())
     fail("{} has no commands: expected a trace from `sluice simulate --trace`", path.string());
-  return rows;
+  return events;
 }
 
 }  // namespace sluice::cmdq

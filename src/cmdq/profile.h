@@ -4,21 +4,20 @@
 #include <string>
 #include <vector>
 
-#include "cmdq/hardware.h"
 #include "cmdq/opcode.h"
 
 namespace sluice::cmdq {
 
-// The cycles of one layer's commands on one kind of engine.
-struct ProfileRow {
+// A command that ran on an engine.
+struct TraceEvent {
   std::string layer;
-  Engine engine;
-  double predicted = 0;  // The hardware's prices for the commands that the trace echoes.
-  double measured = 0;   // In the trace. Transfers that overlap count for an equal share each.
+  Opcode opcode;
+  int64_t entry;  // Its id in the queue.
+  int64_t start, end;
+  bool decode;  // It belongs to a decoder's decode queue.
 };
 
-// Reads any trace that the simulator writes, by layer and then engine. Perfetto's events echo no
-// command, so a trace of those alone gives the prices that held when it was written.
-std::vector<ProfileRow> read_profile(const std::filesystem::path& path, const Hardware& hardware);
+// Reads either kind of trace that the simulator writes, and the format's own as JSON Lines too.
+std::vector<TraceEvent> read_trace(const std::filesystem::path& path);
 
 }  // namespace sluice::cmdq

@@ -85,7 +85,7 @@ class PerfettoTrace {
       write_slice(name, track_of(event.engine(), lane), start, end, [&] {
         json_.field("op", op).field("cmdq_id", event.id);
         write_layer_id(json_, run, event.entry);
-        json_.field("cycles_alone", event.cost.cycles);
+        if (run.decode) json_.field("queue", "decode");
         write_work(json_, event);
       });
     });
@@ -216,6 +216,7 @@ class CmdqTrace {
     json_.field("op", info(entry.opcode).name);
     json_.field("start_cycle", event.interval.start).field("end_cycle", event.interval.end);
     if (run.step.tokens > 0) write_token(run);
+    if (run.decode) json_.field("queue", "decode");
     json_.key("details").object([&] {
       write_command(json_, entry);
       write_work(json_, event);
