@@ -25,6 +25,11 @@ constexpr NamedPass kLoopPasses[] = {
     {"fuse_elementwise", fuse_elementwise},
 };
 
+constexpr NamedPass kGpuPasses[] = {
+    {"merge_products", merge_products},
+    {"align_products", align_products},
+};
+
 }  // namespace
 
 bool PassManager::enabled(std::string_view pass) const {
@@ -51,10 +56,15 @@ void optimize(Graph& graph, const PassManager& passes) {
   for (const NamedPass& pass : kLoopPasses) passes.run(pass.name, graph, pass.transform);
 }
 
+void optimize_for_gpu(Graph& graph, const PassManager& passes) {
+  for (const NamedPass& pass : kGpuPasses) passes.run(pass.name, graph, pass.transform);
+}
+
 std::vector<std::string> pass_names() {
   std::vector<std::string> names;
   for (const NamedPass& pass : kCleanUpPasses) names.emplace_back(pass.name);
   for (const NamedPass& pass : kLoopPasses) names.emplace_back(pass.name);
+  for (const NamedPass& pass : kGpuPasses) names.emplace_back(pass.name);
   return names;
 }
 

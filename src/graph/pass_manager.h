@@ -25,7 +25,10 @@ struct PassManager {
 void clean_up(Graph& graph, const PassManager& passes = {});
 // For back ends that generate loops: clean_up, then "fuse_elementwise".
 void optimize(Graph& graph, const PassManager& passes = {});
-// The names of the passes that optimize runs.
+// After optimize, where launches are dear and products run on tensor cores: "merge_products" and
+// "align_products".
+void optimize_for_gpu(Graph& graph, const PassManager& passes = {});
+// The names of all the passes above.
 std::vector<std::string> pass_names();
 
 }  // namespace sluice::graph

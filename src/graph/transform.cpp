@@ -2,51 +2,10 @@
 
 #include <unordered_set>
 
-#include "support/error.h"
+#include "graph/copier.h"
 
 namespace sluice::graph {
 namespace {
-
-// Copies a graph, node by node.
-class Copier {
- public:
-  explicit Copier(const Graph& from) : from_(from), copies_(from.nodes().size()) {}
-
-  Graph& into() { return into_; }
-  void copy_symbols() {
-    for (const Symbol& symbol : from_.symbols()) into_.add_symbol(symbol.name, symbol.hint);
-  }
-
-  void copy(const Node& node, const Rebuilder& rebuilder = nullptr) {
-    into_.set_scope(node.name);
-    Value& result = copies_[node.id];
-    if (node.op == Op::kInput) {
-      result = into_.add_input(node.name, node.type, node.get<Placement>().strides);
-      return;
-    }
-    std::vector<Value> operands = node.operands;
-    for (Value& operand : operands) operand = copies_[operand->id];
-    if (rebuilder) result = rebuilder(into_, node, operands);
-    if (!result) result = into_.add(node.op, std::move(operands), node.attributes, node.type);
-    if (result.type() != node.type) {
-      fail<InternalError>("a pass replaced {} by {}", to_string(node), to_string(*result));
-    }
-  }
-
-  Graph finish(const std::function<void(Output&)>& adjust = nullptr) {
-    into_.set_scope({});
-    for (Output output : from_.outputs()) {
-      if (adjust) adjust(output);
-      into_.add_output(copies_[output.value->id], output.name, output.strides, output.overwrites);
-    }
-    return std::move(into_);
-  }
-
- private:
-  const Graph& from_;
-  Graph into_;
-  std::vector<Value> copies_;
-};
 
 // Evaluates the sizes in whatever it is applied to.
 struct SymbolBinder {

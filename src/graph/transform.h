@@ -33,4 +33,9 @@ Graph simplify(const Graph& graph);
 // MulAdd, AddSigmoid and MulAddSigmoid, where the values between have one user.
 Graph fuse_elementwise(const Graph& graph);
 
+// Turns products of one tensor with several weights, such as those for Q, K and V, into one.
+Graph merge_products(const Graph& graph);
+// Gives large products of halves rows of whole 16-byte units, which tensor cores need for speed.
+Graph align_products(const Graph& graph);
+
 }  // namespace sluice::graph

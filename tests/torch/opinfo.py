@@ -33,9 +33,9 @@ _UNCOMPARABLE = """
 OPS = {op.full_name: op for op in op_db if op.name not in _UNCOMPARABLE}
 
 
-def _samples(op, device, dtype, count):
+def _samples(op, device, dtype, count, backward):
     torch.manual_seed(0)
-    samples = [((s.input, *s.args), s.kwargs) for s in op.sample_inputs(device, dtype)]
+    samples = [((s.input, *s.args), s.kwargs) for s in op.sample_inputs(device, dtype, backward)]
     samples = [sample for sample in samples if not sample[1].get("dropout_p")]
     return random.Random(0).sample(samples, min(count, len(samples)))
 
@@ -59,9 +59,17 @@ def _assert_close(actual, expected, exact):
             raise
 
 
-def check(op, device, dtype, count, interpret):
+def _gradients(outputs, inputs):
+    outputs, inputs = ([x for x in xs if x.requires_grad] for xs in (outputs, inputs))
+    if not outputs:
+        return []
+    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in outputs]
+    return torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
+
+
+def check(op, device, dtype, count, interpret, backward=False):
     """Gives "lowered", "fell back", "strides differ" or "untraceable". Raises on a wrong result."""
-    samples = _samples(op, device, dtype, count)
+    samples = _samples(op, device, dtype, count, backward)
     call = op.op
     if op.name == "nn.functional.scaled_dot_product_attention":
         call = torch.nn.functional.scaled_dot_product_attention  # Without OpInfo's seeding.
@@ -69,17 +77,22 @@ def check(op, device, dtype, count, interpret):
     def run_all(samples):
         return [call(*args, **kwargs) for args, kwargs in samples]
 
+    def results(function, samples):
+        samples = copied(samples)
+        outputs = tensors_in(function(samples))
+        return _gradients(outputs, tensors_in(samples)) if backward else outputs
+
     def run_compiled(compile):
         torch._dynamo.reset()
-        return tensors_in(compile(run_all, fullgraph=True, dynamic=False)(copied(samples)))
+        return results(compile(run_all, fullgraph=True, dynamic=False), samples)
 
-    expected = tensors_in(run_all(copied(samples)))
+    expected = results(run_all, samples)
     if not expected:
         return "untraceable"
 
     def compare(actual):
         for i, pair in enumerate(zip(actual, expected, strict=True)):
-            _assert_close(*pair, lambda i=i: tensors_in(run_all(in_float64(copied(samples))))[i])
+            _assert_close(*pair, lambda i=i: results(run_all, in_float64(samples))[i])
 
     try:
         with recorded_fallbacks() as fallbacks:
@@ -96,7 +109,11 @@ def check(op, device, dtype, count, interpret):
             return "untraceable"  # PyTorch's tracing fails by itself.
         raise ours
     for a, b in zip(actual, expected, strict=True):
-        if b.layout == torch.strided and significant_strides(a) != significant_strides(b):
+        if (
+            not backward
+            and b.layout == torch.strided
+            and significant_strides(a) != significant_strides(b)
+        ):
             return "strides differ"
     return "fell back" if fallbacks else "lowered"
 
@@ -109,6 +126,7 @@ def main():
     parser.add_argument("--samples", type=int, default=6, help="of each op and dtype")
     parser.add_argument("--shard", default="1/1", help="I/N: every N-th op, from the I-th on")
     parser.add_argument("--interpret", action="store_true", help="check the front end alone")
+    parser.add_argument("--backward", action="store_true", help="compare gradients")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
 
@@ -120,7 +138,12 @@ def main():
                 continue
             try:
                 verdict = check(
-                    OPS[name], arguments.device, dtype, arguments.samples, arguments.interpret
+                    OPS[name],
+                    arguments.device,
+                    dtype,
+                    arguments.samples,
+                    arguments.interpret,
+                    arguments.backward,
                 )
                 print(name, dtype, verdict, flush=True)
             except Exception as error:

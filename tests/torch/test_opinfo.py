@@ -31,3 +31,9 @@ def test_gives_no_wrong_result(device, name):
     if not supported:
         pytest.skip("PyTorch lacks the op here")
     check(OPS[name], device, random.Random(name).choice(supported), 2, INTERPRET)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "cross_entropy", "layer_norm", "max_pool2d"])
+def test_gradients_are_fully_lowered(device, name):
+    op = OPS[f"nn.functional.{name}"]
+    assert check(op, device, torch.float32, 3, INTERPRET, backward=True) == "lowered"

@@ -1,4 +1,4 @@
-"""Seeded programs of views, broadcasts, reductions and mutation. SLUICE_TEST_SEEDS asks for more."""
+"""Seeded programs of views, broadcasts and mutation. SLUICE_TEST_SEEDS says how many."""
 
 import os
 import random

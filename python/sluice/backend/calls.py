@@ -13,17 +13,15 @@ from sluice.backend.layouts import reinterpret
 aten = torch.ops.aten
 
 # Vendor kernels that the IR has no op for. They neither synchronise nor read tensors on the host.
-LIBRARY_OPS = {
-    getattr(aten, name).default
-    for name in """
-        convolution_backward _int_mm
-        _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-        _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-        _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-        _scaled_dot_product_flash_attention_for_cpu
-        _scaled_dot_product_flash_attention_for_cpu_backward
-    """.split()
-} | {aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype}
+_LIBRARY_NAMES = """
+    convolution_backward _int_mm
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+"""
+LIBRARY_OPS = {getattr(aten, name).default for name in _LIBRARY_NAMES.split()}
+LIBRARY_OPS |= {aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype}
 
 
 def argument(node: Node, name: str) -> Any:
@@ -35,11 +33,14 @@ def argument(node: Node, name: str) -> Any:
     return None
 
 
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and op not in LIBRARY_OPS
+
+
 def has_effects(node: Node) -> bool:
     if node.target in LIBRARY_OPS:
         return bool(argument(node, "dropout_p"))
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random or node.is_impure() or not node.users
+    return is_random(node.target) or node.is_impure() or not node.users
 
 
 @dataclass(frozen=True)

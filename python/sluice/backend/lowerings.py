@@ -1,6 +1,6 @@
 """Lowerings that users add."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -49,13 +49,12 @@ def register_lowering(
     return register
 
 
-def kept_opaque(inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+def kept_opaque(trains: bool) -> AbstractContextManager[Any]:
     """Stops the dispatcher from expanding composite ops that have a user's lowering.
 
     Such an op has no derivative but that of its parts, so in training it expands all the same.
     """
     composites = list(_composites(USER_LOWERINGS))
-    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     if trains or not composites:
         return nullcontext()
     return _override_composite_implicit_decomp(

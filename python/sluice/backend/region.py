@@ -147,10 +147,8 @@ class Region:
         return value
 
     def _convert(self, node: Node) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-        if node.target not in CONVERTERS or (
-            is_random and self._options.fallback_random and node.target not in LIBRARY_OPS
-        ):
+        stays_eager = self._options.fallback_random and calls.is_random(node.target)
+        if stays_eager or node.target not in CONVERTERS:
             return None
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.operand)
         try:
@@ -167,7 +165,7 @@ class Region:
             return None
 
     def _conform(self, value: ir.Value | None, tensor: torch.Tensor) -> ir.Value | None:
-        if value is None:
+        if value is None or tensor is None:
             return None
         shape = self.symbols.shape(tensor.shape)
         value = ir.cast(value, DTYPE_NAMES[tensor.dtype])
@@ -211,9 +209,8 @@ class Region:
         self.callees.append(calls.picking(calls.bind(node.target, node, slots), list(results)))
         operands = [self.values.get(base) or self._import(base)[1] for base in bases]
         layouts = [(DTYPE_NAMES[x.dtype], self._layout(x)) for x in results.values()]
-        return _as_result(
-            node, dict(zip(results, self.graph.call(callee, operands, layouts), strict=True))
-        )
+        values = self.graph.call(callee, operands, layouts)
+        return _as_result(node, dict(zip(results, values, strict=True)))
 
     def _lower_as_user_says(self, node: Node) -> Any:
         if self._options.interpret:

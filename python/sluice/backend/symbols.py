@@ -28,7 +28,7 @@ _COMBINERS = {
 
 
 class Symbols:
-    """The symbols of one graph. What the IR can't express is a symbol too, which Python computes."""
+    """A graph's symbols. What the IR can't express is a symbol too, which Python computes."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.sources: list[str] = []  # For each symbol, the Python that gives its value.

@@ -50,7 +50,7 @@ def _never_from_the_end(indices: Value, size: Size) -> Value:
 def _advanced_indexing(
     x: Value, indices: list[Value | None]
 ) -> tuple[list[Value], list[int], list[Size]]:
-    """NumPy's rules: the index operands, the axes that those of x follow, and the shape selected."""
+    """NumPy's rules: the index operands, the axes that x follows, and the shape selected."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(given and all(index.dtype in ("int32", "int64") for index in given.values()))
     common = reduce(_broadcast, (index.shape for index in given.values()))

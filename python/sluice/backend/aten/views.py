@@ -101,14 +101,26 @@ def unfold(cx: Context, x: Value, axis: int, size: Size, step: int) -> Value:
     return ir.unfold(x, axis, size, step, 1) if x.rank else fit(x, cx.shape)
 
 
+def _diagonal_indexing(
+    cx: Context, shape: list[Size], offset: int = 0, first: int = 0, second: int = 1
+) -> tuple[list[Value], list[int]]:
+    """For a diagonal of `shape`: the index operands, and the axes that its matrix follows."""
+    rank = len(shape) + 1
+    along = cx.graph.iota(shape, -1)
+    starts = {first % rank: ir.max_size(-offset, 0), second % rank: ir.max_size(offset, 0)}
+    others = iter(range(rank))
+    follows = [-1 if axis in starts else next(others) for axis in range(rank)]
+    return [along + starts[axis] for axis in sorted(starts)], follows
+
+
 @converts("diagonal.default")
-def diagonal(cx: Context, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
-    first, second = first % x.rank, second % x.rank
-    along = cx.graph.iota(cx.shape, -1)
-    starts = {first: max(-offset, 0), second: max(offset, 0)}
-    others = iter(range(x.rank))
-    follows = [-1 if axis in starts else next(others) for axis in range(x.rank)]
-    return ir.gather(x, [along + starts[axis] for axis in sorted(starts)], follows, cx.shape)
+def diagonal(cx: Context, x: Value, *which: int) -> Value:
+    return ir.gather(x, *_diagonal_indexing(cx, cx.shape, *which), cx.shape)
+
+
+@converts("diagonal_scatter")
+def diagonal_scatter(cx: Context, x: Value, part: Value, *which: int) -> Value:
+    return ir.scatter(x, ir.cast(part, x.dtype), *_diagonal_indexing(cx, part.shape, *which), None)
 
 
 @converts("repeat")
