@@ -20,7 +20,7 @@ from tests.torch.eager import (
     tensors_in,
 )
 
-# Their results are random or unspecified.
+# Their results are random or unspecified, or lie outside their inputs.
 _UNCOMPARABLE = """
     bernoulli cauchy empty empty_like empty_permuted empty_strided exponential geometric log_normal
     multinomial new_empty new_empty_strided normal pca_lowrank rand_like randint randint_like randn
@@ -28,9 +28,10 @@ _UNCOMPARABLE = """
     nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d nn.functional.rrelu
     nn.functional.feature_alpha_dropout nn.functional.fractional_max_pool2d
     nn.functional.fractional_max_pool3d nn.functional.multi_head_attention_forward
+    as_strided.partial_views
 """.split()
 
-OPS = {op.full_name: op for op in op_db if op.name not in _UNCOMPARABLE}
+OPS = {op.full_name: op for op in op_db if not {op.name, op.full_name} & set(_UNCOMPARABLE)}
 
 
 def _samples(op, device, dtype, count, backward):

@@ -88,6 +88,7 @@ def test_inference(device, build, dtype):
     if (device, dtype) == ("cpu", torch.float16):
         pytest.skip("halves are for the GPU")
     model, x = prepared(build, device)
+    torch.optim.swa_utils.update_bn([x], model)  # Or activations would vanish or blow up.
     model.eval().to(dtype)
     fast = compiled(model, fullgraph=True)
     with recorded_fallbacks() as fallbacks:

@@ -33,6 +33,11 @@ def argument(node: Node, name: str) -> Any:
     return None
 
 
+def idle_seeds(node: Node) -> tuple[int, ...]:
+    is_efficient_attention = node.target is aten._scaled_dot_product_efficient_attention.default
+    return (2, 3) if is_efficient_attention and not argument(node, "dropout_p") else ()
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and op not in LIBRARY_OPS
 

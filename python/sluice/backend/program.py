@@ -34,11 +34,13 @@ _CHECKED_WHILE_TRACING = (torch.ops.aten._assert_tensor_metadata.default,)
 def build_program(module: GraphModule, options: Options) -> Callable[[list[Any]], Any]:
     build = interpreted if options.interpret else _compiled
     writer = ProgramWriter(module, options, partial(build, options=options))
-    program = writer.write()
+    program: Any = writer.write()
     if writer.fallbacks and os.environ.get("SLUICE_LOG_LEVEL") not in ("error", "off"):
         _log.warning(
             "sluice: these ops run in PyTorch: %s", ", ".join(sorted(set(writer.fallbacks)))
         )
+    # Only ops that PyTorch runs could be swayed by autograd or autocast.
+    program.ignores_modes = not (writer.uses_pytorch or options.interpret)
     return program
 
 
@@ -59,6 +61,7 @@ class ProgramWriter:
         self, module: GraphModule, options: Options, build: Callable[[Region], Callable[..., Any]]
     ) -> None:
         self.fallbacks: list[str] = []  # One name for each node that PyTorch runs.
+        self.uses_pytorch = False  # Outside the executables.
         self._module = module
         self._options = options
         self._build = build
@@ -147,6 +150,8 @@ class ProgramWriter:
         ):
             return None
         device = tensors[0].device
+        if any(tensor.device not in (device, torch.device("cpu")) for tensor in tensors):
+            return None
         if device not in self._open:
             self._open[device] = Region(device, self._script, self._options)
         return self._open[device]
@@ -164,7 +169,7 @@ class ProgramWriter:
         call = self._script.refer(calls.bind(node.target, node, slots))
         operands = ", ".join(map(variable, sources))
         self._script.assign(variable(node), f"{call}([{operands}], ())", is_pure=not effects)
-        node.meta["ran_in_python"] = True
+        node.meta["ran_in_python"] = self.uses_pytorch = True
         if (
             isinstance(node.target, torch._ops.OperatorBase)
             and node.target not in calls.LIBRARY_OPS

@@ -18,6 +18,8 @@ from sluice.backend.options import Options
 from sluice.backend.script import Script, expression, variable
 from sluice.backend.symbols import Size, Symbols
 
+_KNOWN_AHEAD = (type(None), int, torch.SymInt)  # Results that tracing has worked out.
+
 
 class Region:
     def __init__(self, device: torch.device, script: Script, options: Options) -> None:
@@ -200,6 +202,9 @@ class Region:
         results = _used_results(node)
         if not all(isinstance(result, torch.Tensor) for result in results.values()):
             return None
+        # Attention returns seeds even without dropout, on a device that varies. Nothing reads them.
+        unread = calls.idle_seeds(node)
+        results = {index: result for index, result in results.items() if index not in unread}
         effects = calls.has_effects(node)
         self._has_effects |= effects
         if not is_library:
@@ -209,8 +214,10 @@ class Region:
         self.callees.append(calls.picking(calls.bind(node.target, node, slots), list(results)))
         operands = [self.values.get(base) or self._import(base)[1] for base in bases]
         layouts = [(DTYPE_NAMES[x.dtype], self._layout(x)) for x in results.values()]
-        values = self.graph.call(callee, operands, layouts)
-        return _as_result(node, dict(zip(results, values, strict=True)))
+        values = dict(zip(results, self.graph.call(callee, operands, layouts), strict=True))
+        return _as_result(
+            node, values | {index: self.graph.full("int64", [], 0) for index in unread}
+        )
 
     def _lower_as_user_says(self, node: Node) -> Any:
         if self._options.interpret:
@@ -248,7 +255,7 @@ def _used_results(node: Node) -> dict[int, Any]:
     if not isinstance(value, list | tuple):
         return {} if value is None else {0: value}
     used = sorted({user.args[1] for user in node.users})
-    return {index: value[index] for index in used if value[index] is not None}
+    return {index: value[index] for index in used if not isinstance(value[index], _KNOWN_AHEAD)}
 
 
 def _as_result(node: Node, values: dict[int, ir.Value]) -> Any:

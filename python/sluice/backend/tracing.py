@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from sluice.backend.decompositions import decompositions
 from sluice.backend.lowerings import kept_opaque
 from sluice.backend.options import Options
+
+_PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
 
 
 def trace_to_aten(
@@ -20,14 +23,42 @@ def trace_to_aten(
     options: Options,
 ) -> Callable[..., Any]:
     """`compile_aten` gets the forward graph now, and any backward graph when it is first needed."""
+    direct: list[Callable[..., Any]] = []
+
+    def compile_inference(graph: GraphModule, _inputs: Any) -> Callable[..., Any]:
+        program = compile_aten(graph)
+        if getattr(program, "ignores_modes", False) and _is_plain_call(graph, example_inputs):
+            direct.append(program)
+        return program
+
     trains = torch.is_grad_enabled() and any(
         getattr(x, "requires_grad", False) for x in example_inputs
     )
     backend = aot_autograd(
         fw_compiler=lambda graph, _inputs: compile_aten(graph),
+        inference_compiler=compile_inference,
         decompositions=decompositions(options, trains),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
     with kept_opaque(trains):
-        return backend(module, example_inputs)
+        wrapped = backend(module, example_inputs)
+    if trains or not direct:
+        return wrapped
+    [program] = direct
+    return lambda *arguments: program(list(arguments))
+
+
+def _is_plain_call(graph: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrappers, which cost more than a small kernel, have nothing to do."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    return (
+        all(type(x) in _PLAIN_INPUTS for x in inputs)
+        and len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
+        and not any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
+        and all(
+            x.output_type is OutputType.non_alias and not x.dynamic_dims for x in facts.output_info
+        )
+        and facts.grad_enabled_mutation is None
+        and not facts.tokens
+    )

@@ -72,7 +72,9 @@ def attention(cx: Context, q: Value, k: Value, v: Value, *_: Any, **__: Any) -> 
         return argument(cx.node, name)
 
     # Training needs the kernel's other results too.
-    require(all(user.args[1] == 0 for user in cx.node.users) and not given("dropout_p"))
+    require(
+        not given("dropout_p") and not any(user.args[1] and user.users for user in cx.node.users)
+    )
     causal, scale = bool(given("is_causal")), given("scale")
     if cx.node.target.__name__ == "_scaled_dot_product_flash_attention.default":
         require(not causal or q.shape[2] == k.shape[2])  # It aligns the diagonal otherwise.

@@ -206,13 +206,12 @@ def select(cx: Context, condition: Value, then: Operand, otherwise: Operand) -> 
 
 @converts("_to_copy prims.convert_element_type clone prims.clone lift_fresh_copy")
 def copy_of(cx: Context, x: Value, *_: Any, **options: Any) -> Value:
-    require(cx.example_argument(0).device == cx.region.device and not options.get("pin_memory"))
+    require(not options.get("pin_memory"))
     return x
 
 
 @converts("copy.default")
 def copy(cx: Context, destination: Value, source: Value, non_blocking: bool = False) -> Value:
-    require(cx.example_argument(1).device == cx.region.device)
     return cx.tensor(source)
 
 
