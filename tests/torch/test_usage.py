@@ -60,6 +60,12 @@ def test_an_unknown_setting_is_named(settings):
         torch.compile(torch.sin, backend="sluice", **settings)(torch.ones(1))
 
 
+def test_options_for_inductor_are_ignored_aloud():
+    fast = torch.compile(torch.sin, backend="sluice", options={"epilogue_fusion": True})
+    with pytest.warns(UserWarning, match="epilogue_fusion"):
+        assert fast(torch.zeros(1)) == 0
+
+
 def test_fifty_lengths_compile_twice(device):
     model = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).to(device)
     counter = CompileCounterWithBackend("sluice")

@@ -1,8 +1,11 @@
 """What `mode` and `options` of `torch.compile` mean to Sluice."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
+
+import torch._inductor
 
 from sluice._native import InputError
 
@@ -33,6 +36,8 @@ class Options:
             given["disable"] = [given["disable"]]
 
         known = [field.name for field in fields(cls)]
-        if unknown := [name for name in given if name not in known]:
-            raise InputError(f"unknown option '{unknown[0]}'; the options are {', '.join(known)}")
-        return cls(**given)
+        for name in given.keys() - set(known):
+            if name.replace("-", "_") not in torch._inductor.list_options():
+                raise InputError(f"unknown option '{name}'; the options are {', '.join(known)}")
+            warnings.warn(f"sluice ignores TorchInductor's option '{name}'", stacklevel=1)
+        return cls(**{name: given[name] for name in known if name in given})

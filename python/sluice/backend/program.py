@@ -178,6 +178,8 @@ class ProgramWriter:
 
 
 def _is_bound(value: Any, symbols: set[sympy.Symbol]) -> bool:
+    if isinstance(value, torch.Tensor) and not value._has_symbolic_sizes_strides:
+        return True
     leaves = [x for x in tree_leaves(value) if isinstance(x, (torch.Tensor, *SYMBOLIC))]
     return all(symbols.issuperset(free_symbols(leaf)) for leaf in leaves)
 
