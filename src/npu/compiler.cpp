@@ -1,0 +1,140 @@
+#include "npu/compiler.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "cmdq/timing.h"
+#include "npu/dump.h"
+#include "npu/ir_builder.h"
+#include "npu/quantization_annotator.h"
+#include "npu/search.h"
+#include "support/error.h"
+
+namespace sluice::npu {
+namespace {
+
+// Lays the KV caches out from `address` on, and gives the address after them. Heads lie as far apart
+// as the widest needs, whatever their own width.
+int64_t place_caches(Ir& ir, int64_t address, int64_t alignment) {
+  for (Layer& layer : ir.layers) {
+    std::vector<CachedHead>& heads = layer.attention.cache;
+    const auto place = [&](int input, Format CachedHead::*format, int64_t CachedHead::*base) {
+      const int64_t elements = cache_rows(ir.cache_tokens) * layer.inputs[input].view.shape[3];
+      int64_t widest = 0;
+      for (const CachedHead& head : heads) widest = std::max(widest, (head.*format).bytes(elements));
+      address = cmdq::round_up(address, alignment);
+      for (int64_t index = 0; index < std::ssize(heads); ++index) {
+        heads[index].*base = address + index * (widest - (heads[index].*format).bytes(elements));
+      }
+      address += std::ssize(heads) * widest;
+    };
+    if (heads.empty()) continue;
+    place(1, &CachedHead::key, &CachedHead::key_base);
+    place(2, &CachedHead::value, &CachedHead::value_base);
+  }
+  return address;
+}
+
+// Corrects the cost model by how a trace of one queue differs from the uncorrected schedule.
+bool learn_from_trace(BackEnd& back_end, const Strategy& strategy,
+                      std::vector<cmdq::TraceEvent> trace, bool decode) {
+  std::erase_if(trace, [&](const cmdq::TraceEvent& event) { return event.decode != decode; });
+  const Plan plan = back_end.plan(strategy);
+  std::vector<cmdq::TraceEvent> expected;
+  for (int64_t id = 0; id < std::ssize(plan.schedule.slots); ++id) {
+    const cmdq::Entry& entry = plan.allocation.entries[id];
+    const Schedule::Slot& slot = plan.schedule.slots[id];
+    if (entry.layer < 0) continue;
+    expected.push_back({back_end.ir.layers[entry.layer].name, entry.opcode, id, slot.start, slot.end, decode});
+  }
+  return back_end.costs.learn(trace, expected);
+}
+
+Plan optimize(const BackEnd& back_end, const Effort& effort, double seconds) {
+  Plan plain = back_end.plan({.layer_by_layer = effort.level == 0});
+  if (effort.level < 2) return plain;
+  Plan searched = back_end.plan(search_strategy(back_end, effort.seed, seconds));
+  if (!effort.profile.empty()) return searched;  // The trace knows better than the simulator.
+  const auto cycles = [&](const Plan& plan) {
+    return cmdq::time_queue(back_end.generate(plan).queue, back_end.costs.hardware(), back_end.position).cycles;
+  };
+  return cycles(searched) < cycles(plain) ? std::move(searched) : std::move(plain);
+}
+
+std::string ask_for_calibration(const Workload& workload) {
+  std::vector<std::string> flags;
+  for (const graph::Value input : workload.graph.inputs()) {
+    if (workload.decoding && input->name != workload.decoding->ports.token_ids) continue;
+    flags.push_back(fmt::format("--calibrate {}=samples.npy", input->name));
+  }
+  return fmt::format("this queue was compiled without calibration data, so it is good for timing "
+                     "but computes no values; compile with {}, or with --qconfig fp32",
+                     fmt::join(flags, " "));
+}
+
+}  // namespace
+
+Compilation compile(const Workload& workload, const cmdq::Hardware& hardware, const QConfig& qconfig,
+                    const Effort& effort) {
+  const auto& decoding = workload.decoding;
+  const auto trace = effort.profile.empty() ? std::vector<cmdq::TraceEvent>() : cmdq::read_trace(effort.profile);
+  Compilation result{.program = {.hardware = hardware}};
+  cmdq::Program& program = result.program;
+
+  const IrBuilder builder(decoding ? decoding->cache_tokens : 0);
+  result.stages.push_back({builder.run(workload.graph, workload.name)});
+  if (decoding) result.stages.push_back({builder.run(decoding->step, workload.name)});
+
+  QuantizationAnnotator annotator(hardware, qconfig, workload.calibration);
+  for (auto& stage : result.stages) annotator.run(stage.ir);
+  if (annotator.lacks_calibration()) program.why_no_values = ask_for_calibration(workload);
+  program.constants = std::move(annotator.constants()).take_image();
+
+  std::vector<cmdq::Phase> phases;
+  bool learned = false;
+  for (auto& [ir, plan] : result.stages) {
+    const bool decode = !phases.empty();
+    const int64_t dram_base = place_caches(ir, std::ssize(program.constants), dram_alignment(hardware));
+    BackEnd back_end{ir, CostModel(hardware), dram_base, decode ? ir.cache_tokens / 2 : 0};
+    if (!trace.empty()) learned |= learn_from_trace(back_end, {.layer_by_layer = effort.level == 0}, trace, decode);
+    // A decode step waits for DRAM whatever its schedule, so the prefill gets most of the search.
+    plan = optimize(back_end, effort, effort.search_seconds * (!decoding ? 1 : decode ? 0.2 : 0.8));
+    program.dram_bytes = std::max(program.dram_bytes, plan.allocation.dram_bytes);
+
+    cmdq::Queue& queue = phases.emplace_back(back_end.generate(plan)).queue;
+    queue.qbits_weight = *qconfig.defaults.weight;
+    queue.qbits_activation = *qconfig.defaults.activation;
+    queue.qbits_kv = *qconfig.defaults.kv;
+  }
+  if (!effort.profile.empty() && !learned) {
+    fail("the profile {} has no command of any layer of this model", effort.profile.string());
+  }
+
+  program.main = std::move(phases[0]);
+  if (decoding) {
+    const cmdq::Port& logits = program.main.outputs[0];
+    program.decoder = {.decode = std::move(phases[1]),
+                       .max_tokens = decoding->cache_tokens,
+                       .vocabulary = logits.shape.back(),
+                       .token_ids = decoding->ports.token_ids,
+                       .position_ids = decoding->ports.position_ids,
+                       .last_index = kLastIndexPort,
+                       .logits = logits.name};
+  }
+  return result;
+}
+
+std::map<std::string, std::string> Compilation::dumps() const {
+  std::map<std::string, std::string> files;
+  for (const auto& [ir, plan] : stages) {
+    const std::string prefix = files.empty() ? "" : "decode_";
+    files[prefix + "ir.json"] = dump_ir(ir);
+    files[prefix + "tile_graph.json"] = dump_tile_graph(ir, plan.tiles);
+    files[prefix + "spm_allocation.json"] = dump_allocation(ir, plan);
+    files[prefix + "schedule.json"] = dump_schedule(ir, plan);
+  }
+  return files;
+}
+
+}  // namespace sluice::npu

@@ -1,0 +1,204 @@
+#include "npu/import/decoder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "graph/builder.h"
+#include "graph/transform.h"
+#include "npu/import/sources.h"
+#include "support/error.h"
+
+namespace sluice::npu {
+namespace {
+
+using graph::Op;
+
+graph::Value below_views(graph::Value value) {
+  while (graph::is_view(value->op) || value->op == Op::kCast) value = value->operands[0];
+  return value;
+}
+
+// Which element of `below_views(value)` lies at a row-major position of `value`.
+int64_t source_position(graph::Value value, int64_t position) {
+  for (; graph::is_view(value->op) || value->op == Op::kCast; value = value->operands[0]) {
+    if (value->op == Op::kCast) continue;
+    const auto view = apply_view(*value, View::dense(graph::evaluate(value->operands[0].shape())));
+    if (!view) return -1;
+    position = view->locate(position);
+  }
+  return position;
+}
+
+// Whether `seen` [B, H, S, D] is `cache` [B, G, S, D] with each head repeated in place.
+bool repeats_heads(graph::Value seen, graph::Value cache) {
+  const Ints wide = graph::evaluate(seen.shape()), narrow = graph::evaluate(cache.shape());
+  if (narrow.size() != 4 || wide[2] != narrow[2] || wide[3] != narrow[3] || wide[1] % narrow[1]) {
+    return false;
+  }
+  const int64_t head = wide[2] * wide[3], repeats = wide[1] / narrow[1];
+  std::minstd_rand random;
+  for (int probe = 0; probe < 256; ++probe) {
+    const int64_t position = static_cast<int64_t>(random()) % product(wide);
+    if (source_position(seen, position) != position / head / repeats * head + position % head) return false;
+  }
+  return true;
+}
+
+class CacheDetacher {
+ public:
+  CacheDetacher(const graph::Graph& graph, const DecoderPorts& ports)
+      : from_(graph), ports_(ports), copies_(graph.nodes().size()) {}
+
+  graph::Graph run() && {
+    const graph::Output& logits = find_logits();
+    for (const graph::Value node : from_.nodes()) copy(node);
+    const graph::Value last = into_.add_input(kLastIndexPort, {DType::kInt64, {1}});
+    into_.add_output(of_one_token(copies_[logits.value->id], last), logits.name);
+    return without_past(graph::eliminate_dead_code(into_));
+  }
+
+ private:
+  bool is_past(graph::Value node) const {
+    return node->op == Op::kInput && std::ranges::count(ports_.past, node->name) > 0;
+  }
+
+  const graph::Output& find_logits() const {
+    const auto& outputs = from_.outputs();
+    auto found = std::ranges::find(outputs, "logits", &graph::Output::name);
+    if (found == outputs.end()) {
+      found = std::ranges::find(outputs, 3, [](const graph::Output& o) { return o.value.rank(); });
+    }
+    if (found == outputs.end() || found->value.rank() < 2) {
+      fail<UnsupportedError>("the decoder has no output of logits, [batch, tokens, vocabulary]");
+    }
+    return *found;
+  }
+
+  void copy(graph::Value node) {
+    into_.set_scope(node->name);
+    std::vector<graph::Value> operands;
+    for (const graph::Value operand : node->operands) operands.push_back(copies_[operand->id]);
+    if (node->op == Op::kInput) {
+      copies_[node->id] = into_.add_input(node->name, node.type());
+    } else if (node->op == Op::kAttention) {
+      const graph::Value keys = new_tokens(node, 1), values = new_tokens(node, 2);
+      check_causal(node);
+      copies_[node->id] = graph::attention(operands[0], keys, values, {},
+                                           {node->get<graph::Attending>().scale, true});
+    } else {
+      copies_[node->id] = into_.add(node->op, operands, node->attributes, node.type());
+    }
+  }
+
+  // The second part of concat(past, new), which is the attention's keys or values.
+  graph::Value new_tokens(graph::Value attention, int operand) {
+    const graph::Value seen = attention->operands[operand], joined = below_views(seen);
+    if (joined->op != Op::kConcat || joined->operands.size() != 2 ||
+        joined->get<graph::Axis>().axis != 2 || !is_past(below_views(joined->operands[0])) ||
+        !repeats_heads(seen, joined)) {
+      fail<UnsupportedError>(
+          "attention '{}' does not read past and new tokens joined as [batch, heads, tokens, size]",
+          attention->name);
+    }
+    return graph::cast(copies_[joined->operands[1]->id], seen.dtype());
+  }
+
+  // The graph has the longest past that the cache allows, so a sliding window shows.
+  void check_causal(graph::Value attention) {
+    const int64_t queries = attention.size(2).value();
+    const int64_t keys = attention->operands[1].size(2).value(), past = keys - queries;
+    const bool masked = attention->operands.size() > 3;
+    if (masked && !checked_masks_.insert(attention->operands[3]->id).second) return;
+    bool causal = !attention->get<graph::Attending>().causal && (masked || queries == 1);
+    if (masked) {
+      bind_positions(past, queries);
+      const Tensor mask = evaluate_(attention->operands[3]);
+      const std::vector<float> values = mask.to_vector<float>();
+      const Ints shape{1, mask.shape()[1], queries, keys};
+      const View view = broadcast_view(View::dense(mask.shape()), shape);
+      for (int64_t row = 0; row < shape[1] * queries; ++row) {
+        const float* first = values.data() + view.locate(row * keys);
+        for (int64_t key = 0; key < keys; ++key) {
+          const float value = first[key * view.strides[3]];
+          const bool visible = key <= past + row % queries;
+          causal &= mask.dtype() == DType::kBool ? visible == (value != 0)
+                    : visible                    ? value == 0
+                                                 : value <= -1e4f;
+        }
+      }
+    }
+    if (!causal) {
+      fail<UnsupportedError>(
+          "attention '{}' is not plainly causal over {} tokens; a sliding window needs a --context "
+          "no longer than itself",
+          attention->name, keys);
+    }
+  }
+
+  void bind_positions(int64_t past, int64_t count) {
+    Ints positions(count);
+    std::iota(positions.begin(), positions.end(), past);
+    for (const graph::Value input : from_.inputs()) {
+      if (input->name != ports_.position_ids) continue;
+      evaluate_.bind(input, Tensor::of(graph::evaluate(input.shape()), positions).cast(input.dtype()));
+    }
+  }
+
+  // Picks the token before the last product if it can, since that is the largest in the model.
+  graph::Value of_one_token(graph::Value logits, graph::Value last) {
+    graph::Value source = logits;
+    while (source->op == Op::kReshape || source->op == Op::kCast) source = source->operands[0];
+    const graph::Size vocabulary = logits.size(-1);
+    const auto row_of = [&](graph::Value x) {
+      const int64_t width = x.size(-1).value(), tokens = graph::product(x.shape()).value() / width;
+      const graph::Value rows = x.rank() == 3 ? x : graph::reshape(x, {1, tokens, width});
+      return tokens == 1 ? rows : graph::take(rows, last, 1);
+    };
+    into_.set_scope("last_token");
+    if (source->op != Op::kMatMul || source->operands[1].rank() != 2 || source.size(-1) != vocabulary) {
+      return row_of(logits);
+    }
+    const graph::Value row = row_of(source->operands[0]);
+    into_.set_scope(source->name);
+    const auto& operands = source->operands;
+    return graph::matmul(row, operands[1], operands.size() > 2 ? operands[2] : graph::Value());
+  }
+
+  graph::Graph without_past(const graph::Graph& graph) const {
+    const std::vector<int> uses = graph::count_uses(graph);
+    graph::Graph result;
+    std::vector<graph::Value> copies(uses.size());
+    for (const graph::Value node : graph.nodes()) {
+      result.set_scope(node->name);
+      std::vector<graph::Value> operands;
+      for (const graph::Value operand : node->operands) operands.push_back(copies[operand->id]);
+      if (is_past(node) && uses[node->id] > 0) {
+        fail<UnsupportedError>("the decoder reads '{}' other than by attention", node->name);
+      }
+      if (node->op != Op::kInput) {
+        copies[node->id] = result.add(node->op, operands, node->attributes, node.type());
+      } else if (uses[node->id] > 0) {
+        copies[node->id] = result.add_input(node->name, node.type());
+      }
+    }
+    result.add_output(copies[graph.outputs()[0].value->id], graph.outputs()[0].name);
+    return result;
+  }
+
+  const graph::Graph& from_;
+  const DecoderPorts& ports_;
+  graph::Graph into_;
+  std::vector<graph::Value> copies_;
+  NodeEvaluator evaluate_;
+  std::set<int> checked_masks_;
+};
+
+}  // namespace
+
+graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports) {
+  return CacheDetacher(graph, ports).run();
+}
+
+}  // namespace sluice::npu

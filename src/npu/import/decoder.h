@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace sluice::npu {
+
+// What a decoder calls its inputs and outputs.
+struct DecoderPorts {
+  std::string token_ids, position_ids;
+  std::vector<std::string> past;  // Keys and values.
+};
+
+inline constexpr char kLastIndexPort[] = "last_index";
+
+// A decoder as exported takes its past keys and values as inputs and gives them back longer. This
+// gives one step of it without them: attention is causal over the new tokens alone, for the cache to
+// extend, and the one output is the logits of the token that the new input `last_index` names.
+// An UnsupportedError says why if that would change what the model computes.
+graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports);
+
+}  // namespace sluice::npu

@@ -1,0 +1,57 @@
+#include "npu/import/nodes.h"
+
+#include <algorithm>
+
+#include "graph/interpreter.h"
+#include "support/error.h"
+
+namespace sluice::npu {
+
+std::vector<bool> constant_nodes(const graph::Graph& graph) {
+  std::vector<bool> constant;
+  const auto is_constant = [&](graph::Value operand) -> bool { return constant[operand->id]; };
+  for (const graph::Value node : graph.nodes()) {
+    constant.push_back(node->op != graph::Op::kInput &&
+                       std::ranges::all_of(node->operands, is_constant));
+  }
+  return constant;
+}
+
+std::vector<std::string> statistic_keys(const graph::Graph& graph) {
+  const std::vector<bool> constant = constant_nodes(graph);
+  std::vector<std::string> keys(constant.size());
+  std::unordered_map<std::string, int> seen;
+  for (const graph::Value node : graph.nodes()) {
+    if (constant[node->id]) continue;
+    const bool borrows = node->op == graph::Op::kBroadcast || node->op == graph::Op::kTake;
+    if (borrows && !constant[node->operands[0]->id]) {
+      keys[node->id] = keys[node->operands[0]->id];
+    } else {
+      const std::string stem = fmt::format("{} {}", node->name, node->op);
+      keys[node->id] = fmt::format("{} {}", stem, seen[stem]++);
+    }
+  }
+  return keys;
+}
+
+Tensor NodeEvaluator::operator()(graph::Value root) {
+  for (std::vector<graph::Value> stack{root}; !stack.empty();) {
+    const graph::Value node = stack.back();
+    if (known_.contains(node->id)) {
+      stack.pop_back();
+      continue;
+    }
+    if (node->op == graph::Op::kInput) {
+      fail<UnsupportedError>("'{}' must not depend on the input '{}'", root->name, node->name);
+    }
+    std::vector<Tensor> operands;
+    for (const graph::Value operand : node->operands) {
+      const auto found = known_.find(operand->id);
+      found == known_.end() ? stack.push_back(operand) : operands.push_back(found->second);
+    }
+    if (operands.size() == node->operands.size()) known_[node->id] = graph::evaluate(*node, operands);
+  }
+  return known_.at(root->id);
+}
+
+}  // namespace sluice::npu

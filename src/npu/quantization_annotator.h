@@ -1,0 +1,46 @@
+#pragma once
+
+#include "cmdq/hardware.h"
+#include "npu/ir.h"
+#include "npu/qconfig.h"
+#include "npu/quantize/calibration.h"
+#include "npu/quantize/constant_pool.h"
+
+namespace sluice::npu {
+
+// Gives every tensor its number format, adds a conversion wherever a TE needs another, and packs the
+// constants. A decoder's two IRs go through one annotator, and so share weights and cache formats.
+class QuantizationAnnotator {
+ public:
+  QuantizationAnnotator(const cmdq::Hardware& hardware, const QConfig& qconfig,
+                        const Calibration& calibration);
+
+  void run(Ir& ir);
+
+  // Some scale had to be made up, so the queue is good for timing only.
+  bool lacks_calibration() const { return lacks_calibration_; }
+  ConstantPool& constants() { return pool_; }
+
+ private:
+  const Statistics* statistics_of(const Ir& ir, const Ref& ref);
+  Format calibrated(const Ir& ir, const Ref& ref, cmdq::Type type);
+  void scale_output(Ir& ir, Layer& layer);
+  std::vector<float> smoothing_for(const Ir& ir, const Ref& input);
+  Ref converted(Ir& ir, const Layer& reader, const Ref& input, const std::vector<float>& smoothing);
+  void pack_weights(Ir& ir, Layer& layer, std::vector<float> smoothing);
+  void annotate_attention(const Ir& ir, Layer& layer, size_t cache_index);
+  void place_constants(Ir& ir);
+
+  const cmdq::Hardware& hardware_;
+  const QConfig& qconfig_;
+  const Calibration& calibration_;
+  ConstantPool pool_;
+  bool lacks_calibration_ = false;
+  bool checked_qconfig_ = false;
+  std::vector<std::vector<CachedHead>> caches_;  // Of each attention layer in turn.
+  // Of the IR at hand: its conversions, and the names of its layers.
+  std::map<std::tuple<TensorId, View, cmdq::Type, bool>, Ref> conversions_;
+  std::map<std::string, int> names_;
+};
+
+}  // namespace sluice::npu

@@ -1,0 +1,128 @@
+#include "npu/quantize/calibration.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "graph/interpreter.h"
+#include "npu/import/nodes.h"
+
+namespace sluice::npu {
+namespace {
+
+double squared_error(std::span<const std::pair<float, double>> bins, const Format& format) {
+  const double low = (cmdq::lowest(format.type) - format.zero_point) * double{format.scale};
+  const double high = (cmdq::highest(format.type) - format.zero_point) * double{format.scale};
+  const double rounding = double{format.scale} * format.scale / 12;
+  double total = 0;
+  for (const auto& [value, count] : bins) {
+    const double clipped = value - std::clamp<double>(value, low, high);
+    total += count * (clipped * clipped + std::min(rounding, double{value} * value));
+  }
+  return total;
+}
+
+void add_channels(std::span<const float> values, size_t channels, Statistics& statistics) {
+  statistics.channel_low.resize(channels);
+  statistics.channel_high.resize(channels);
+  for (size_t row = 0; row < values.size(); row += channels) {
+    for (size_t i = 0; i < channels; ++i) {
+      statistics.channel_low[i] = std::min(statistics.channel_low[i], values[row + i]);
+      statistics.channel_high[i] = std::max(statistics.channel_high[i], values[row + i]);
+    }
+  }
+}
+
+void add_heads(std::span<const float> values, const Ints& shape, Statistics& statistics) {
+  statistics.heads.resize(shape[1]);
+  const int64_t size = shape[2] * shape[3];
+  for (int64_t head = 0; head < shape[0] * shape[1]; ++head) {
+    statistics.heads[head % shape[1]].add(values.subspan(head * size, size));
+  }
+}
+
+}  // namespace
+
+Format format_covering(cmdq::Type type, float low, float high) {
+  const double first = std::min(low, 0.f), last = std::max(high, 0.f);
+  const double steps = cmdq::highest(type) - cmdq::lowest(type);
+  const double scale = last - first > 1e-30 ? (last - first) / steps : 1;
+  return {type, static_cast<float>(scale),
+          static_cast<int32_t>(cmdq::lowest(type) - std::lround(first / scale))};
+}
+
+void Histogram::add(std::span<const float> values) {
+  counts_.resize(size_t{1} << (32 - kDroppedBits));
+  for (const float value : values) {
+    ++counts_[std::bit_cast<uint32_t>(value) >> kDroppedBits];
+    low_ = std::min(low_, value);
+    high_ = std::max(high_, value);
+  }
+}
+
+// The middle and the count of each bin of finite values that is not empty.
+std::vector<std::pair<float, double>> Histogram::bins() const {
+  std::vector<std::pair<float, double>> filled;
+  for (uint32_t bin = 0; bin < counts_.size(); ++bin) {
+    const auto middle = std::bit_cast<float>(bin << kDroppedBits | 1U << (kDroppedBits - 1));
+    if (counts_[bin] > 0 && std::isfinite(middle)) {
+      filled.emplace_back(std::clamp(middle, low_, high_), counts_[bin]);
+    }
+  }
+  return filled;
+}
+
+Format Histogram::best_format(cmdq::Type type) const {
+  const auto filled = bins();
+  float low = low_, high = high_;
+  for (float* bound : {&low, &high}) {
+    if (std::isfinite(*bound)) continue;
+    *bound = 0;
+    for (const auto& bin : filled) *bound = bound == &low ? std::min(low, bin.first) : std::max(high, bin.first);
+  }
+  double least = squared_error(filled, format_covering(type, low, high));
+  for (float* bound : {&high, &low}) {
+    float best = *bound;
+    for (int step = 0; step < 32; ++step) {
+      *bound *= 0.92f;
+      const double error = squared_error(filled, format_covering(type, low, high));
+      if (error < least) std::tie(best, least) = std::tuple(*bound, error);
+    }
+    *bound = best;
+  }
+  return format_covering(type, low, high);
+}
+
+double Histogram::relative_error(const Format& format) const {
+  const auto filled = bins();
+  double energy = 0;
+  for (const auto& [value, count] : filled) energy += count * value * value;
+  return energy > 0 ? std::sqrt(squared_error(filled, format) / energy) : 0;
+}
+
+void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inputs) {
+  const std::vector<std::string> keys = statistic_keys(graph);
+  std::vector<bool> has_heads(keys.size());
+  for (const graph::Value node : graph.nodes()) {
+    if (node->op != graph::Op::kAttention) continue;
+    has_heads[node->operands[1]->id] = has_heads[node->operands[2]->id] = true;
+  }
+  graph::interpret(graph, inputs, [&](const graph::Node& node, const Tensor& result) {
+    const std::string& key = keys[node.id];
+    const bool borrowed = !node.operands.empty() && key == keys[node.operands[0]->id];
+    if (key.empty() || borrowed || result.numel() == 0) return;
+    const Tensor floats = result.cast(DType::kFloat32);
+    const std::span<const float> values = floats.values<float>();
+    Statistics& statistics = statistics_[key];
+    statistics.values.add(values);
+    if (result.rank() > 0) add_channels(values, result.shape().back(), statistics);
+    if (has_heads[node.id]) add_heads(values, result.shape(), statistics);
+  });
+}
+
+const Statistics* Calibration::find(const std::string& key) const {
+  const auto found = statistics_.find(key);
+  return found == statistics_.end() ? nullptr : &found->second;
+}
+
+}  // namespace sluice::npu

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/graph.h"
+#include "npu/ir.h"
+
+namespace sluice::npu {
+
+// The format whose integers just cover [low, high] and zero.
+Format format_covering(cmdq::Type type, float low, float high);
+
+// The values that a tensor has taken. Bins grow with their magnitude, so one pass needs no range.
+class Histogram {
+ public:
+  void add(std::span<const float> values);
+
+  float low() const { return low_; }
+  float high() const { return high_; }
+  // The format with the least squared error, which may clip rare large values.
+  Format best_format(cmdq::Type type) const;
+  // The root-mean-square error of a format, over that of the values.
+  double relative_error(const Format& format) const;
+
+ private:
+  static constexpr int kDroppedBits = 20;  // A bin is a sign, an exponent and 3 bits of mantissa.
+  std::vector<std::pair<float, double>> bins() const;
+
+  std::vector<int64_t> counts_;
+  float low_ = 0, high_ = 0;
+};
+
+struct Statistics {
+  Histogram values;
+  std::vector<float> channel_low, channel_high;  // Along the last axis.
+  std::vector<Histogram> heads;                  // Of the keys or values of attention.
+};
+
+// What the tensors of a model hold on sample inputs, by the keys of `statistic_keys`.
+class Calibration {
+ public:
+  void observe(const graph::Graph& graph, std::span<const Tensor> inputs);
+
+  bool empty() const { return statistics_.empty(); }
+  const Statistics* find(const std::string& key) const;
+
+ private:
+  std::unordered_map<std::string, Statistics> statistics_;
+};
+
+}  // namespace sluice::npu

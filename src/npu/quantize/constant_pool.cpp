@@ -1,0 +1,215 @@
+#include "npu/quantize/constant_pool.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "cmdq/elements.h"
+#include "support/error.h"
+
+namespace sluice::npu {
+namespace {
+
+constexpr int64_t kRowsAtOnce = 32;
+constexpr size_t kLanes = 16;  // Sums kept apart, so that the compiler may use vectors.
+
+// Rounds half to even, for magnitudes under 2^22.
+float nearest(float value) {
+  constexpr float kShift = 12582912;
+  return value + kShift - kShift;
+}
+
+// Folds `term(value)` over the values with `combine`, starting from 0.
+float fold(std::span<const float> values, auto term, auto combine) {
+  float lanes[kLanes] = {};
+  size_t i = 0;
+  for (; i + kLanes <= values.size(); i += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], term(values[i + lane]));
+  }
+  for (; i < values.size(); ++i) lanes[0] = combine(lanes[0], term(values[i]));
+  float total = 0;
+  for (const float lane : lanes) total = combine(total, lane);
+  return total;
+}
+
+class GroupQuantizer {
+ public:
+  explicit GroupQuantizer(cmdq::Type type)
+      : lowest_(cmdq::lowest(type)), highest_(cmdq::highest(type)), narrow_(cmdq::bits_of(type) < 8) {}
+
+  // With few levels it pays to give the extreme the odd negative one, and to clip it a little.
+  float choose_scale(std::span<const float> values) const {
+    const auto larger = [](float a, float b) { return a < b ? b : a; };
+    const float high = fold(values, [](float v) { return v; }, larger);
+    const float low = fold(values, [](float v) { return -v; }, larger);
+    if (std::max(high, low) < 1e-30f) return 1;
+    if (!narrow_) return std::max(high, low) / highest_;
+    float best = 0, least = std::numeric_limits<float>::infinity();
+    for (const float kept : {1.f, 0.92f, 0.84f, 0.7f}) {
+      const float scale = kept * (high > low ? high : -low) / lowest_;
+      const float error = squared_error(values, scale, 0);
+      if (best == 0 || error < least) std::tie(best, least) = std::tie(scale, error);
+    }
+    return best;
+  }
+
+  float squared_error(std::span<const float> values, float scale, float zero_point) const {
+    const auto term = [&, inverse = 1 / scale](float value) {
+      const float error = value - (level(value * inverse + zero_point) - zero_point) * scale;
+      return error * error;
+    };
+    return fold(values, term, std::plus());
+  }
+
+  void quantize(std::span<float> values, float scale, float zero_point) const {
+    const float inverse = 1 / scale;
+    for (float& value : values) value = level(value * inverse + zero_point);
+  }
+
+ private:
+  float level(float steps) const { return nearest(std::min(std::max(steps, lowest_), highest_)); }
+
+  float lowest_, highest_;
+  bool narrow_;
+};
+
+// The rows of a view of [N, K...], a few at a time.
+class RowReader {
+ public:
+  RowReader(const Tensor& data, const View& view)
+      : floats_(data.cast(DType::kFloat32)), offset_(view.offset), stride_(view.strides[0]) {
+    View row = view.at(0, 0).coalesced();
+    row.offset = 0;
+    for (int64_t k = 0; k < row.numel(); ++k) columns_.push_back(row.locate(k));
+  }
+
+  int64_t width() const { return std::ssize(columns_); }
+  int64_t place(int64_t row, int64_t k) const { return offset_ + row * stride_ + columns_[k]; }
+
+  void read(Range rows, std::vector<float>& block) const {
+    const float* values = floats_.values<float>().data();
+    block.resize(rows.size() * width());
+    // In short runs along K, so that both a matrix and its transpose are read from the cache.
+    for (const Range run : split({0, width()}, 32)) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        float* into = &block[(row - rows.begin) * width()];
+        for (int64_t k = run.begin; k < run.end; ++k) into[k] = values[place(row, k)];
+      }
+    }
+  }
+
+ private:
+  const Tensor floats_;
+  int64_t offset_, stride_;
+  Ints columns_;
+};
+
+// The size of the groups along K that a QDQ model's scales make, if a command can apply them.
+std::optional<int64_t> given_group_size(const GivenScales& given, const RowReader& reader,
+                                        const WeightRequest& request) {
+  const auto is_zero = [](float value) { return value == 0; };
+  if (std::ranges::any_of(given.scales, is_zero)) return std::nullopt;
+  if (!request.takes_zero_points && !std::ranges::all_of(given.zero_points, is_zero)) return std::nullopt;
+  const auto is_constant_over = [&](int64_t size) {
+    for (const int64_t row : {int64_t{0}, request.view.shape[0] - 1}) {
+      for (int64_t k = 0; k < reader.width(); ++k) {
+        const int64_t first = k - k % size;
+        if (given.index_of(reader.place(row, k)) != given.index_of(reader.place(row, first))) return false;
+      }
+    }
+    return true;
+  };
+  if (is_constant_over(reader.width())) return 0;
+  const int64_t block = given.block_size, innermost = request.view.shape.back();
+  const bool has_groups = request.takes_zero_points && block > 0 &&
+                          (innermost == reader.width() || innermost % block == 0);
+  return has_groups && is_constant_over(block) ? std::optional(block) : std::nullopt;
+}
+
+}  // namespace
+
+int64_t ConstantPool::grow(int64_t bytes) {
+  const int64_t address = cmdq::round_up(size(), alignment_);
+  image_.resize(address + bytes);
+  return address;
+}
+
+int64_t ConstantPool::append(std::span<const std::byte> bytes) {
+  const int64_t address = grow(std::ssize(bytes));
+  std::ranges::copy(bytes, image_.begin() + address);
+  return address;
+}
+
+int64_t ConstantPool::add(const Tensor& data, cmdq::Type type) {
+  if (plain_.contains(data.data()) && data.numel() > 1) return plain_.at(data.data());
+  sources_.push_back(data);
+  if (cmdq::is_float(type)) return plain_[data.data()] = append(data.cast(DType::kFloat32).bytes());
+  std::vector<int32_t> narrowed;
+  for (const int64_t value : data.to_vector<int64_t>()) {
+    narrowed.push_back(std::clamp(value, cmdq::lowest(type), cmdq::highest(type)));
+  }
+  return plain_[data.data()] = append(std::as_bytes(std::span(narrowed)));
+}
+
+PackedWeights ConstantPool::pack(const IrTensor& weights, const WeightRequest& request) {
+  const std::pair key(weights.data.data(), request);
+  if (!packed_.contains(key)) {
+    sources_.push_back(weights.data);
+    packed_.emplace(key, pack_anew(weights, request));
+  }
+  return packed_.at(key);
+}
+
+PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightRequest& request) {
+  const RowReader reader(weights.data, request.view);
+  const int64_t n = request.view.shape[0], k = reader.width();
+  const std::optional<GivenScales>& given = weights.given_scales;
+  PackedWeights packed{request.type, request.group_size};
+  if (given) {
+    const std::optional<int64_t> size = given_group_size(*given, reader, request);
+    packed = {size ? given->type : cmdq::Type::kFloat32, size.value_or(0)};
+  }
+  const bool quantizes = !cmdq::is_float(packed.type);
+  if (!quantizes || packed.group_size >= k) packed.group_size = 0;
+  const std::vector<Range> groups = split({0, k}, packed.group_size ? packed.group_size : k);
+  packed.groups = std::ssize(groups);
+  packed.address = grow(cmdq::bytes_of(packed.type, n * k));
+
+  const GroupQuantizer quantizer(quantizes ? packed.type : cmdq::Type::kInt16);
+  std::vector<float> scales(packed.groups * n), zero_points(scales.size()), block;
+  double error = 0, energy = 0;
+  for (const Range rows : split({0, n}, kRowsAtOnce)) {
+    reader.read(rows, block);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const std::span<float> values = std::span(block).subspan((row - rows.begin) * k, k);
+      for (size_t i = 0; i < request.multipliers.size(); ++i) values[i] *= request.multipliers[i];
+      for (int64_t group = 0; quantizes && group < packed.groups; ++group) {
+        const std::span<float> part = values.subspan(groups[group].begin, groups[group].size());
+        const int64_t index = given ? given->index_of(reader.place(row, groups[group].begin)) : 0;
+        const float scale = given ? given->scales[index] : quantizer.choose_scale(part);
+        const float zero_point = given ? given->zero_points[index] : 0;
+        energy += fold(part, [](float value) { return value * value; }, std::plus());
+        error += quantizer.squared_error(part, scale, zero_point);
+        quantizer.quantize(part, scale, zero_point);
+        scales[group * n + row] = scale;
+        zero_points[group * n + row] = zero_point;
+      }
+    }
+    cmdq::Operand into{.bank = cmdq::kDram, .offset = packed.address, .type = packed.type};
+    if (request.channels_last) into.strides = {1, n};
+    into = into.advanced(rows.begin * (request.channels_last ? 1 : k));
+    cmdq::write_reals(image_.data(), into, {rows.size(), k}, block.data());
+  }
+  if (!quantizes) return packed;
+
+  if (std::isnan(error)) fail("the weights '{}' are not all finite, so they have no scale", weights.name);
+  packed.relative_error = energy > 0 ? std::sqrt(error / energy) : 0;
+  packed.scales = append(std::as_bytes(std::span(scales)));
+  if (std::ranges::any_of(zero_points, [](float value) { return value != 0; })) {
+    packed.zero_points = append(std::as_bytes(std::span(zero_points)));
+  }
+  return packed;
+}
+
+}  // namespace sluice::npu

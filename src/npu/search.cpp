@@ -1,0 +1,139 @@
+#include "npu/search.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "support/error.h"
+#include "support/log.h"
+
+namespace sluice::npu {
+namespace {
+
+constexpr double kEntriesPerSecond = 60'000;
+constexpr int kTrialsPerFamily = 120;  // Past this, a small model has nothing left to find.
+
+// Layers that look alike, as in the repeated blocks of a network, are tuned together.
+std::vector<std::vector<int>> find_families(const Ir& ir) {
+  std::map<std::pair<std::string, Ints>, std::vector<int>> by_look;
+  for (int index = 0; index < std::ssize(ir.layers); ++index) {
+    const Layer& layer = ir.layers[index];
+    Ints sizes{ir.tensors[layer.output].rows, ir.tensors[layer.output].cols};
+    for (const Ref& input : layer.inputs) sizes.push_back(ir.tensors[input.tensor].bytes());
+    by_look[{layer.op_type, sizes}].push_back(index);
+  }
+  std::vector<std::vector<int>> families;
+  families.reserve(by_look.size());
+  for (auto& [look, layers] : by_look) families.push_back(std::move(layers));
+  return families;
+}
+
+class Climb {
+ public:
+  Climb(const BackEnd& back_end, uint64_t seed)
+      : back_end_(back_end), families_(find_families(back_end.ir)), random_(seed) {
+    best_.layers.resize(back_end.ir.layers.size());
+    consider(best_);
+  }
+
+  const Strategy& best() const { return best_; }
+  int64_t entries_planned() const { return entries_planned_; }
+  int64_t most_trials() const { return kTrialsPerFamily * std::ssize(families_); }
+
+  void step() {
+    Strategy trial = best_;
+    if (below(8) == 0) {
+      double& share = *std::array{&trial.prefetch, &trial.cooling, &trial.fusion}[below(3)];
+      share = std::clamp(share * std::array{0.5, 0.75, 1.33, 2.}[below(4)], 1. / 64, 0.8);
+    } else {
+      const std::vector<int>& family = families_[pick_family()];
+      const LayerTuning tuning = changed(trial.layers[family[0]], back_end_.ir.layers[family[0]]);
+      for (const int layer : family) trial.layers[layer] = tuning;
+    }
+    if (trial != best_ && std::ranges::count(rejected_, trial) == 0) consider(trial);
+  }
+
+ private:
+  // The standard distributions differ between libraries; the engine does not.
+  size_t below(size_t limit) { return random_() % limit; }
+
+  size_t pick_family() {
+    const auto point = static_cast<int64_t>(below(summed_losses_.back()));
+    return std::ranges::upper_bound(summed_losses_, point) - summed_losses_.begin();
+  }
+
+  LayerTuning changed(LayerTuning tuning, const Layer& layer) {
+    const auto nudge = [&](int& steps) { steps = std::clamp(steps + std::array{-2, -1, 1, 2}[below(4)], -6, 6); };
+    const bool is_product = layer.kind == Layer::Kind::kGemm || layer.kind == Layer::Kind::kConv ||
+                            layer.kind == Layer::Kind::kMatMul;
+    const bool has_cols = layer.kind == Layer::Kind::kWindow || layer.kind == Layer::Kind::kAttention;
+    switch (below(is_product ? 6 : has_cols ? 3 : 2)) {
+      case 0: tuning.other_fusion ^= true; break;
+      case 1: nudge(tuning.rows); break;
+      case 2: nudge(tuning.cols); break;
+      case 3: nudge(tuning.depth); break;
+      case 4: tuning.other_loop_order ^= true; break;
+      default: nudge(tuning.rows); nudge(tuning.cols);
+    }
+    return tuning;
+  }
+
+  void consider(const Strategy& trial) {
+    const Plan plan = back_end_.plan(trial);
+    entries_planned_ += std::ssize(plan.allocation.entries);
+    if (!summed_losses_.empty() && plan.schedule.cycles >= least_cycles_) {
+      rejected_.push_back(trial);
+      return;
+    }
+    log::debug("-O2: {} cycles in {} entries", plan.schedule.cycles, plan.allocation.entries.size());
+    best_ = trial;
+    least_cycles_ = plan.schedule.cycles;
+    rejected_.clear();
+    find_losses(plan);
+  }
+
+  // Changes go mostly to the layers that keep engines busy for the longest.
+  void find_losses(const Plan& plan) {
+    Ints busy(back_end_.ir.layers.size());
+    for (size_t id = 0; id < plan.schedule.slots.size(); ++id) {
+      const cmdq::Entry& entry = plan.allocation.entries[id];
+      const Schedule::Slot& slot = plan.schedule.slots[id];
+      busy[entry.layer] += (slot.end - slot.start) / back_end_.costs.units(cmdq::engine_of(entry.opcode));
+    }
+    summed_losses_.clear();
+    int64_t total = 0;
+    for (const std::vector<int>& family : families_) {
+      for (const int layer : family) total += busy[layer];
+      summed_losses_.push_back(total += 1 + least_cycles_ / 2 / std::ssize(families_));
+    }
+  }
+
+  const BackEnd& back_end_;
+  std::vector<std::vector<int>> families_;
+  std::mt19937_64 random_;
+  Strategy best_;
+  int64_t least_cycles_ = 0, entries_planned_ = 0;
+  std::vector<Strategy> rejected_;  // Since the last gain.
+  Ints summed_losses_;              // By family.
+};
+
+}  // namespace
+
+Strategy search_strategy(const BackEnd& back_end, uint64_t seed, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  Climb climb(back_end, seed);
+  for (int64_t trial = 0; trial < climb.most_trials(); ++trial) {
+    if (climb.entries_planned() >= seconds * kEntriesPerSecond) break;
+    if (Clock::now() >= deadline) {
+      log::warn("-O2 ran out of time after {} trials, so another run may give another queue", trial);
+      break;
+    }
+    climb.step();
+  }
+  return climb.best();
+}
+
+}  // namespace sluice::npu
