@@ -14,15 +14,16 @@
 namespace sluice::npu {
 namespace {
 
-// Lays the KV caches out from `address` on, and gives the address after them. Heads lie as far apart
-// as the widest needs, whatever their own width.
+// Lays the KV caches out from `address` on, and gives the address after them. Heads lie as far
+// apart as the widest needs, whatever their own width.
 int64_t place_caches(Ir& ir, int64_t address, int64_t alignment) {
   for (Layer& layer : ir.layers) {
     std::vector<CachedHead>& heads = layer.attention.cache;
-    const auto place = [&](int input, Format CachedHead::*format, int64_t CachedHead::*base) {
+    const auto place = [&](int input, Format CachedHead::* format, int64_t CachedHead::* base) {
       const int64_t elements = cache_rows(ir.cache_tokens) * layer.inputs[input].view.shape[3];
       int64_t widest = 0;
-      for (const CachedHead& head : heads) widest = std::max(widest, (head.*format).bytes(elements));
+      for (const CachedHead& head : heads)
+        widest = std::max(widest, (head.*format).bytes(elements));
       address = cmdq::round_up(address, alignment);
       for (int64_t index = 0; index < std::ssize(heads); ++index) {
         heads[index].*base = address + index * (widest - (heads[index].*format).bytes(elements));
@@ -46,7 +47,8 @@ bool learn_from_trace(BackEnd& back_end, const Strategy& strategy,
     const cmdq::Entry& entry = plan.allocation.entries[id];
     const Schedule::Slot& slot = plan.schedule.slots[id];
     if (entry.layer < 0) continue;
-    expected.push_back({back_end.ir.layers[entry.layer].name, entry.opcode, id, slot.start, slot.end, decode});
+    expected.push_back(
+        {back_end.ir.layers[entry.layer].name, entry.opcode, id, slot.start, slot.end, decode});
   }
   return back_end.costs.learn(trace, expected);
 }
@@ -57,7 +59,8 @@ Plan optimize(const BackEnd& back_end, const Effort& effort, double seconds) {
   Plan searched = back_end.plan(search_strategy(back_end, effort.seed, seconds));
   if (!effort.profile.empty()) return searched;  // The trace knows better than the simulator.
   const auto cycles = [&](const Plan& plan) {
-    return cmdq::time_queue(back_end.generate(plan).queue, back_end.costs.hardware(), back_end.position).cycles;
+    const cmdq::Step step{back_end.position, back_end.ir.tokens};
+    return cmdq::time_queue(back_end.generate(plan).queue, back_end.costs.hardware(), step).cycles;
   };
   return cycles(searched) < cycles(plain) ? std::move(searched) : std::move(plain);
 }
@@ -68,17 +71,19 @@ std::string ask_for_calibration(const Workload& workload) {
     if (workload.decoding && input->name != workload.decoding->ports.token_ids) continue;
     flags.push_back(fmt::format("--calibrate {}=samples.npy", input->name));
   }
-  return fmt::format("this queue was compiled without calibration data, so it is good for timing "
-                     "but computes no values; compile with {}, or with --qconfig fp32",
-                     fmt::join(flags, " "));
+  return fmt::format(
+      "this queue was compiled without calibration data, so it is good for timing "
+      "but computes no values; compile with {}, or with --qconfig fp32",
+      fmt::join(flags, " "));
 }
 
 }  // namespace
 
-Compilation compile(const Workload& workload, const cmdq::Hardware& hardware, const QConfig& qconfig,
-                    const Effort& effort) {
+Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
+                    const QConfig& qconfig, const Effort& effort) {
   const auto& decoding = workload.decoding;
-  const auto trace = effort.profile.empty() ? std::vector<cmdq::TraceEvent>() : cmdq::read_trace(effort.profile);
+  const auto trace =
+      effort.profile.empty() ? std::vector<cmdq::TraceEvent>() : cmdq::read_trace(effort.profile);
   Compilation result{.program = {.hardware = hardware}};
   cmdq::Program& program = result.program;
 
@@ -95,9 +100,11 @@ Compilation compile(const Workload& workload, const cmdq::Hardware& hardware, co
   bool learned = false;
   for (auto& [ir, plan] : result.stages) {
     const bool decode = !phases.empty();
-    const int64_t dram_base = place_caches(ir, std::ssize(program.constants), dram_alignment(hardware));
+    const int64_t dram_base =
+        place_caches(ir, std::ssize(program.constants), dram_alignment(hardware));
     BackEnd back_end{ir, CostModel(hardware), dram_base, decode ? ir.cache_tokens / 2 : 0};
-    if (!trace.empty()) learned |= learn_from_trace(back_end, {.layer_by_layer = effort.level == 0}, trace, decode);
+    if (!trace.empty())
+      learned |= learn_from_trace(back_end, {.layer_by_layer = effort.level == 0}, trace, decode);
     // A decode step waits for DRAM whatever its schedule, so the prefill gets most of the search.
     plan = optimize(back_end, effort, effort.search_seconds * (!decoding ? 1 : decode ? 0.2 : 0.8));
     program.dram_bytes = std::max(program.dram_bytes, plan.allocation.dram_bytes);

@@ -47,7 +47,7 @@ struct Compilation {
   std::map<std::string, std::string> dumps() const;
 };
 
-Compilation compile(const Workload& workload, const cmdq::Hardware& hardware, const QConfig& qconfig,
-                    const Effort& effort = {});
+Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
+                    const QConfig& qconfig, const Effort& effort = {});
 
 }  // namespace sluice::npu

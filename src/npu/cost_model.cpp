@@ -27,7 +27,9 @@ BusyCycles busy_cycles(std::span<const cmdq::TraceEvent> events) {
   }
 
   BusyCycles busy;
-  const auto is_first = [&](const cmdq::TraceEvent& event) { return event.entry == events[0].entry; };
+  const auto is_first = [&](const cmdq::TraceEvent& event) {
+    return event.entry == events[0].entry;
+  };
   const double runs = std::ranges::count_if(events, is_first);
   for (const cmdq::TraceEvent& event : events) {
     const double cycles = is_transfer(event) ? shared_clock[event.end] - shared_clock[event.start]

@@ -18,7 +18,8 @@ class CostModel {
 
   // Compares a trace, of one or more runs of a queue, with what the compiler expects of one run.
   // False if they have no layer in common.
-  bool learn(std::span<const cmdq::TraceEvent> measured, std::span<const cmdq::TraceEvent> expected);
+  bool learn(std::span<const cmdq::TraceEvent> measured,
+             std::span<const cmdq::TraceEvent> expected);
 
   const cmdq::Hardware& hardware() const { return hardware_; }
   // Measured over expected cycles. A layer that the trace lacks gets its engine's average.

@@ -126,7 +126,8 @@ class GraphWalk {
       const size_t tensors = ir_.tensors.size();
       const Ref ref = lower(node);
       refs_[node->id] = {ref.tensor, ref.view, keys_[node->id]};
-      exclusive_[node->id] = uses_[node->id] == 1 && (std::cmp_greater_equal(ref.tensor, tensors) || exclusive_[main_operand(node)->id]);
+      exclusive_[node->id] = uses_[node->id] == 1 && (std::cmp_greater_equal(ref.tensor, tensors) ||
+                                                      exclusive_[main_operand(node)->id]);
     }
     if (!unsupported.empty()) {
       fail<UnsupportedError>("the NPU can't run {}", fmt::join(unsupported, ", "));
@@ -138,7 +139,8 @@ class GraphWalk {
   static Ints shape_of(graph::Value node) { return graph::evaluate(node.shape()); }
 
   graph::Value main_operand(graph::Value node) const {
-    return *std::ranges::find_if(node->operands, [&](graph::Value v) { return !is_constant_[v->id]; });
+    return *std::ranges::find_if(node->operands,
+                                 [&](graph::Value v) { return !is_constant_[v->id]; });
   }
 
   std::vector<bool> needed_nodes() const {
@@ -160,8 +162,8 @@ class GraphWalk {
     if (info.domain == graph::Domain::kBits) return node.type.dtype == DType::kBool;
     if (node.op == Op::kReduce) return node.get<graph::Reducing>().reducer != graph::Reducer::kProd;
     constexpr Op kOthers[] = {Op::kInput, Op::kCast, Op::kNeg, Op::kConcat};
-    return kVectorOps.contains(node.op) || graph::is_view(node.op) || graph::is_composite(node.op) ||
-           std::ranges::count(kOthers, node.op) > 0;
+    return kVectorOps.contains(node.op) || graph::is_view(node.op) ||
+           graph::is_composite(node.op) || std::ranges::count(kOthers, node.op) > 0;
   }
 
   Ref ref_of(graph::Value node) {
@@ -180,7 +182,8 @@ class GraphWalk {
     if (graph::is_view(node->op)) return lower_view(node);
     const auto in = [&](size_t index) { return operand(node, index); };
     const auto windowed = [&](Opcode opcode) {
-      return writer_.windowed(opcode, in(0), in(1), in(2), node->get<graph::Window>(), shape_of(node));
+      return writer_.windowed(opcode, in(0), in(1), in(2), node->get<graph::Window>(),
+                              shape_of(node));
     };
     switch (node->op) {
       case Op::kCast: return lower_cast(node);
@@ -293,8 +296,9 @@ class GraphWalk {
   }
 
   bool is_all_zeros(graph::Value node) {
-    return is_constant_[node->id] && std::ranges::all_of(constants_.evaluate(node).to_vector<float>(),
-                                                         [](float value) { return value == 0; });
+    return is_constant_[node->id] &&
+           std::ranges::all_of(constants_.evaluate(node).to_vector<float>(),
+                               [](float value) { return value == 0; });
   }
 
   // The tensor takes the model's format itself, unless something else reads it unrounded.

@@ -16,8 +16,8 @@ namespace {
 constexpr int kQConfigVersion = 1;
 
 constexpr std::string_view kLeafNames[] = {"weight", "activation", "kv", "vector", "group_size"};
-constexpr std::optional<int> Widths::*kLeaves[] = {&Widths::weight, &Widths::activation, &Widths::kv,
-                                                   &Widths::vector, &Widths::group_size};
+constexpr std::optional<int> Widths::* kLeaves[] = {
+    &Widths::weight, &Widths::activation, &Widths::kv, &Widths::vector, &Widths::group_size};
 
 void read_leaves(const sluice::Value& object, Widths& widths) {
   for (size_t i = 0; i < std::size(kLeaves); ++i) {
@@ -56,14 +56,17 @@ QConfig::Override read_override(const sluice::Value& layer) {
 
 QConfig read_qconfig(const Document& document, const std::string& origin) {
   sluice::Value root = document.root();
-  if (const sluice::Value version = root["version"]; version && version.number() >= kQConfigVersion + 1) {
-    version.refuse(fmt::format("this file is newer than version {}, which Sluice reads", kQConfigVersion));
+  if (const sluice::Value version = root["version"];
+      version && version.number() >= kQConfigVersion + 1) {
+    version.refuse(
+        fmt::format("this file is newer than version {}, which Sluice reads", kQConfigVersion));
   }
   if (root["quantization"]) {
     root.allow_keys({"version", "quantization"});
     root = root["quantization"];
   }
-  root.allow_keys({"version", "default", "defaults", "override", "overrides", "layers", "quantization"});
+  root.allow_keys(
+      {"version", "default", "defaults", "override", "overrides", "layers", "quantization"});
 
   QConfig qconfig{.origin = origin};
   for (const char* key : {"default", "defaults"}) {
@@ -72,15 +75,17 @@ QConfig read_qconfig(const Document& document, const std::string& origin) {
     read_leaves(root[key], qconfig.defaults);
   }
   for (const char* key : {"override", "overrides", "layers"}) {
-    for (const sluice::Value& layer : root[key].members()) qconfig.overrides.push_back(read_override(layer));
+    for (const sluice::Value& layer : root[key].members())
+      qconfig.overrides.push_back(read_override(layer));
   }
   return qconfig;
 }
 
 bool names_layer(const std::string& pattern, const std::string& layer) {
   if (layer.starts_with(pattern)) {
-    const bool at_boundary = layer.size() == pattern.size() || pattern.ends_with('/') ||
-                             std::string_view("/.#").find(layer[pattern.size()]) != std::string_view::npos;
+    const bool at_boundary =
+        layer.size() == pattern.size() || pattern.ends_with('/') ||
+        std::string_view("/.#").find(layer[pattern.size()]) != std::string_view::npos;
     if (at_boundary) return true;
   }
   return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
@@ -138,10 +143,13 @@ QConfig parse_qconfig(std::string_view text, const std::string& origin) {
   return read_qconfig(Document::parse(text, origin), origin);
 }
 
-bool is_qconfig_key(std::string_view key) { return std::ranges::count(kLeafNames, leaf_name(key)) > 0; }
+bool is_qconfig_key(std::string_view key) {
+  return std::ranges::count(kLeafNames, leaf_name(key)) > 0;
+}
 
 void set_qconfig_key(QConfig& qconfig, std::string_view key, std::string_view value) {
-  const std::string text = fmt::format("{{{}: {}}}", json_quoted(leaf_name(key)), json_quoted(value));
+  const std::string text =
+      fmt::format("{{{}: {}}}", json_quoted(leaf_name(key)), json_quoted(value));
   const Document document = Document::parse_json(text, qconfig.origin);
   document.root().allow_keys(kLeafNames);
   read_leaves(document.root(), qconfig.defaults);

@@ -27,7 +27,10 @@ std::pair<View, View> stored_and_seen(const View& view) {
 
 QuantizationAnnotator::QuantizationAnnotator(const cmdq::Hardware& hardware, const QConfig& qconfig,
                                              const Calibration& calibration)
-    : hardware_(hardware), qconfig_(qconfig), calibration_(calibration), pool_(dram_alignment(hardware)) {}
+    : hardware_(hardware),
+      qconfig_(qconfig),
+      calibration_(calibration),
+      pool_(dram_alignment(hardware)) {}
 
 void QuantizationAnnotator::run(Ir& ir) {
   if (!std::exchange(checked_qconfig_, true)) check_qconfig(qconfig_, ir, hardware_);
@@ -52,10 +55,12 @@ void QuantizationAnnotator::run(Ir& ir) {
   const std::vector<Layer> originals = std::exchange(ir.layers, {});
   size_t caches = 0;
   for (Layer layer : originals) {
-    const std::vector<float> smoothing =
-        wants_smoothing(ir, layer, producers) ? smoothing_for(ir, layer.inputs[0]) : std::vector<float>();
+    const std::vector<float> smoothing = wants_smoothing(ir, layer, producers)
+                                             ? smoothing_for(ir, layer.inputs[0])
+                                             : std::vector<float>();
     for (size_t i = 0; i < layer.inputs.size(); ++i) {
-      if (is_multiplied(layer, i)) layer.inputs[i] = converted(ir, layer, layer.inputs[i], smoothing);
+      if (is_multiplied(layer, i))
+        layer.inputs[i] = converted(ir, layer, layer.inputs[i], smoothing);
     }
     if (is_multiplied(layer, 0)) {
       layer.activation_bits = ir.tensors[layer.inputs[0].tensor].format.bits();
@@ -92,14 +97,16 @@ void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
   IrTensor& output = ir.tensors[layer.output];
   if (!needs_scale(output)) return;
   const Format& input = ir.tensors[layer.inputs[0].tensor].format;
-  const bool only_picks = (layer.kind == Layer::Kind::kCopy && layer.inputs.size() == 1) ||
-                          (layer.kind == Layer::Kind::kWindow && layer.opcode == cmdq::Opcode::kMaxPool);
+  const bool only_picks =
+      (layer.kind == Layer::Kind::kCopy && layer.inputs.size() == 1) ||
+      (layer.kind == Layer::Kind::kWindow && layer.opcode == cmdq::Opcode::kMaxPool);
   if (only_picks && input.type == output.format.type) {
     output.format = input;
     return;
   }
   const Statistics* seen = statistics_of(ir, {layer.output});
-  // A made-up range keeps to the clamp as a real one would, since that decides what the clamp costs.
+  // A made-up range keeps to the clamp as a real one would, since that decides what the clamp
+  // costs.
   output.format = seen ? seen->values.best_format(output.format.type)
                        : format_covering(output.format.type, std::max(layer.clamp.low, -1.f),
                                          std::min(layer.clamp.high, 1.f));
@@ -123,14 +130,18 @@ Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& inp
                                      const std::vector<float>& smoothing) {
   const cmdq::Type type = type_of_width(reader.activation_bits);
   const IrTensor& source = ir.tensors[input.tensor];
-  const bool usable = source.format.type == type || (cmdq::is_float(type) && source.format.is_float());
+  const bool usable =
+      source.format.type == type || (cmdq::is_float(type) && source.format.is_float());
   if (source.given_format || (usable && smoothing.empty())) return input;
-  const auto [known, is_new] = conversions_.try_emplace({input.tensor, input.view, type, smoothing.empty()});
+  const auto [known, is_new] =
+      conversions_.try_emplace({input.tensor, input.view, type, smoothing.empty()});
   if (!is_new) return known->second;
 
-  const auto [stored, seen] = smoothing.empty() ? stored_and_seen(input.view)
-                                                : std::pair(input.view, View::dense(input.view.shape));
-  Layer layer{.name = reader.name + "#quantize", .op_type = "QUANTIZE", .inputs = {input.with(stored)}};
+  const auto [stored, seen] = smoothing.empty()
+                                  ? stored_and_seen(input.view)
+                                  : std::pair(input.view, View::dense(input.view.shape));
+  Layer layer{
+      .name = reader.name + "#quantize", .op_type = "QUANTIZE", .inputs = {input.with(stored)}};
   while (names_[layer.name]++ > 0) layer.name += '\'';
   while (layer.column_axes < stored.rank() && smoothing.empty() && !stored.repeats() &&
          stored.strides[stored.rank() - 1 - layer.column_axes] < source.cols) {
@@ -138,8 +149,10 @@ Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& inp
   }
   layer.activation_bits = reader.activation_bits;
   Format format = calibrated(ir, input, type);
-  const Statistics* statistics = source.is_constant() || format.is_float() ? nullptr : statistics_of(ir, {input.tensor});
-  if (statistics && smoothing.empty()) layer.activation_error = statistics->values.relative_error(format);
+  const Statistics* statistics =
+      source.is_constant() || format.is_float() ? nullptr : statistics_of(ir, {input.tensor});
+  if (statistics && smoothing.empty())
+    layer.activation_error = statistics->values.relative_error(format);
   if (!smoothing.empty()) {
     std::vector<float> inverses;
     float low = 0, high = 0;
@@ -161,7 +174,8 @@ Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& inp
                             along_rows});
   }
   const int64_t cols = product(std::span(stored.shape).last(layer.column_axes));
-  layer.output = ir.add({.name = layer.name, .rows = stored.numel() / cols, .cols = cols, .format = format});
+  layer.output =
+      ir.add({.name = layer.name, .rows = stored.numel() / cols, .cols = cols, .format = format});
   ir.layers.push_back(layer);
   return known->second = {layer.output, seen, input.statistic};
 }
@@ -171,28 +185,36 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, std::vector<float
   const bool on_te = is_multiplied(layer, 0);
   const int64_t n = weights.view.shape[0], k = weights.view.numel() / n;
   // A lookup reads few rows, so narrowing its table saves no time. It takes an override of its own.
-  const auto sets_weight = [](const QConfig::Override* each) { return each->widths.weight.has_value(); };
-  if (layer.kind == Layer::Kind::kGather && std::ranges::none_of(qconfig_.overrides_of(layer.name), sets_weight)) {
+  const auto sets_weight = [](const QConfig::Override* each) {
+    return each->widths.weight.has_value();
+  };
+  if (layer.kind == Layer::Kind::kGather &&
+      std::ranges::none_of(qconfig_.overrides_of(layer.name), sets_weight)) {
     layer.weight_bits = std::max(layer.weight_bits, 8);
   }
-  int64_t group = qconfig_.widths_of(layer.name).group_size.value_or(layer.weight_bits < 8 ? kNarrowGroupSize : 0);
+  int64_t group = qconfig_.widths_of(layer.name)
+                      .group_size.value_or(layer.weight_bits < 8 ? kNarrowGroupSize : 0);
   const int64_t channels = weights.view.shape.back();
-  if (!on_te || (group > 0 && channels != k && channels % group != 0)) group = 0;  // None spans two taps.
+  if (!on_te || (group > 0 && channels != k && channels % group != 0))
+    group = 0;  // None spans two taps.
 
   const bool channels_last = layer.kind == Layer::Kind::kWindow;
-  const PackedWeights packed = pool_.pack(
-      ir.tensors[weights.tensor], {.view = weights.view,
-                                   .type = type_of_width(layer.weight_bits),
-                                   .group_size = group,
-                                   .multipliers = std::move(smoothing),
-                                   .channels_last = channels_last,
-                                   .takes_zero_points = on_te});
+  const PackedWeights packed =
+      pool_.pack(ir.tensors[weights.tensor], {.view = weights.view,
+                                              .type = type_of_width(layer.weight_bits),
+                                              .group_size = group,
+                                              .multipliers = std::move(smoothing),
+                                              .channels_last = channels_last,
+                                              .takes_zero_points = on_te});
   layer.weight_bits = cmdq::bits_of(packed.type);
-  if (on_te) check_width(layer.weight_bits, hardware_.widths.weight, fmt::format("the weight of layer '{}'", layer.name));
+  if (on_te)
+    check_width(layer.weight_bits, hardware_.widths.weight,
+                fmt::format("the weight of layer '{}'", layer.name));
   layer.group_size = packed.group_size;
   if (packed.scales >= 0) layer.weight_error = packed.relative_error;
 
-  const auto add_matrix = [&](const char* part, int64_t rows, int64_t cols, Format format, int64_t address) {
+  const auto add_matrix = [&](const char* part, int64_t rows, int64_t cols, Format format,
+                              int64_t address) {
     if (address < 0) return kNoTensor;
     return ir.add({.name = layer.name + part,
                    .kind = IrTensor::Kind::kConstant,
@@ -202,7 +224,8 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, std::vector<float
                    .address = address});
   };
   const Ints shape = channels_last ? Ints{k, n} : Ints{n, k};
-  weights = {add_matrix("#weight", shape[0], shape[1], {packed.type}, packed.address), View::dense(shape)};
+  weights = {add_matrix("#weight", shape[0], shape[1], {packed.type}, packed.address),
+             View::dense(shape)};
   layer.scales = add_matrix("#scales", packed.groups, n, {}, packed.scales);
   layer.zero_points = add_matrix("#zero_points", packed.groups, n, {}, packed.zero_points);
 }
@@ -213,8 +236,10 @@ void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_
   const bool exact = layer.activation_bits == 32;
   attention.scores = {exact || widths.vector == 32 ? cmdq::Type::kFloat32 : cmdq::Type::kFloat16};
   for (int head = 0; head < layer.inputs[0].view.shape[1]; ++head) {
-    const cmdq::Type type = type_of_width(exact ? 32 : *qconfig_.widths_of(layer.name, head).activation);
-    attention.probabilities.push_back(cmdq::is_float(type) ? Format{} : format_covering(type, 0, 1));
+    const cmdq::Type type =
+        type_of_width(exact ? 32 : *qconfig_.widths_of(layer.name, head).activation);
+    attention.probabilities.push_back(cmdq::is_float(type) ? Format{}
+                                                           : format_covering(type, 0, 1));
   }
   layer.weight_bits = ir.tensors[layer.inputs[1].tensor].format.bits();
   if (attention.cache_tokens == 0) return;
@@ -224,7 +249,8 @@ void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_
     for (const QConfig::Override* each : qconfig_.overrides_of(layer.name)) {
       for (const auto& [head, leaves] : each->heads) {
         if (leaves.kv && head >= heads) {
-          fail("{}: layer '{}' has no head {} in its cache: it has {}", qconfig_.origin, layer.name, head, heads);
+          fail("{}: layer '{}' has no head {} in its cache: it has {}", qconfig_.origin, layer.name,
+               head, heads);
         }
       }
     }
@@ -247,7 +273,8 @@ void QuantizationAnnotator::place_constants(Ir& ir) {
   for (const Layer& layer : ir.layers) {
     for (const Ref& input : layer.inputs) {
       IrTensor& tensor = ir.tensors[input.tensor];
-      if (tensor.is_constant() && tensor.address < 0) tensor.address = pool_.add(tensor.data, tensor.format.type);
+      if (tensor.is_constant() && tensor.address < 0)
+        tensor.address = pool_.add(tensor.data, tensor.format.type);
     }
   }
   for (IrTensor& tensor : ir.tensors) tensor.data = {};

@@ -8,8 +8,9 @@
 
 namespace sluice::npu {
 
-// Gives every tensor its number format, adds a conversion wherever a TE needs another, and packs the
-// constants. A decoder's two IRs go through one annotator, and so share weights and cache formats.
+// Gives every tensor its number format, adds a conversion wherever a TE needs another, and packs
+// the constants. A decoder's two IRs go through one annotator, and so share weights and cache
+// formats.
 class QuantizationAnnotator {
  public:
   QuantizationAnnotator(const cmdq::Hardware& hardware, const QConfig& qconfig,

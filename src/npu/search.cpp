@@ -65,10 +65,13 @@ class Climb {
   }
 
   LayerTuning changed(LayerTuning tuning, const Layer& layer) {
-    const auto nudge = [&](int& steps) { steps = std::clamp(steps + std::array{-2, -1, 1, 2}[below(4)], -6, 6); };
+    const auto nudge = [&](int& steps) {
+      steps = std::clamp(steps + std::array{-2, -1, 1, 2}[below(4)], -6, 6);
+    };
     const bool is_product = layer.kind == Layer::Kind::kGemm || layer.kind == Layer::Kind::kConv ||
                             layer.kind == Layer::Kind::kMatMul;
-    const bool has_cols = layer.kind == Layer::Kind::kWindow || layer.kind == Layer::Kind::kAttention;
+    const bool has_cols =
+        layer.kind == Layer::Kind::kWindow || layer.kind == Layer::Kind::kAttention;
     switch (below(is_product ? 6 : has_cols ? 3 : 2)) {
       case 0: tuning.other_fusion ^= true; break;
       case 1: nudge(tuning.rows); break;
@@ -87,7 +90,8 @@ class Climb {
       rejected_.push_back(trial);
       return;
     }
-    log::debug("-O2: {} cycles in {} entries", plan.schedule.cycles, plan.allocation.entries.size());
+    log::debug("-O2: {} cycles in {} entries", plan.schedule.cycles,
+               plan.allocation.entries.size());
     best_ = trial;
     least_cycles_ = plan.schedule.cycles;
     rejected_.clear();
@@ -100,7 +104,8 @@ class Climb {
     for (size_t id = 0; id < plan.schedule.slots.size(); ++id) {
       const cmdq::Entry& entry = plan.allocation.entries[id];
       const Schedule::Slot& slot = plan.schedule.slots[id];
-      busy[entry.layer] += (slot.end - slot.start) / back_end_.costs.units(cmdq::engine_of(entry.opcode));
+      busy[entry.layer] +=
+          (slot.end - slot.start) / back_end_.costs.units(cmdq::engine_of(entry.opcode));
     }
     summed_losses_.clear();
     int64_t total = 0;
@@ -128,7 +133,8 @@ Strategy search_strategy(const BackEnd& back_end, uint64_t seed, double seconds)
   for (int64_t trial = 0; trial < climb.most_trials(); ++trial) {
     if (climb.entries_planned() >= seconds * kEntriesPerSecond) break;
     if (Clock::now() >= deadline) {
-      log::warn("-O2 ran out of time after {} trials, so another run may give another queue", trial);
+      log::warn("-O2 ran out of time after {} trials, so another run may give another queue",
+                trial);
       break;
     }
     climb.step();

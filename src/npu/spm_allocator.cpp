@@ -11,7 +11,7 @@ namespace {
 
 using cmdq::Opcode;
 
-constexpr int64_t kFurthestPrefetch = 2048;  // In tiles.
+constexpr int64_t kFurthestPrefetch = 2048;   // In tiles.
 constexpr double kFullestWithPrefetch = 0.8;  // Past this share of SPM, holes force spills.
 
 class AllocationWalk {
@@ -66,9 +66,7 @@ class AllocationWalk {
     int64_t spill_address = -1;
   };
 
-  SpmSpace empty_space() const {
-    return {hardware_.spm.num_banks, hardware_.spm.bank_size_bytes};
-  }
+  SpmSpace empty_space() const { return {hardware_.spm.num_banks, hardware_.spm.bank_size_bytes}; }
 
   int64_t size_of(BufferId id) const {
     return cmdq::round_up(graph_.buffers[id].bytes(), buffer_alignment(hardware_));
@@ -125,7 +123,8 @@ class AllocationWalk {
     const auto cold = static_cast<int64_t>(clock_ - cooling * hardware_.spm_bytes());
     std::optional<Place> place = space_.find_free(size_of(id), cold);
     if (!place) {
-      const auto victims = space_.find_victims(size_of(id), [&](BufferId v) { return eviction_cost(v); });
+      const auto victims =
+          space_.find_victims(size_of(id), [&](BufferId v) { return eviction_cost(v); });
       if (!victims) return false;
       for (const BufferId victim : victims->second) evict(victim);
       place = victims->first;
@@ -157,10 +156,11 @@ class AllocationWalk {
   [[noreturn]] void refuse(const std::vector<BufferId>& needed) const {
     int64_t total = 0;
     for (const BufferId id : needed) total += size_of(id);
-    fail("layer '{}' does not fit in SPM: its smallest tile needs {} bytes, {} of them in one "
-         "bank, and there are {} bytes in banks of {}",
-         ir_.layers[graph_.tiles[now_].layer].name, total, size_of(needed[0]),
-         hardware_.spm_bytes(), hardware_.spm.bank_size_bytes);
+    fail(
+        "layer '{}' does not fit in SPM: its smallest tile needs {} bytes, {} of them in one "
+        "bank, and there are {} bytes in banks of {}",
+        ir_.layers[graph_.tiles[now_].layer].name, total, size_of(needed[0]), hardware_.spm_bytes(),
+        hardware_.spm.bank_size_bytes);
   }
 
   void occupy(BufferId id, Place place) {
@@ -196,12 +196,13 @@ class AllocationWalk {
 
   cmdq::Entry spill_transfer(Opcode opcode, BufferId id) const {
     const Buffer& buffer = graph_.buffers[id];
-    const cmdq::Operand dram{.bank = cmdq::kDram, .offset = states_[id].spill_address, .type = buffer.type};
-    return {.opcode = opcode,
-            .layer = graph_.tiles[now_].layer,
-            .command = cmdq::Transfer{.shape = {buffer.elements},
-                                      .dram = dram,
-                                      .spm = {.bank = id, .type = buffer.type}}};
+    const cmdq::Operand dram{
+        .bank = cmdq::kDram, .offset = states_[id].spill_address, .type = buffer.type};
+    return {
+        .opcode = opcode,
+        .layer = graph_.tiles[now_].layer,
+        .command = cmdq::Transfer{
+            .shape = {buffer.elements}, .dram = dram, .spm = {.bank = id, .type = buffer.type}}};
   }
 
   void append(const cmdq::Entry& tile) {
@@ -223,10 +224,10 @@ class AllocationWalk {
   const Ir& ir_;
   const TileGraph& graph_;
   SpmSpace space_;
-  std::vector<State> states_;                             // By buffer.
+  std::vector<State> states_;                            // By buffer.
   std::deque<std::pair<int64_t, BufferId>> prefetches_;  // From which tile on, and what.
-  int64_t now_ = 0;                                       // The tile at hand.
-  int64_t clock_ = 0;                                     // Bytes allocated so far.
+  int64_t now_ = 0;                                      // The tile at hand.
+  int64_t clock_ = 0;                                    // Bytes allocated so far.
   SpmAllocation result_;
 };
 

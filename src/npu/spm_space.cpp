@@ -26,7 +26,8 @@ std::optional<Place> SpmSpace::find_free(int64_t bytes, int64_t cold) const {
           since = std::max(since, part->free_since);
         }
         const std::tuple score(since, hole_end - hole_begin);
-        if (!best || score < least) std::tie(best, least) = std::tuple(Place{bank, first->begin}, score);
+        if (!best || score < least)
+          std::tie(best, least) = std::tuple(Place{bank, first->begin}, score);
         if (since == cold) break;
       }
       hole = after;
@@ -43,13 +44,15 @@ std::optional<std::pair<Place, std::vector<BufferId>>> SpmSpace::find_victims(
     const std::vector<Segment>& segments = banks_[bank];
     std::vector<double> costs;
     costs.reserve(segments.size());
-    for (const Segment& part : segments) costs.push_back(part.owner == kFree ? 0 : cost_of(part.owner));
+    for (const Segment& part : segments)
+      costs.push_back(part.owner == kFree ? 0 : cost_of(part.owner));
     for (size_t first = 0; first < segments.size(); ++first) {
       const int64_t end = segments[first].begin + bytes;
       if (end > segments.back().end) break;
       double cost = 0;
       size_t last = first;
-      while (last < segments.size() && segments[last].begin < end && cost < least) cost += costs[last++];
+      while (last < segments.size() && segments[last].begin < end && cost < least)
+        cost += costs[last++];
       if (cost >= least) continue;
       least = cost;
       best.emplace(Place{bank, segments[first].begin}, std::vector<BufferId>());
@@ -81,7 +84,8 @@ void SpmSpace::take(Place place, int64_t bytes, BufferId buffer) {
 }
 
 void SpmSpace::release(Place place, int64_t now) {
-  Segment& segment = *std::ranges::lower_bound(banks_[place.bank], place.offset, {}, &Segment::begin);
+  Segment& segment =
+      *std::ranges::lower_bound(banks_[place.bank], place.offset, {}, &Segment::begin);
   segment.owner = kFree;
   segment.free_since = now;
 }

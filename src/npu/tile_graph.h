@@ -20,7 +20,8 @@ struct Buffer {
 };
 
 // Every command of a model, in an order that computes it, for an SPM without limits. The `bank` of
-// an SPM operand is a BufferId and its offset counts from that buffer. `deps` are the graph's edges.
+// an SPM operand is a BufferId and its offset counts from that buffer. `deps` are the graph's
+// edges.
 struct TileGraph {
   std::deque<cmdq::Entry> tiles;
   std::vector<Buffer> buffers;

@@ -29,7 +29,8 @@ class Interleaver {
   Interleaver(std::deque<cmdq::Entry> tiles, const std::vector<int>& task_starts, size_t layers)
       : tiles_(std::move(tiles)), tasks_(layers), new_id_(tiles_.size(), -1) {
     for (size_t task = 0; task < task_starts.size(); ++task) {
-      const int64_t end = task + 1 < task_starts.size() ? task_starts[task + 1] : std::ssize(tiles_);
+      const int64_t end =
+          task + 1 < task_starts.size() ? task_starts[task + 1] : std::ssize(tiles_);
       tasks_[tiles_[task_starts[task]].layer].push_back({task_starts[task], end});
     }
   }
@@ -105,7 +106,8 @@ std::vector<bool> TilingPlanner::tensors_through_dram(const Ir& ir,
                                                       const std::vector<int>& groups) const {
   std::vector<bool> through_dram;
   for (const IrTensor& tensor : ir.tensors) {
-    through_dram.push_back(tensor.kind != IrTensor::Kind::kIntermediate || strategy_.layer_by_layer);
+    through_dram.push_back(tensor.kind != IrTensor::Kind::kIntermediate ||
+                           strategy_.layer_by_layer);
   }
   const auto consumers = ir.consumers();
   for (int index = 0; index < std::ssize(ir.layers); ++index) {
@@ -113,8 +115,10 @@ std::vector<bool> TilingPlanner::tensors_through_dram(const Ir& ir,
     const bool large = ir.tensors[output].bytes() > costs_.hardware().spm_bytes() * 3 / 4;
     for (const int reader : consumers[output]) {
       const Layer& consumer = ir.layers[reader];
-      const bool streams = groups[reader] == groups[index] && consumer.kind != Layer::Kind::kAttention;
-      const bool is_table = consumer.kind == Layer::Kind::kGather && consumer.inputs[0].tensor == output;
+      const bool streams =
+          groups[reader] == groups[index] && consumer.kind != Layer::Kind::kAttention;
+      const bool is_table =
+          consumer.kind == Layer::Kind::kGather && consumer.inputs[0].tensor == output;
       if (is_table || (large && !streams)) through_dram[output] = true;
     }
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 // Index arithmetic. Reshapes, transposes, slices and broadcasts only change a view; no data moves

@@ -41,7 +41,8 @@ bool repeats_heads(graph::Value seen, graph::Value cache) {
   std::minstd_rand random;
   for (int probe = 0; probe < 256; ++probe) {
     const int64_t position = static_cast<int64_t>(random()) % product(wide);
-    if (source_position(seen, position) != position / head / repeats * head + position % head) return false;
+    if (source_position(seen, position) != position / head / repeats * head + position % head)
+      return false;
   }
   return true;
 }
@@ -141,8 +142,9 @@ class CacheDetacher {
     Ints positions(count);
     std::iota(positions.begin(), positions.end(), past);
     for (const graph::Value input : from_.inputs()) {
-      if (input->name != ports_.position_ids) continue;
-      evaluate_.bind(input, Tensor::of(graph::evaluate(input.shape()), positions).cast(input.dtype()));
+      if (input->name != ports_.position_ids && input->name != kPositionPort) continue;
+      evaluate_.bind(input,
+                     Tensor::of(graph::evaluate(input.shape()), positions).cast(input.dtype()));
     }
   }
 
@@ -157,7 +159,8 @@ class CacheDetacher {
       return tokens == 1 ? rows : graph::take(rows, last, 1);
     };
     into_.set_scope("last_token");
-    if (source->op != Op::kMatMul || source->operands[1].rank() != 2 || source.size(-1) != vocabulary) {
+    if (source->op != Op::kMatMul || source->operands[1].rank() != 2 ||
+        source.size(-1) != vocabulary) {
       return row_of(logits);
     }
     const graph::Value row = row_of(source->operands[0]);
@@ -196,6 +199,64 @@ class CacheDetacher {
 };
 
 }  // namespace
+
+graph::Graph expose_positions(const graph::Graph& graph, const DecoderPorts& ports,
+                              const std::string& mask, int64_t past) {
+  const auto input_named = [&](const std::string& name) {
+    return *std::ranges::find(graph.inputs(), name, [](graph::Value input) { return input->name; });
+  };
+  const int64_t tokens = input_named(ports.token_ids).size(1).value();
+  if (input_named(ports.past[0]).size(2).is_constant()) {
+    fail<UnsupportedError>(
+        "can't tell how the decoder counts positions: export it with position_ids as an input");
+  }
+  const auto symbols_at = [&](int64_t length) {
+    Ints symbols(graph.symbols().size(), length);
+    const auto total = mask.empty() ? std::nullopt : input_named(mask).size(1).as_symbol();
+    if (total) symbols[*total] = length + tokens;
+    return symbols;
+  };
+
+  graph::Value positions;
+  const auto counted = [&](graph::Graph& into, const graph::Size& size) {
+    if (!positions) positions = into.add_input(kPositionPort, {DType::kInt64, {1, tokens}});
+    const int64_t start = size.evaluate(symbols_at(past));
+    const int64_t slope = size.evaluate(symbols_at(past + 1)) - start;
+    const graph::Value first = graph::reshape(graph::slice(positions, 1, 0, 1), {});
+    return first * graph::Scalar(slope) + graph::Scalar(start - slope * past);
+  };
+  const auto rebuilder = [&](graph::Graph& into, const graph::Node& node,
+                             std::span<const graph::Value> operands) -> graph::Value {
+    const auto* fill = std::get_if<graph::Fill>(&node.attributes);
+    if (fill && fill->value.integer() && !fill->value.integer()->is_constant()) {
+      return graph::broadcast_to(
+          graph::cast(counted(into, *fill->value.integer()), node.type.dtype), node.type.shape);
+    }
+    const auto* slicing = std::get_if<graph::Slicing>(&node.attributes);
+    if (!slicing || std::ranges::all_of(slicing->starts, &graph::Size::is_constant)) return {};
+    graph::Value x = operands[0];
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      const graph::Size &start = slicing->starts[axis], &length = node.type.shape[axis];
+      const int64_t step = slicing->steps[axis];
+      x = start.is_constant()
+              ? graph::slice(x, axis, start, length, step)
+              : graph::take(
+                    x, graph::iota(into, {length}, 0) * graph::Scalar(step) + counted(into, start),
+                    axis);
+    }
+    return x;
+  };
+  const graph::Graph fixed = graph::specialize(graph::rebuild(graph, rebuilder), symbols_at(past));
+  return graph::rebuild(fixed, [&](graph::Graph& into, const graph::Node& node,
+                                   std::span<const graph::Value> operands) {
+    std::vector<graph::Value> unmasked(operands.begin(), operands.end());
+    for (graph::Value& operand : unmasked) {
+      if (operand->op == Op::kInput && operand->name == mask)
+        operand = graph::full_like(operand, 1);
+    }
+    return into.add(node.op, unmasked, node.attributes, node.type);
+  });
+}
 
 graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports) {
   return CacheDetacher(graph, ports).run();

@@ -29,11 +29,12 @@ std::string op_type_of(Opcode opcode) {
 cmdq::Window window_over(const View& image, const graph::Window& window) {
   const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
   const auto counted = [&](int64_t padding) { return window.count_padding ? narrow(padding) : 0; };
-  return {narrow(image.shape[1]),       narrow(image.shape[2]),       narrow(window.kernel[0]),
-          narrow(window.kernel[1]),     narrow(window.strides[0]),    narrow(window.strides[1]),
-          narrow(window.dilations[0]),  narrow(window.dilations[1]),  narrow(window.pad_before[0]),
-          narrow(window.pad_before[1]), counted(window.pad_before[0]), counted(window.pad_before[1]),
-          counted(window.pad_after[0]), counted(window.pad_after[1])};
+  return {
+      narrow(image.shape[1]),       narrow(image.shape[2]),        narrow(window.kernel[0]),
+      narrow(window.kernel[1]),     narrow(window.strides[0]),     narrow(window.strides[1]),
+      narrow(window.dilations[0]),  narrow(window.dilations[1]),   narrow(window.pad_before[0]),
+      narrow(window.pad_before[1]), counted(window.pad_before[0]), counted(window.pad_before[1]),
+      counted(window.pad_after[0]), counted(window.pad_after[1])};
 }
 
 }  // namespace
@@ -58,7 +59,8 @@ Ref LayerWriter::add(Layer layer, const Ints& stored, const std::vector<int>& or
   }
   const int64_t cols = product(std::span(stored).last(column_axes));
   if (product(stored) > std::numeric_limits<int32_t>::max()) {
-    fail<UnsupportedError>("layer '{}' gives {} elements, over 2^31 - 1", layer.name, product(stored));
+    fail<UnsupportedError>("layer '{}' gives {} elements, over 2^31 - 1", layer.name,
+                           product(stored));
   }
   layer.output = ir_.add({.name = layer.name,
                           .rows = product(stored) / cols,
@@ -120,11 +122,13 @@ Ref LayerWriter::rotary(const Ref& x, const Ref& cos, const Ref& sin) {
 Ref LayerWriter::dense_copy(const Ref& x, int64_t preferred_cols) {
   const Ints& shape = x.view.shape;
   int column_axes = std::min(1, x.view.rank());
-  while (column_axes < x.view.rank() && product(std::span(shape).last(column_axes)) < preferred_cols) {
+  while (column_axes < x.view.rank() &&
+         product(std::span(shape).last(column_axes)) < preferred_cols) {
     ++column_axes;
   }
-  return add({.op_type = "COPY", .kind = Layer::Kind::kCopy, .inputs = {x}, .column_axes = column_axes},
-             shape, axis_range(0, x.view.rank()), column_axes);
+  return add(
+      {.op_type = "COPY", .kind = Layer::Kind::kCopy, .inputs = {x}, .column_axes = column_axes},
+      shape, axis_range(0, x.view.rank()), column_axes);
 }
 
 Ref LayerWriter::concat(std::vector<Ref> parts, int axis) {
@@ -204,9 +208,12 @@ Ref LayerWriter::windowed(Opcode opcode, const Ref& x, const Ref& weights, const
   if (!weights) return add(std::move(layer), stored, kChannelsLast, 1);
 
   layer.inputs[1].view = weights.view.permuted(kChannelsLast);
-  const auto widest_padding = [&](int i) { return std::max(window.pad_before[i], window.pad_after[i]); };
-  const bool always_sees_input = widest_padding(0) < window.kernel[0] * window.dilations[0] - window.dilations[0] + 1 &&
-                                 widest_padding(1) < window.kernel[1] * window.dilations[1] - window.dilations[1] + 1;
+  const auto widest_padding = [&](int i) {
+    return std::max(window.pad_before[i], window.pad_after[i]);
+  };
+  const bool always_sees_input =
+      widest_padding(0) < window.kernel[0] * window.dilations[0] - window.dilations[0] + 1 &&
+      widest_padding(1) < window.kernel[1] * window.dilations[1] - window.dilations[1] + 1;
   const bool depthwise = window.groups > 1 && window.groups == image.shape[3] &&
                          window.groups == stored[3] && always_sees_input;
   if (!depthwise) {

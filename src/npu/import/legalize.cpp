@@ -17,9 +17,7 @@ using namespace graph;
 Value unary(Op op, Value x) { return elementwise(op, {x}); }
 Value as_float(Value x) { return cast(x, DType::kFloat32); }
 
-Value truncated(Value x) {
-  return where(lt(x, 0), -unary(Op::kFloor, -x), unary(Op::kFloor, x));
-}
+Value truncated(Value x) { return where(lt(x, 0), -unary(Op::kFloor, -x), unary(Op::kFloor, x)); }
 
 Value padded_by_concat(Value x, const Padding& padding, const Shape& result) {
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -56,7 +54,8 @@ Value gathered_by_take(std::span<const Value> in, const Indexing& indexing, cons
   size_t next_index = 1;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const int follows = indexing.follows[axis];
-    Value index = follows == Indexing::kIndexed ? in[next_index++] : iota(x.graph(), result, follows);
+    Value index =
+        follows == Indexing::kIndexed ? in[next_index++] : iota(x.graph(), result, follows);
     if (follows == Indexing::kIndexed) index = where(lt(index, 0), index + x.size(axis), index);
     place = place * x.size(axis) + index;
   }
@@ -70,15 +69,18 @@ Value summed_by_product(Value x, int axis) {
 }
 
 Value first_extreme(Value x, Reducer reducer, int axis) {
-  const Value extreme = reduce(reducer == Reducer::kArgMax ? Reducer::kMax : Reducer::kMin, x, {axis});
+  const Value extreme =
+      reduce(reducer == Reducer::kArgMax ? Reducer::kMax : Reducer::kMin, x, {axis});
   const Value places = iota(x.graph(), x.shape(), axis);
-  return reduce(Reducer::kMin, where(eq(x, extreme), places, full_like(places, x.size(axis))), {axis});
+  return reduce(Reducer::kMin, where(eq(x, extreme), places, full_like(places, x.size(axis))),
+                {axis});
 }
 
 // A 1-D window is a 2-D one over an image of one row.
 Value on_one_row(const Node& node, std::span<const Value> in) {
   Window window = node.get<Window>();
-  for (Ints* ones : {&window.kernel, &window.strides, &window.dilations}) ones->insert(ones->begin(), 1);
+  for (Ints* ones : {&window.kernel, &window.strides, &window.dilations})
+    ones->insert(ones->begin(), 1);
   for (Ints* zeros : {&window.pad_before, &window.pad_after}) zeros->insert(zeros->begin(), 0);
   std::vector<Value> operands(in.begin(), in.end());
   for (size_t i = 0; i < std::min<size_t>(2, in.size()); ++i) operands[i] = unsqueeze(in[i], 2);
@@ -111,7 +113,8 @@ class Legalizer {
       case Op::kRem: return x - (on_floats ? truncated(x / in[1]) : x / in[1]) * in[1];
       case Op::kCast: {  // A VE rounds to the nearest integer, where a cast truncates.
         const bool is_whole = x->op == Op::kWhere && x->operands[2]->op == Op::kFloor &&
-                              x->operands[1] ->op == Op::kNeg && x->operands[1]->operands[0]->op == Op::kFloor;
+                              x->operands[1]->op == Op::kNeg &&
+                              x->operands[1]->operands[0]->op == Op::kFloor;
         const bool rounds = on_floats && is_integer(node.type.dtype) && !is_whole;
         return rounds ? cast(truncated(x), node.type.dtype) : Value();
       }
@@ -138,22 +141,25 @@ class Legalizer {
         return attention(x, in[1], in[2], mask, node.get<Attending>());
       }
       case Op::kQuantize: return is_round_trip(node) ? Value() : decomposition(node, in);
-      case Op::kDequantize: return is_round_trip(*node.operands[0]) ? Value() : decomposition(node, in);
-      default: return is_composite(node.op) && !has_command(node.op) ? decomposition(node, in) : Value();
+      case Op::kDequantize:
+        return is_round_trip(*node.operands[0]) ? Value() : decomposition(node, in);
+      default:
+        return is_composite(node.op) && !has_command(node.op) ? decomposition(node, in) : Value();
     }
   }
 
  private:
   static bool has_command(Op op) {
-    constexpr Op kWhole[] = {Op::kRelu,   Op::kSigmoid, Op::kSilu, Op::kGelu,    Op::kGeluTanh,
-                             Op::kMulAdd, Op::kTake,    Op::kMean, Op::kSoftmax, Op::kLayerNorm,
-                             Op::kRmsNorm};
+    constexpr Op kWhole[] = {Op::kRelu,     Op::kSigmoid,   Op::kSilu,   Op::kGelu,
+                             Op::kGeluTanh, Op::kMulAdd,    Op::kTake,   Op::kMean,
+                             Op::kSoftmax,  Op::kLayerNorm, Op::kRmsNorm};
     return std::ranges::count(kWhole, op) > 0;
   }
 
   static Value expand_fold(const Node& node, Value x) {
     const auto& [reducer, axes] = node.get<Reducing>();
-    if (node.op == Op::kScan) return reducer == Reducer::kSum ? summed_by_product(x, axes[0]) : Value();
+    if (node.op == Op::kScan)
+      return reducer == Reducer::kSum ? summed_by_product(x, axes[0]) : Value();
     const bool finds = reducer == Reducer::kArgMax || reducer == Reducer::kArgMin;
     return finds ? first_extreme(x, reducer, axes[0]) : Value();
   }

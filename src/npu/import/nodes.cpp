@@ -49,7 +49,8 @@ Tensor NodeEvaluator::operator()(graph::Value root) {
       const auto found = known_.find(operand->id);
       found == known_.end() ? stack.push_back(operand) : operands.push_back(found->second);
     }
-    if (operands.size() == node->operands.size()) known_[node->id] = graph::evaluate(*node, operands);
+    if (operands.size() == node->operands.size())
+      known_[node->id] = graph::evaluate(*node, operands);
   }
   return known_.at(root->id);
 }

@@ -65,12 +65,14 @@ Ref ConstantImporter::import_anew(graph::Value node) {
     const Ref base = import(node->operands[0]);
     if (const std::optional<View> view = apply_view(*node, base.view)) return base.with(*view);
   }
-  if (node->op == Op::kCast && node.dtype() == DType::kFloat32 && is_half(node->operands[0].dtype())) {
+  if (node->op == Op::kCast && node.dtype() == DType::kFloat32 &&
+      is_half(node->operands[0].dtype())) {
     return import(node->operands[0]);
   }
   if (node->op == Op::kFull) {
     graph::Graph single;
-    const graph::Value element = graph::full(single, {node.dtype(), {}}, node->get<graph::Fill>().value);
+    const graph::Value element =
+        graph::full(single, {node.dtype(), {}}, node->get<graph::Fill>().value);
     const Ref ref = store(node->name, NodeEvaluator()(element));
     return ref.with(broadcast_view(ref.view, graph::evaluate(node.shape())));
   }

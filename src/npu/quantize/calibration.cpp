@@ -78,7 +78,8 @@ Format Histogram::best_format(cmdq::Type type) const {
   for (float* bound : {&low, &high}) {
     if (std::isfinite(*bound)) continue;
     *bound = 0;
-    for (const auto& bin : filled) *bound = bound == &low ? std::min(low, bin.first) : std::max(high, bin.first);
+    for (const auto& bin : filled)
+      *bound = bound == &low ? std::min(low, bin.first) : std::max(high, bin.first);
   }
   double least = squared_error(filled, format_covering(type, low, high));
   for (float* bound : {&high, &low}) {

@@ -25,7 +25,8 @@ float fold(std::span<const float> values, auto term, auto combine) {
   float lanes[kLanes] = {};
   size_t i = 0;
   for (; i + kLanes <= values.size(); i += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], term(values[i + lane]));
+    for (size_t lane = 0; lane < kLanes; ++lane)
+      lanes[lane] = combine(lanes[lane], term(values[i + lane]));
   }
   for (; i < values.size(); ++i) lanes[0] = combine(lanes[0], term(values[i]));
   float total = 0;
@@ -36,7 +37,9 @@ float fold(std::span<const float> values, auto term, auto combine) {
 class GroupQuantizer {
  public:
   explicit GroupQuantizer(cmdq::Type type)
-      : lowest_(cmdq::lowest(type)), highest_(cmdq::highest(type)), narrow_(cmdq::bits_of(type) < 8) {}
+      : lowest_(cmdq::lowest(type)),
+        highest_(cmdq::highest(type)),
+        narrow_(cmdq::bits_of(type) < 8) {}
 
   // With few levels it pays to give the extreme the odd negative one, and to clip it a little.
   float choose_scale(std::span<const float> values) const {
@@ -110,12 +113,14 @@ std::optional<int64_t> given_group_size(const GivenScales& given, const RowReade
                                         const WeightRequest& request) {
   const auto is_zero = [](float value) { return value == 0; };
   if (std::ranges::any_of(given.scales, is_zero)) return std::nullopt;
-  if (!request.takes_zero_points && !std::ranges::all_of(given.zero_points, is_zero)) return std::nullopt;
+  if (!request.takes_zero_points && !std::ranges::all_of(given.zero_points, is_zero))
+    return std::nullopt;
   const auto is_constant_over = [&](int64_t size) {
     for (const int64_t row : {int64_t{0}, request.view.shape[0] - 1}) {
       for (int64_t k = 0; k < reader.width(); ++k) {
         const int64_t first = k - k % size;
-        if (given.index_of(reader.place(row, k)) != given.index_of(reader.place(row, first))) return false;
+        if (given.index_of(reader.place(row, k)) != given.index_of(reader.place(row, first)))
+          return false;
       }
     }
     return true;
@@ -203,7 +208,8 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
   }
   if (!quantizes) return packed;
 
-  if (std::isnan(error)) fail("the weights '{}' are not all finite, so they have no scale", weights.name);
+  if (std::isnan(error))
+    fail("the weights '{}' are not all finite, so they have no scale", weights.name);
   packed.relative_error = energy > 0 ? std::sqrt(error / energy) : 0;
   packed.scales = append(std::as_bytes(std::span(scales)));
   if (std::ranges::any_of(zero_points, [](float value) { return value != 0; })) {

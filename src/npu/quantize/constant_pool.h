@@ -27,7 +27,8 @@ struct PackedWeights {
   double relative_error = 0;
 };
 
-// The image of DRAM's constants. What is asked for twice, as by a decoder's two queues, is stored once.
+// The image of DRAM's constants. What is asked for twice, as by a decoder's two queues, is stored
+// once.
 class ConstantPool {
  public:
   explicit ConstantPool(int64_t alignment) : alignment_(alignment) {}

@@ -26,7 +26,8 @@ bool is_discontinuous(const Layer& layer) {
 void check_widths(const Widths& widths, const cmdq::Hardware& hardware, bool has_cache,
                   const std::string& where) {
   if (widths.weight) check_width(*widths.weight, hardware.widths.weight, where + ": weight");
-  if (widths.activation) check_width(*widths.activation, hardware.widths.activation, where + ": activation");
+  if (widths.activation)
+    check_width(*widths.activation, hardware.widths.activation, where + ": activation");
   if (widths.kv && has_cache) check_width(*widths.kv, hardware.widths.kv, where + ": kv");
 }
 
@@ -48,7 +49,8 @@ class TypeAssigner {
         is_feature_map_(ir.tensors.size()),
         readers_(ir.tensors.size()),
         // A QDQ model has said which activations to round. It needs no calibration.
-        rounds_its_own_(calibration.empty() && std::ranges::any_of(ir.tensors, [](const IrTensor& t) {
+        rounds_its_own_(calibration.empty() &&
+                        std::ranges::any_of(ir.tensors, [](const IrTensor& t) {
                           return t.given_format.has_value();
                         })) {}
 
@@ -96,7 +98,8 @@ class TypeAssigner {
     const Readers& readers = readers_[id];
     const Layer* producer = producers_[id];
     if (tensor.integral) return cmdq::Type::kInt32;
-    if (tensor.is_constant() || tensor.is_output || readers.discontinuous) return cmdq::Type::kFloat32;
+    if (tensor.is_constant() || tensor.is_output || readers.discontinuous)
+      return cmdq::Type::kFloat32;
     if (!readers.others && readers.multiplied_as.size() == 1) return *readers.multiplied_as.begin();
 
     const Widths widths = producer ? qconfig_.widths_of(producer->name) : qconfig_.defaults;
@@ -130,7 +133,8 @@ cmdq::Type type_of_width(int bits) {
 
 void check_width(int bits, const std::vector<int>& offered, const std::string& what) {
   if (bits == 32 || std::ranges::count(offered, bits) > 0) return;
-  fail("{} is {} bits, a width that the hardware lacks: it has {}", what, bits, fmt::join(offered, ", "));
+  fail("{} is {} bits, a width that the hardware lacks: it has {}", what, bits,
+       fmt::join(offered, ", "));
 }
 
 void check_qconfig(const QConfig& qconfig, const Ir& ir, const cmdq::Hardware& hardware) {
@@ -152,7 +156,8 @@ void check_qconfig(const QConfig& qconfig, const Ir& ir, const cmdq::Hardware& h
     }
     check_widths(each.widths, hardware, true, where);
     for (const auto& [head, widths] : each.heads) {
-      if (head >= *heads) fail("{} has no head {}: it has {} heads of attention", where, head, *heads);
+      if (head >= *heads)
+        fail("{} has no head {}: it has {} heads of attention", where, head, *heads);
       check_widths(widths, hardware, true, fmt::format("{}, head {}", where, head));
     }
   }

@@ -11,7 +11,8 @@ namespace sluice::npu {
 // 32 bits are float32; fewer are integers.
 cmdq::Type type_of_width(int bits);
 
-// An InputError that names the setting if it covers no layer or head, or the hardware lacks its width.
+// An InputError that names the setting if it covers no layer or head, or the hardware lacks its
+// width.
 void check_qconfig(const QConfig& qconfig, const Ir& ir, const cmdq::Hardware& hardware);
 void check_width(int bits, const std::vector<int>& offered, const std::string& what);
 

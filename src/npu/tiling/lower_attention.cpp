@@ -88,7 +88,8 @@ class AttentionLowering {
   }
 
   Operand fetch_rows(const Ref& input, int64_t head, Range rows) {
-    return builder_.fetch(input.tensor, input.view.at(0, batch_).at(0, head).sliced(0, rows), Repeats::kNo);
+    return builder_.fetch(input.tensor, input.view.at(0, batch_).at(0, head).sliced(0, rows),
+                          Repeats::kNo);
   }
 
   // A transfer between the cache and a new buffer.
@@ -116,7 +117,8 @@ class AttentionLowering {
       if (format_of(fresh) == format_of(store.spm)) {
         store.spm = fresh;
       } else {
-        emit(Opcode::kConvert, cmdq::Vector{.shape = shape, .in = fresh, .out = store.spm}, key_head_);
+        emit(Opcode::kConvert, cmdq::Vector{.shape = shape, .in = fresh, .out = store.spm},
+             key_head_);
       }
       emit(Opcode::kKvStore, store, key_head_);
     }
@@ -174,8 +176,8 @@ class AttentionLowering {
     softmax.first = tile.state && chunk.begin == 0;
     if (layer_.inputs.size() > 3) {
       const Ref& mask = layer_.inputs[3];
-      softmax.in2 = builder_.fetch_shared(Matrix(mask.with(mask.view.at(0, batch_).at(0, tile.head)), 1),
-                                          {tile.rows, chunk});
+      softmax.in2 = builder_.fetch_shared(
+          Matrix(mask.with(mask.view.at(0, batch_).at(0, tile.head)), 1), {tile.rows, chunk});
     }
     if (attention_.causal) {
       softmax.causal_offset = static_cast<int32_t>(tile.rows.begin - chunk.begin);

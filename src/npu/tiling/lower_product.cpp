@@ -13,7 +13,8 @@ namespace {
 using cmdq::Opcode;
 using cmdq::Operand;
 
-// Gives the operand for some rows of the left matrix, or some columns of the right, and a slice of K.
+// Gives the operand for some rows of the left matrix, or some columns of the right, and a slice of
+// K.
 using OperandSource = std::function<Operand(Range outer, Range depth)>;
 
 // One product, in the coordinates of the layer's output.
@@ -23,9 +24,8 @@ struct ProductNest {
 };
 
 OperandSource remembered(OperandSource source) {
-  return [source = std::move(source),
-          known = std::map<std::pair<int64_t, int64_t>, Operand>()](Range outer,
-                                                                    Range depth) mutable {
+  return [source = std::move(source), known = std::map<std::pair<int64_t, int64_t>, Operand>()](
+             Range outer, Range depth) mutable {
     const auto [place, is_new] = known.try_emplace({outer.begin, depth.begin});
     if (is_new) place->second = source(outer, depth);
     return place->second;
@@ -36,7 +36,8 @@ OperandSource remembered(OperandSource source) {
 Operand fetch_weight_table(TileBuilder& builder, TensorId table, Range cols, Range depth) {
   if (table == kNoTensor) return {};
   const int64_t size = builder.layer().group_size;
-  const Range groups = size ? Range{depth.begin / size, cmdq::ceil_div(depth.end, size)} : Range{0, 1};
+  const Range groups =
+      size ? Range{depth.begin / size, cmdq::ceil_div(depth.end, size)} : Range{0, 1};
   const View whole = View::dense({builder.tensor(table).rows, builder.tensor(table).cols});
   return builder.fetch_shared(table, whole.sliced(0, groups).sliced(1, cols));
 }
@@ -62,7 +63,8 @@ void emit_product_tile(TileBuilder& builder, const ProductNest& nest, Rect rect)
     if (layer.group_size < depth.size()) te.group_size = static_cast<int32_t>(layer.group_size);
     if (last) {
       if (layer.inputs.size() > 2) {
-        te.bias = builder.fetch_shared(layer.inputs[2].tensor, layer.inputs[2].view.sliced(0, rect.cols));
+        te.bias =
+            builder.fetch_shared(layer.inputs[2].tensor, layer.inputs[2].view.sliced(0, rect.cols));
       }
       te.clamp = layer.clamp;
       sums = builder.allocate_output(shape);
@@ -80,7 +82,8 @@ void emit_product(TileBuilder& builder, ProductNest nest, const ProductTiling& t
   if (tiling.keeps_right) nest.right = remembered(std::move(nest.right));
   for (const Range outer : tiling.rows_outermost ? nest.rows : nest.cols) {
     for (const Range inner : tiling.rows_outermost ? nest.cols : nest.rows) {
-      emit_product_tile(builder, nest, tiling.rows_outermost ? Rect{outer, inner} : Rect{inner, outer});
+      emit_product_tile(builder, nest,
+                        tiling.rows_outermost ? Rect{outer, inner} : Rect{inner, outer});
     }
   }
 }
@@ -131,7 +134,9 @@ class KernelSlicer {
 
   std::vector<Range> slices(int64_t step) const {
     std::vector<Range> all;
-    for (const Range outer : split({0, k_}, step >= row_ ? k_ : step >= channels_ ? row_ : channels_)) {
+    for (const Range outer : split({0, k_}, step >= row_        ? k_
+                                            : step >= channels_ ? row_
+                                                                : channels_)) {
       for (const Range slice : split(outer, step)) all.push_back(slice);
     }
     return all;
@@ -201,7 +206,8 @@ void lower_conv(TileBuilder& builder) {
   problem.depth_steps = kernel.steps(depth_steps(builder, channels));
   problem.patch_elements = [&](int64_t pixels, int64_t depth) {
     const Rect taps = kernel.taps({0, depth});
-    return patch_pixels(layer, pixels, taps.rows.size(), taps.cols.size()) * std::min(depth, channels);
+    return patch_pixels(layer, pixels, taps.rows.size(), taps.cols.size()) *
+           std::min(depth, channels);
   };
   const ProductTiling tiling = choose_tiling(builder, problem);
 
@@ -210,10 +216,11 @@ void lower_conv(TileBuilder& builder) {
       return emit_im2col(builder, pixels, kernel.taps(depth),
                          kernel.channels(depth).shifted(group * channels));
     };
-    emit_product(builder,
-                 {split_pixels(layer, tiling.rows), split(Range{0, n}.shifted(group * n), tiling.cols),
-                  kernel.slices(tiling.depth), left, weights_source(builder)},
-                 tiling);
+    emit_product(
+        builder,
+        {split_pixels(layer, tiling.rows), split(Range{0, n}.shifted(group * n), tiling.cols),
+         kernel.slices(tiling.depth), left, weights_source(builder)},
+        tiling);
   }
 }
 

@@ -76,17 +76,19 @@ void lower_reduction(TileBuilder& builder, const Matrix& input) {
     for (const Range cols : split({0, length}, width)) {
       const Ints shape{rows.size()};
       const Operand in = builder.fetch(input, {rows, cols});
-      const Operand part = width == length ? builder.allocate_output(shape) : builder.allocate({}, shape);
-      builder.emit(layer.opcode, cmdq::Vector{.shape = {rows.size(), cols.size()},
-                                              .in = in,
-                                              .out = part,
-                                              .alpha = layer.alpha});
+      const Operand part =
+          width == length ? builder.allocate_output(shape) : builder.allocate({}, shape);
+      builder.emit(
+          layer.opcode,
+          cmdq::Vector{
+              .shape = {rows.size(), cols.size()}, .in = in, .out = part, .alpha = layer.alpha});
       if (!total) {
         total = part;
         continue;
       }
       const Operand out = cols.end == length ? builder.allocate_output(shape) : total;
-      builder.emit(combine, cmdq::Vector{.shape = {rows.size()}, .in = total, .in2 = part, .out = out});
+      builder.emit(combine,
+                   cmdq::Vector{.shape = {rows.size()}, .in = total, .in2 = part, .out = out});
       total = out;
     }
     builder.commit({rows, {0, 1}}, total);
@@ -99,10 +101,13 @@ void lower_rotary(TileBuilder& builder) {
   const Ints& shape = layer.inputs[0].view.shape;
   const int64_t elements = elements_per_tile(builder, product(shape));
   const int64_t token_step = even_step(shape[1], elements / shape[3]);
-  for (const Range heads : split({0, shape[2]}, even_step(shape[2], elements / shape[3] / token_step))) {
+  for (const Range heads :
+       split({0, shape[2]}, even_step(shape[2], elements / shape[3] / token_step))) {
     for (int64_t batch = 0; batch < shape[0]; ++batch) {
       for (const Range tokens : split({0, shape[1]}, token_step)) {
-        const auto box = [&](int i) { return layer.inputs[i].view.at(0, batch).sliced(0, tokens).sliced(1, heads); };
+        const auto box = [&](int i) {
+          return layer.inputs[i].view.at(0, batch).sliced(0, tokens).sliced(1, heads);
+        };
         const cmdq::Vector ve{.shape = cmdq::Dims(box(0).shape),
                               .in = builder.fetch(layer.inputs[0].tensor, box(0)),
                               .in2 = builder.fetch_shared(layer.inputs[1].tensor, box(1)),
@@ -110,7 +115,9 @@ void lower_rotary(TileBuilder& builder) {
                               .out = builder.allocate_output(box(0).shape),
                               .clamp = layer.clamp};
         builder.emit(Opcode::kRotary, ve);
-        builder.commit({tokens.shifted(batch * shape[1]), {heads.begin * shape[3], heads.end * shape[3]}}, ve.out);
+        builder.commit(
+            {tokens.shifted(batch * shape[1]), {heads.begin * shape[3], heads.end * shape[3]}},
+            ve.out);
       }
     }
   }
@@ -158,7 +165,8 @@ void lower_vector(TileBuilder& builder) {
   for (const Ref& input : layer.inputs) inputs.emplace_back(input, layer.column_axes);
   if (form == Form::kReduce) return lower_reduction(builder, inputs[0]);
 
-  for (const Rect rect : vector_tiles(builder, inputs, form == Form::kNorm || form == Form::kSoftmax)) {
+  for (const Rect rect :
+       vector_tiles(builder, inputs, form == Form::kNorm || form == Form::kSoftmax)) {
     cmdq::Vector ve{.shape = {rect.rows.size(), rect.cols.size()},
                     .alpha = layer.alpha,
                     .beta = layer.beta,
@@ -185,15 +193,18 @@ void lower_window(TileBuilder& builder) {
     return std::max({pixels, patch_pixels(layer, pixels, taps.rows.size(), taps.cols.size()),
                      layer.inputs.size() > 1 ? taps.numel() : 0});
   };
-  // Whole rows of all channels if they fit; else fewer channels, down to the lanes; else fewer pixels.
-  const int64_t room = builder.buffer_limit() * 8 / builder.tensor(layer.inputs[0].tensor).format.bits();
+  // Whole rows of all channels if they fit; else fewer channels, down to the lanes; else fewer
+  // pixels.
+  const int64_t room =
+      builder.buffer_limit() * 8 / builder.tensor(layer.inputs[0].tensor).format.bits();
   const int64_t fit = std::min(room, builder.buffer_limit() * 8 / builder.output().format.bits());
   const int64_t fewest = std::min(builder.hardware().ve.lanes, fit / patch_size(1));
   const int64_t widest = tuned(std::min(all_channels, fit / patch_size(layer.out_w)),
                                std::min(0, builder.tuning().cols));
   const int64_t channels = even_step(
       all_channels, std::min(std::max(widest, fewest), builder.buffer_limit() / Format{}.bytes(1)));
-  const int64_t wanted = elements_per_tile(builder, builder.output().numel(), taps.numel()) / channels;
+  const int64_t wanted =
+      elements_per_tile(builder, builder.output().numel(), taps.numel()) / channels;
   int64_t pixels = even_step(layer.out_h, std::min(image, wanted) / layer.out_w) * layer.out_w;
   while (pixels > 1 && patch_size(pixels) * channels > fit) {
     pixels = pixels > layer.out_w ? pixels - layer.out_w : pixels / 2;
@@ -202,10 +213,12 @@ void lower_window(TileBuilder& builder) {
   for (const Range run : split_pixels(layer, pixels)) {
     for (const Range cols : split({0, all_channels}, channels)) {
       const Patch patch = fetch_patch(builder, run, taps, cols);
-      cmdq::Vector ve{.shape = patch.shape, .in = patch.input, .clamp = layer.clamp, .window = patch.window};
+      cmdq::Vector ve{
+          .shape = patch.shape, .in = patch.input, .clamp = layer.clamp, .window = patch.window};
       if (layer.inputs.size() > 1) {
         const Ref& weights = layer.inputs[1];
-        const View kernel = *weights.view.reshaped({taps.rows.size(), taps.cols.size(), all_channels});
+        const View kernel =
+            *weights.view.reshaped({taps.rows.size(), taps.cols.size(), all_channels});
         ve.in2 = builder.fetch_shared(weights.tensor, kernel.sliced(2, cols));
       }
       if (layer.inputs.size() > 2) {

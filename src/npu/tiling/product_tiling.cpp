@@ -78,7 +78,8 @@ class ProductEstimator {
     const double rate = cmdq::dram_bytes_per_cycle(hardware_) / dma_correction_;
     const double te = te_cycles(t) * te_correction_;
     const double setups = loads * hardware_.dma.t_setup;
-    const double dma = std::max(loaded / rate, (loaded / rate + setups) / hardware_.transfers_in_flight());
+    const double dma =
+        std::max(loaded / rate, (loaded / rate + setups) / hardware_.transfers_in_flight());
     const double move = moved / hardware_.spm.move_bytes_per_cycle * move_correction_;
     const double busiest = std::max({te / std::min<double>(hardware_.num_te, tiles), dma, move});
     const double first_load = p_.right.bytes(t.cols * t.depth) / rate;
@@ -143,7 +144,8 @@ ProductTiling choose_tiling(const TileBuilder& builder, const ProductProblem& pr
   const Ints col_steps = tile_steps_down_to_one(problem.n, builder.hardware().te.array_n);
 
   // If not even the smallest tile keeps to the limit, the allocator has the last word.
-  ProductTiling best = estimator.tiling(problem.row_steps.back(), 1, problem.depth_steps.back(), true);
+  ProductTiling best =
+      estimator.tiling(problem.row_steps.back(), 1, problem.depth_steps.back(), true);
   double least = std::numeric_limits<double>::infinity();
   for (const int64_t rows : problem.row_steps) {
     for (const int64_t cols : col_steps) {

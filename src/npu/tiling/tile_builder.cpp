@@ -231,9 +231,11 @@ void TileBuilder::copy_box(TensorId id, View from, const Operand& buffer, View t
     const Range rows{head, size - (size - head) % per_row};
     for (const Range part : {Range{0, head}, rows, Range{rows.end, size}}) {
       Ints shape = from.sliced(axis, part).shape;
-      if (part.size() >= per_row) shape.insert(shape.begin() + axis + 1, per_row), shape[axis] /= per_row;
+      if (part.size() >= per_row)
+        shape.insert(shape.begin() + axis + 1, per_row), shape[axis] /= per_row;
       if (part.size() == 0) continue;
-      copy_box(id, *from.sliced(axis, part).reshaped(shape), buffer, *to.sliced(axis, part).reshaped(shape));
+      copy_box(id, *from.sliced(axis, part).reshaped(shape), buffer,
+               *to.sliced(axis, part).reshaped(shape));
     }
     return;
   }
@@ -323,7 +325,8 @@ Operand TileBuilder::fetch_shared(const Matrix& matrix, Rect rect) {
 void TileBuilder::commit(Rect rect, const Operand& buffer) {
   const TensorId id = layer().output;
   if (graph_.addresses[id] >= 0) {
-    const View to = View::dense({output().rows, output().cols}).sliced(0, rect.rows).sliced(1, rect.cols);
+    const View to =
+        View::dense({output().rows, output().cols}).sliced(0, rect.rows).sliced(1, rect.cols);
     transfer(id, buffer, View::dense(to.shape), operand(id, cmdq::kDram), to);
   }
   if (!in_dram(id)) {

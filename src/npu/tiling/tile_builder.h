@@ -35,7 +35,8 @@ class TileBuilder {
               std::vector<bool> through_dram, int64_t dram_base);
 
   void begin_layer(int index);
-  // The graph, without edges, and where each task starts. A task makes one tile of a layer's output.
+  // The graph, without edges, and where each task starts. A task makes one tile of a layer's
+  // output.
   std::pair<TileGraph, std::vector<int>> finish() &&;
 
   const Layer& layer() const { return ir_.layers[layer_]; }
