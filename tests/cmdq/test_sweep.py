@@ -1,0 +1,63 @@
+import csv
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+
+@pytest.fixture
+def model(tmp_path):
+    weights = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [512, 256]) for name in "xy")
+    node = helper.make_node("MatMul", ["x", "w"], ["y"], "fc")
+    graph = helper.make_graph([node], "<fc>", [x], [y], [numpy_helper.from_array(weights, "w")])
+    path = tmp_path / "fc.onnx"
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+    return path
+
+
+def rows_of(folder):
+    return list(csv.DictReader((folder / "sweep.csv").read_text().splitlines()))
+
+
+def test_gives_what_compile_and_simulate_give(cli, model, tmp_path):
+    done = cli("sweep", model, "--vary", "num_te=1,2", "--vary", "weight=8,4", "-o", tmp_path)
+    assert "[4/4] num_te=2, weight=4" in done.stderr
+    cycles = {(row["num_te"], row["weight"]): int(row["cycles_total"]) for row in rows_of(tmp_path)}
+    assert list(cycles) == [("1", "8"), ("1", "4"), ("2", "8"), ("2", "4")]
+    assert cycles["1", "8"] > cycles["2", "8"]
+
+    cli("compile", model, "--target", "npu", "-o", tmp_path / "npu")
+    assert (
+        json.loads(cli("simulate", tmp_path / "npu", "--json").stdout)["cycles_total"]
+        == cycles["2", "8"]
+    )
+    marks = ElementTree.parse(tmp_path / "sweep.svg").findall(".//{*}circle/{*}title")
+    assert sorted(int(mark.text.split()[0]) for mark in marks) == sorted(cycles.values())
+
+
+def test_records_a_design_that_fails_and_goes_on(cli, model, tmp_path):
+    assert (
+        cli("sweep", model, "--vary", "widths.weight=[2,4],[4,8]", "-o", tmp_path).returncode == 0
+    )
+    narrow, wide = rows_of(tmp_path)
+    assert (narrow["widths.weight"], narrow["cycles_total"], wide["error"]) == ("[2,4]", "", "")
+    assert "8" in narrow["error"]
+
+
+@pytest.mark.parametrize(
+    ("vary", "word"),
+    [
+        ("num_tes=1", "'num_te'"),
+        ("num_te=1,0", "num_te"),
+        ("num_te", "KEY=A,B,C"),
+        ("weight=5", "5"),
+    ],
+)
+def test_refuses_a_bad_axis_before_any_work(cli, model, tmp_path, vary, word):
+    done = cli("sweep", model, "--vary", vary, "-o", tmp_path / "out")
+    assert (done.returncode, word in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "out").exists()
