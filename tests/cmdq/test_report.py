@@ -16,7 +16,7 @@ NAME = '</script><img src=x onerror="document.title=1">&'
 VISIT = """<script>
 const inked = (canvas) => canvas.getContext("2d")
     .getImageData(0, 0, canvas.width, canvas.height).data.filter((v, i) => i % 4 == 3 && v).length;
-const names = () => [...document.querySelectorAll("tbody td:first-child")].map((td) => td.textContent);
+const names = () => [...$("layers").tBodies[0].rows].map((row) => row.cells[0].textContent);
 const seen = {title: document.title, ink: [...document.querySelectorAll("canvas")].map(inked)};
 seen.rows = names();
 document.querySelectorAll("th")[2].click();
