@@ -101,6 +101,12 @@ class YamlTreeBuilder : public YAML::EventHandler {
   int copies_ = 0;
 };
 
+// The two mistakes that don't show in an editor.
+const char* invisible_cause(std::string_view text) {
+  if (text.find("\n\t") != text.npos) return " (YAML is indented with spaces, not tabs)";
+  return text.find("\xC2\xA0") != text.npos ? " (the file has a no-break space)" : "";
+}
+
 std::shared_ptr<Value::Tree> parse_yaml_tree(std::string_view text, const std::string& origin) {
   if (text.find('\0') != text.npos) fail("{}: not text: it has a zero byte", origin);
   auto tree = std::make_shared<Value::Tree>();
@@ -116,8 +122,8 @@ std::shared_ptr<Value::Tree> parse_yaml_tree(std::string_view text, const std::s
     for (int documents = 0; parser.HandleNextDocument(builder); ++documents)
       if (documents > 8) fail("{}: not valid YAML: expected one document", origin);
   } catch (const YAML::Exception& error) {
-    fail("{}: not valid YAML: line {}, column {}: {}", origin, error.mark.line + 1,
-         error.mark.column + 1, error.msg);
+    fail("{}: not valid YAML: line {}, column {}: {}{}", origin, error.mark.line + 1,
+         error.mark.column + 1, error.msg, invisible_cause(text));
   }
   if (tree->nodes.empty()) fail("{}: it is empty", origin);
   return tree;

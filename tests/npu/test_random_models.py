@@ -255,6 +255,7 @@ def simulate(seed, qconfig, folder):
     assert all(outputs[name].tobytes() == shuffled[name].tobytes() for name in outputs)
 
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     expected = onnxruntime.InferenceSession(model.proto.SerializeToString(), options).run(

@@ -44,6 +44,7 @@ TEST(Document, SaysWhereAMistakeIs) {
               HasSubstr("not valid JSON: parse error at line 2"));
   EXPECT_THAT(complaint_about("size: 1\n  b: 2"), HasSubstr("not valid YAML: line 2"));
   EXPECT_THAT(complaint_about("size: 1\n---\nsize: 2"), HasSubstr("second document"));
+  EXPECT_THAT(complaint_about("a:\n\tb: 1"), HasSubstr("not tabs"));
   EXPECT_THAT(complaint_about("[1]"), HasSubstr("expected keys and values, not a list"));
   EXPECT_THAT(complaint_about(","), HasSubstr("not valid YAML"));
 }
