@@ -31,6 +31,8 @@ _UNCOMPARABLE = """
     as_strided.partial_views
 """.split()
 
+_UNCOMPARABLE += [op.name for op in op_db if op.name.startswith("jiterator")]  # Not ATen ops.
+
 OPS = {op.full_name: op for op in op_db if not {op.name, op.full_name} & set(_UNCOMPARABLE)}
 
 

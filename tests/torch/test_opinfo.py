@@ -13,7 +13,7 @@ from tests.torch.opinfo import OPS, check
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 LOWERED = """
-    add argmax cat constant_pad_nd cumsum div.floor_rounding gather index_put log_softmax pow
+    add argmax cat constant_pad_nd cumsum div.floor_rounding gather index_add log_softmax pow
     scatter_reduce.amax var_mean nn.functional.avg_pool2d nn.functional.conv_transpose2d
     nn.functional.cross_entropy nn.functional.group_norm nn.functional.max_pool2d
 """.split()

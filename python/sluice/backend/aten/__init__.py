@@ -4,7 +4,16 @@ A converter takes a Context and the op's arguments, with a Value for each tensor
 cast and reshaped to what PyTorch says that the op gives. If it declines, PyTorch runs the op.
 """
 
-from sluice.backend.aten import creation, indexing, layers, pointwise, reductions, training, views
+from sluice.backend.aten import (
+    creation,
+    indexing,
+    layers,
+    pointwise,
+    pooling,
+    reductions,
+    training,
+    views,
+)
 from sluice.backend.aten.context import CONVERTERS, Context, Declined, fit
 
 __all__ = [
@@ -16,6 +25,7 @@ __all__ = [
     "indexing",
     "layers",
     "pointwise",
+    "pooling",
     "reductions",
     "training",
     "views",

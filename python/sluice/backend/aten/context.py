@@ -1,7 +1,7 @@
 """The table of converters, and what they share."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch.fx import Node
@@ -13,7 +13,7 @@ from sluice.backend.symbols import Size
 if TYPE_CHECKING:
     from sluice.backend.region import Region
 
-Value = ir.Value
+Value: TypeAlias = ir.Value
 Operand = Any  # A Value, a size or a number.
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
@@ -74,7 +74,7 @@ class Context:
     ) -> Value:
         """An operand as a tensor, by default of the result's type."""
         dtype, shape = dtype or self.dtype, self.shape if shape is None else shape
-        if isinstance(x, Value):
+        if isinstance(x, ir.Value):
             return fit(ir.cast(x, dtype), shape)
         return self.graph.full(dtype, shape, x)
 
@@ -107,13 +107,18 @@ def at_least_1d(x: Value) -> Value:
     return x if x.rank else ir.reshape(x, [1])
 
 
+def per_axis(values: int | list[int], count: int) -> list[int]:
+    values = [values] if isinstance(values, int) else list(values)
+    return values * count if len(values) == 1 else values
+
+
 def apply(op: str, *operands: Value) -> Value:
     return ir.elementwise(op, operands)
 
 
 def where(condition: Value, then: Operand, otherwise: Operand) -> Value:
-    if not isinstance(then, Value):
+    if not isinstance(then, ir.Value):
         then = ir.full_like(otherwise, then)
-    if not isinstance(otherwise, Value):
+    if not isinstance(otherwise, ir.Value):
         otherwise = ir.full_like(then, otherwise)
     return apply("where", condition, then, otherwise)

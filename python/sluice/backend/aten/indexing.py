@@ -1,5 +1,6 @@
 """Gathers and scatters."""
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -31,6 +32,11 @@ def embedding(cx: Context, weight: Value, indices: Value, *_: Any) -> Value:
 def index_select(cx: Context, x: Value, axis: int, indices: Value) -> Value:
     x = at_least_1d(x)
     return ir.take(x, _never_from_the_end(at_least_1d(indices), x.shape[axis]), axis)
+
+
+@converts("take.default")
+def take(cx: Context, x: Value, indices: Value) -> Value:
+    return ir.take(ir.reshape(x, [math.prod(x.shape)]), indices, 0)
 
 
 @converts("gather.default")
@@ -107,7 +113,7 @@ def _scattered(
     if 0 in indices.shape:
         return x
     x, indices = at_least_1d(x), at_least_1d(indices)
-    if not isinstance(updates, Value) or updates.rank == 0:
+    if not isinstance(updates, ir.Value) or updates.rank == 0:
         updates = cx.tensor(updates, x.dtype, indices.shape)
     indices = _never_from_the_end(indices, x.shape[axis])
     return ir.scatter_along(x, updates, indices, axis, _combiner(cx, combine))

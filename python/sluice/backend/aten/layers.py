@@ -1,4 +1,4 @@
-"""Products, convolutions, attention, norms and pools, which the IR takes whole."""
+"""Products, convolutions, attention and norms, which the IR takes whole."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from sluice.backend.aten.context import (
     at_least_1d,
     converts,
     fit,
+    per_axis,
     require,
-    where,
     widen,
     widened,
 )
@@ -39,11 +39,6 @@ def add_product(
     return result if beta == 0 else result + cx.tensor(addend, dtype) * cx.tensor(beta, dtype)
 
 
-def _per_axis(values: int | list[int], count: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
-    return values * count if len(values) == 1 else values
-
-
 @converts("convolution")
 def convolution(
     cx: Context,
@@ -58,7 +53,7 @@ def convolution(
     groups: int,
 ) -> Value:
     strides, before, dilations, extra = (
-        _per_axis(values, x.rank - 2) for values in (strides, padding, dilations, output_padding)
+        per_axis(values, x.rank - 2) for values in (strides, padding, dilations, output_padding)
     )
     after = [a - b for a, b in zip(before, extra, strict=True)] if transposed else before
     window = ir.Window([], strides, dilations, before, after, groups)
@@ -136,116 +131,3 @@ def batch_norm(
     if cx.result_shape(1) == [0]:  # On the CPU.
         saved = [cx.tensor(0, shape=[0])] * 2
     return [ir.batch_norm(x, weight, bias, mean, variance, epsilon), *saved]
-
-
-def _pool_window(
-    cx: Context, kernel: Any, strides: Any, padding: Any, dilations: Any, **flags: bool
-) -> ir.Window:
-    count = 3 if "3d" in cx.node.target.__name__ else 2
-    lists = (kernel, strides or kernel, dilations, padding, padding)
-    return ir.Window(*(_per_axis(values, count) for values in lists), **flags)
-
-
-def _batched(x: Value, window: ir.Window) -> Value:
-    return x if x.rank == len(window.kernel) + 2 else ir.unsqueeze(x, 0)
-
-
-@converts("avg_pool2d avg_pool3d")
-def avg_pool(
-    cx: Context,
-    x: Value,
-    kernel: Any,
-    strides: Any = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_padding: bool = True,
-    divisor: int | None = None,
-) -> Value:
-    require(divisor is None)
-    window = _pool_window(
-        cx, kernel, strides, padding, 1, ceil_mode=ceil_mode, count_padding=count_padding
-    )
-    return ir.avg_pool(_batched(x, window), window)
-
-
-@converts("max_pool2d_with_indices max_pool3d_with_indices")
-def max_pool(
-    cx: Context,
-    x: Value,
-    kernel: Any,
-    strides: Any = (),
-    padding: Any = 0,
-    dilations: Any = 1,
-    ceil_mode: bool = False,
-) -> list[Value | None]:
-    window = _pool_window(cx, kernel, strides, padding, dilations, ceil_mode=ceil_mode)
-    x = _batched(x, window)
-    largest = ir.max_pool(x, window)
-    return [largest, _positions_of(cx, largest, x, window) if cx.uses_result(1) else None]
-
-
-def _positions_of(cx: Context, largest: Value, x: Value, window: ir.Window) -> Value:
-    """Where in its image each window first has its largest value."""
-    image = x.shape[2:]
-    nowhere = math.prod(image)
-    positions = fit(ir.reshape(cx.graph.iota([nowhere], 0), image), x.shape)
-
-    def windows(of: Value, fill: Operand) -> Value:
-        reach = [
-            (count - 1) * stride + (size - 1) * dilation + 1
-            for count, stride, size, dilation in zip(
-                largest.shape[2:], window.strides, window.kernel, window.dilations, strict=True
-            )
-        ]
-        after = [r - n - b for r, n, b in zip(reach, image, window.pad_before, strict=True)]
-        of = ir.pad(of, [0, 0, *window.pad_before], [0, 0, *after], fill)
-        for i, size in enumerate(window.kernel):
-            of = ir.unfold(of, i + 2, size, window.strides[i], window.dilations[i])
-        return of
-
-    values = windows(x, 0)
-    found = values.eq(ir.reshape(largest, largest.shape + [1] * len(image))) | values.ne(values)
-    candidates = where(found, windows(positions, nowhere), nowhere)
-    return ir.reduce("min", candidates, list(range(x.rank, values.rank)), False)
-
-
-@converts("max_pool2d_with_indices_backward")
-def max_pool_backward(
-    cx: Context,
-    grad: Value,
-    x: Value,
-    kernel: Any,
-    strides: Any,
-    padding: Any,
-    dilations: Any,
-    ceil_mode: bool,
-    positions: Value,
-) -> Value:
-    """Each element gathers from the few windows that cover it, so no atomics are needed."""
-    window = _pool_window(cx, kernel, strides, padding, dilations)
-    covering = [
-        (size - 1) * dilation // stride + 1
-        for size, dilation, stride in zip(
-            window.kernel, window.dilations, window.strides, strict=True
-        )
-    ]
-    require(math.prod(covering) <= 25)
-
-    def candidates(i: int) -> list[tuple[Value, Value]]:
-        last = (cx.graph.iota([x.shape[i - 2]], 0) + window.pad_before[i]) / window.strides[i]
-        windows = [last - back for back in range(covering[i])]
-        clamped = [w.maximum(0).minimum(grad.shape[i - 2] - 1) for w in windows]
-        return [
-            (c, ir.broadcast_along(c.eq(w), x.shape, i - 2))
-            for c, w in zip(clamped, windows, strict=True)
-        ]
-
-    own = cx.graph.iota(x.shape, -2) * x.shape[-1] + cx.graph.iota(x.shape, -1)
-    follows = [*range(x.rank - 2), -1, -1]
-    total = cx.tensor(0, widened(cx.dtype))
-    for row, row_exists in candidates(0):
-        for column, column_exists in candidates(1):
-            at = [ir.unsqueeze(row, 1), column]
-            chosen = ir.gather(positions, at, follows, x.shape).eq(own) & row_exists & column_exists
-            total = total + where(chosen, widen(ir.gather(grad, at, follows, x.shape)), 0)
-    return total

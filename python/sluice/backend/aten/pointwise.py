@@ -33,7 +33,7 @@ def promoted(cx: Context, *operands: Operand) -> list[Value]:
 
 
 def _fits_half(x: Operand, dtype: str) -> bool:
-    if isinstance(x, Value):
+    if isinstance(x, ir.Value):
         return x.rank > 0 or x.dtype == dtype
     if not isinstance(x, int | float):
         return False
