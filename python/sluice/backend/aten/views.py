@@ -196,7 +196,8 @@ def _storage_and_offsets(
     """For `as_strided`: the first argument's storage as a vector, where the view lies in it, and
     the tensor that owns the storage. `position` is that of the view's sizes among the arguments."""
     base = base_of(cx.node.args[0], cx.region.values)
-    owner, given = example(base), torch.fx.map_arg(cx.node.args[position:], example)
+    owner = example(base)
+    given: Any = torch.fx.map_arg(cx.node.args[position:], example)
     sizes, steps, offset = given if len(given) == 3 else (*given, None)
     if offset is None:
         offset = cx.example_argument(0).storage_offset()
