@@ -19,7 +19,10 @@ struct Atom;
 
 // A set of variables, by their ids.
 using VarSet = uint64_t;
-inline constexpr int kMaxVars = 64;
+// A kernel's reduction variables have ids from here on, and the others below.
+inline constexpr int kFirstInnerVar = 32;
+inline constexpr VarSet kInnerVars = ~VarSet{0} << kFirstInnerVar;
+constexpr VarSet var_bit(int id) { return VarSet{1} << id; }
 
 // An integer that addresses memory: an offset plus multiples of atoms. It is kept in a canonical
 // form, so that a view of a view costs no more than one, and `==` can compare two accesses.
@@ -34,6 +37,7 @@ class Index {
 
   Index(Size offset = 0) : offset_(std::move(offset)) {}
   Index(int64_t offset) : offset_(offset) {}
+  explicit Index(const Atom* atom) : terms_{{1, atom}} {}
   // Runs over [0, extent).
   static Index variable(int id, Size extent);
   // The value of an int64 expression that is known to lie in [0, extent).
@@ -54,8 +58,14 @@ class Index {
 
   // Rebuilds the index with a replacement for each variable and indirect atom.
   Index map(const std::function<Index(const Atom&)>& replace) const;
+  // Calls `visit` for each atom, those inside digits included.
+  void for_each_atom(const std::function<void(const Atom&)>& visit) const;
+  // With these symbols, how far the index moves when the variable goes from 0 to 1.
+  int64_t step(int var, std::span<const int64_t> symbols) const;
+  // With these symbols, a bound on the magnitude of the index and of each part of it.
+  double magnitude(std::span<const int64_t> symbols) const;
 
-  std::string str() const;
+  std::string str(const std::function<std::string(const ExprNode*)>& name_of) const;
   size_t hash() const;
 
   friend Index operator+(const Index& a, const Index& b);
@@ -90,6 +100,9 @@ struct Atom {
 // base / divisor % modulus. `base` is not negative wherever the result is used.
 Index digit(const Index& base, const Size& divisor, const std::optional<Size>& modulus);
 
+// An index that is not negative exactly where `index` is not, and has as few atoms as can be.
+Index with_same_sign(const Index& index);
+
 // The sum of indices[i] * strides[i].
 Index dot(std::span<const Index> indices, std::span<const Size> strides);
 // The row-major position of `indices` in `sizes`, and its inverse.
@@ -102,7 +115,5 @@ Indices variables(const Shape& sizes, int first = 0);
 std::optional<Size> exact_quotient(const Size& a, const Size& b);
 // Whether a <= b can be proved.
 bool known_at_most(const Size& a, const Size& b);
-
-inline std::string format_as(const Index& index) { return index.str(); }
 
 }  // namespace sluice::loop

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "loop/epilogue.h"
+#include "loop/library_offer.h"
 #include "runtime/memory.h"
 
 namespace sluice::runtime {
@@ -23,7 +23,7 @@ struct Call {
   loop::Epilogue epilogue;
   std::vector<TensorSpec> operands;
   std::vector<bool> is_constant;  // By operand: its address and elements are the same in each run.
-  std::vector<TensorSpec> results;
+  std::vector<TensorSpec> results;  // One that nothing uses has no elements.
   Ints sizes;  // The values of Callee::sizes.
 };
 
@@ -32,17 +32,8 @@ using Routine =
     std::function<void(std::span<const Memory> operands, std::span<Memory> results, Stream stream)>;
 
 // Runs the nodes that are better left to vendor code, and Call nodes if it is a framework's.
-class Library {
+class Library : public loop::LibraryOffer {
  public:
-  virtual ~Library() = default;
-
-  // Whether to leave this MatMul, Conv, ConvTranspose or Attention whole. Else it becomes loops.
-  virtual bool takes(const graph::Node& node) const = 0;
-  virtual bool fuses(const graph::Node& /*node*/, loop::Epilogue /*epilogue*/) const {
-    return false;
-  }
-  // If not, a generated kernel adds the bias.
-  virtual bool adds_bias(const graph::Node& /*node*/) const { return true; }
   // If so, routines fill in `results` with memory of their own. Else they store into it.
   virtual bool allocates_results(graph::Op /*op*/) const { return false; }
   // Whether a routine that has run once may then be captured into a CUDA graph.

@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <map>
+
+#include "loop/schedule.h"
+
+namespace sluice::loop {
+
+std::vector<Expr> Kernel::expressions() const {
+  std::vector<Expr> roots;
+  for (const Store& store : stores) std::ranges::copy(store.inputs(), std::back_inserter(roots));
+  return post_order(roots);
+}
+
+std::vector<const Buffer*> Kernel::storages() const {
+  std::vector<const Buffer*> found;
+  const auto add = [&](const Buffer* buffer) {
+    if (buffer && std::ranges::count(found, buffer->storage) == 0) found.push_back(buffer->storage);
+  };
+  for (const Expr expr : expressions()) add(expr->buffer);
+  for (const Store& store : stores) add(store.buffer);
+  return found;
+}
+
+void Kernel::substitute(std::unordered_map<int, Index> replacements) {
+  Rewriter rewrite(std::move(replacements));
+  for (Store& store : stores) {
+    store.index = rewrite(store.index);
+    store.value = rewrite(store.value);
+    store.guard = rewrite(store.guard);
+  }
+}
+
+int Kernel::passes() const {
+  int passes = 0;
+  for (const Store& store : stores) {
+    passes = std::max(passes, store.value->phase + ((store.index.vars() & kInnerVars) != 0));
+  }
+  return passes;
+}
+
+Work work_of(const Kernel& kernel, std::span<const int64_t> symbols) {
+  const auto iterations = [&](VarSet vars) {
+    int64_t count = 1;
+    for (const auto& [extents, first] : {std::pair(&kernel.outer, 0), {&kernel.inner, kFirstInnerVar}}) {
+      for (int i = 0; i < std::ssize(*extents); ++i) {
+        if (vars & var_bit(first + i)) count *= (*extents)[i].evaluate(symbols);
+      }
+    }
+    return count;
+  };
+  const auto elements = [&](const Buffer* buffer) {
+    return graph::product(buffer->layout.sizes).evaluate(symbols);
+  };
+
+  Work work;
+  std::map<const Buffer*, int64_t> loads;
+  for (const Expr expr : kernel.expressions()) {
+    if (expr->buffer) loads[expr->buffer] += iterations(expr->vars);
+    if (expr->operands.empty() || expr->op == Op::kCast) continue;
+    work.flops += iterations(expr->vars | expr->operands[0]->vars);
+  }
+  // An element that is read again is taken to come from a cache.
+  for (const auto& [buffer, count] : loads) {
+    work.bytes += std::min(count, elements(buffer)) * size_of(buffer->layout.dtype);
+  }
+  for (const Store& store : kernel.stores) {
+    work.bytes += iterations(store.index.vars()) * size_of(store.value->dtype);
+  }
+  return work;
+}
+
+bool fits_32_bits(const Kernel& kernel, std::span<const int64_t> symbols) {
+  // The margin is for counters that run past the end in a last, partial block.
+  constexpr double kLimit = 0x1p31 - 0x1p24;
+  const auto fits = [&](const auto& item) { return item.index.magnitude(symbols) < kLimit; };
+  return graph::product(kernel.outer).evaluate(symbols) < kLimit &&
+         graph::product(kernel.inner).evaluate(symbols) < kLimit &&
+         std::ranges::all_of(kernel.stores, fits) &&
+         std::ranges::all_of(kernel.expressions(), [&](Expr expr) { return fits(*expr); });
+}
+
+}  // namespace sluice::loop

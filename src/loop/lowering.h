@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "loop/library_offer.h"
+#include "loop/target.h"
+#include "loop/tensor_box.h"
+
+namespace sluice::loop {
+
+class GraphLowering;
+
+// Gives a node's value from its operands'.
+using Lowering =
+    std::function<TensorBox(GraphLowering&, const graph::Node&, std::span<const TensorBox>)>;
+
+struct LoweringOptions {
+  Target target;
+  const LibraryOffer* library = nullptr;
+  Lowering custom;  // For Custom nodes.
+  // Whether convolutions may run channels-last when their inputs are not.
+  bool channels_last = true;
+};
+
+// The registry: the lowering of a primitive, or null for an op that has none.
+const Lowering* find_lowering(Op op);
+// Whether GraphLowering wants this composite whole, rather than its decomposition.
+bool lowers_whole(const graph::Node& node, const LibraryOffer* library);
+
+// Walks a graph with an environment from node to TensorBox, and decides which values to realize.
+class GraphLowering {
+ public:
+  GraphLowering(const graph::Graph& graph, LoweringOptions options);
+
+  // Call it once.
+  std::shared_ptr<Program> run();
+
+  Program& program() { return *program_; }
+  const std::shared_ptr<Program>& shared_program() const { return program_; }
+
+ private:
+  // What a node's users want of it, seen through any views.
+  struct Demand {
+    int uses = 0;
+    bool in_memory = false;  // It is an output, or an operand of a call.
+    bool repeated = false;   // Its elements are read several times each.
+    bool windowed = false;   // That is because of an Unfold.
+    std::optional<Shape> strides;
+  };
+  // A library node whose call waits for the last op of its epilogue.
+  struct PendingCall {
+    const graph::Node* head = nullptr;
+    Epilogue epilogue;
+    graph::Value residual;
+  };
+
+  void find_demands();
+  void lower(const graph::Node& node);
+  bool should_realize(const graph::Node& node) const;
+  void add_outputs();
+
+  // In calls.cpp.
+  bool prefers_channels_last() const;
+  void plan_epilogues();
+  void declare_host_calls();
+  void lower_host_call(const graph::Node& node);
+  TensorBox lower_library_call(const PendingCall& pending);
+  BufferView as_matrices(TensorBox& x, bool fold_batch);
+  Shape add_convolution_operands(const graph::Node& node, ExternCall& call);
+  Shape add_attention_operands(const graph::Node& node, ExternCall& call);
+
+  TensorBox& box(graph::Value value) { return environment_[value->id]; }
+
+  const graph::Graph& graph_;
+  LoweringOptions options_;
+  std::shared_ptr<Program> program_ = std::make_shared<Program>();
+  bool channels_last_ = false;
+  // By node id.
+  std::vector<TensorBox> environment_;
+  std::vector<Demand> demands_;
+  std::vector<PendingCall> pending_calls_;
+  std::vector<bool> absorbed_;  // Into a later node's pending call.
+  std::vector<ExternCall*> host_calls_;
+};
+
+bool is_library_op(Op op);
+AxisOrder channels_last_order(int rank);
+
+}  // namespace sluice::loop

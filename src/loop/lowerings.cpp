@@ -1,0 +1,267 @@
+// The registry: how each primitive of the graph IR becomes loops.
+
+#include <algorithm>
+#include <map>
+#include <numbers>
+
+#include "graph/builder.h"
+#include "loop/lowering.h"
+
+namespace sluice::loop {
+namespace {
+
+using graph::Node;
+using Operands = std::span<const TensorBox>;
+
+// More parts than this are written by several kernels, since each element tests every part.
+constexpr size_t kMaxInlinedParts = 8;
+constexpr int64_t kMaxUnrolledWindow = 32;
+
+TensorBox lower_input(GraphLowering& lowering, const Node& node, Operands) {
+  const auto& [index, strides] = node.get<graph::Placement>();
+  Program& program = lowering.program();
+  const auto& buffer = program.add_buffer<InputBuffer>({node.type.dtype, node.type.shape, strides});
+  program.inputs[index] = &buffer;
+  return TensorBox(buffer);
+}
+
+TensorBox lower_constant(GraphLowering& lowering, const Node& node, Operands) {
+  const auto& [dtype, shape] = node.type;
+  if (const auto value = graph::uniform_value(&node)) return {shape, ops::constant(*value, dtype)};
+  auto& buffer = lowering.program().add_buffer<InputBuffer>({dtype, shape, contiguous_strides(shape)});
+  buffer.constant = node.get<graph::Literal>().tensor;
+  return TensorBox(buffer);
+}
+
+TensorBox lower_full(GraphLowering&, const Node& node, Operands) {
+  return {node.type.shape, ops::constant(node.get<graph::Fill>().value, node.type.dtype)};
+}
+
+TensorBox lower_iota(GraphLowering&, const Node& node, Operands) {
+  return Pointwise::create(node.type.shape, [&](const Indices& indices) {
+    return ops::cast(ops::index_value(indices[node.get<graph::Axis>().axis]), node.type.dtype);
+  });
+}
+
+TensorBox lower_cast(GraphLowering&, const Node& node, Operands x) {
+  return cast(x[0], node.type.dtype);
+}
+
+TensorBox lower_bitcast(GraphLowering&, const Node& node, Operands x) {
+  return {node.type.shape, ops::bitcast(x[0].element(), node.type.dtype)};
+}
+
+TensorBox lower_elementwise(GraphLowering&, const Node& node, Operands x) {
+  std::vector<Expr> elements;
+  for (const TensorBox& operand : x) elements.push_back(operand.element());
+  return {node.type.shape, ops::apply(node.op, std::move(elements))};
+}
+
+// The activations that a library may absorb stay whole until here.
+TensorBox lower_relu(GraphLowering&, const Node& node, Operands x) {
+  const Expr zero = ops::constant(0, node.type.dtype);
+  return {node.type.shape, ops::apply(Op::kMaximum, {x[0].element(), zero})};
+}
+
+TensorBox lower_gelu(GraphLowering&, const Node& node, Operands operands) {
+  const Expr x = ops::cast(operands[0].element(), accumulator_type(node.type.dtype));
+  const auto times = [](Expr a, Expr b) { return ops::apply(Op::kMul, {a, b}); };
+  const auto number = [&](double value) { return ops::constant(value, x->dtype); };
+  const auto one_plus = [&](Expr a) { return ops::apply(Op::kAdd, {a, number(1)}); };
+  using std::numbers::inv_sqrtpi, std::numbers::sqrt2;
+  const Expr step =
+      node.op == Op::kGelu
+          ? ops::apply(Op::kErf, {times(x, number(sqrt2 / 2))})
+          : ops::apply(Op::kTanh, {times(times(x, number(sqrt2 * inv_sqrtpi)),
+                                         one_plus(times(times(x, x), number(0.044715))))});
+  const Expr result = times(times(x, number(0.5)), one_plus(step));
+  return {node.type.shape, ops::cast(result, node.type.dtype)};
+}
+
+TensorBox lower_reshape(GraphLowering&, const Node& node, Operands x) {
+  return reshape(x[0], node.type.shape);
+}
+
+TensorBox lower_broadcast(GraphLowering&, const Node& node, Operands x) {
+  return broadcast_to(x[0], node.type.shape);
+}
+
+TensorBox lower_permute(GraphLowering&, const Node& node, Operands x) {
+  return Pointwise::create(node.type.shape, [&](const Indices& indices) {
+    const std::vector<int>& axes = node.get<graph::Axes>().axes;
+    Indices source(axes.size());
+    for (size_t axis = 0; axis < axes.size(); ++axis) source[axes[axis]] = indices[axis];
+    return x[0].load(source);
+  });
+}
+
+TensorBox lower_slice(GraphLowering&, const Node& node, Operands x) {
+  return Pointwise::create(node.type.shape, [&](Indices indices) {
+    const auto& [starts, steps] = node.get<graph::Slicing>();
+    for (size_t axis = 0; axis < indices.size(); ++axis) {
+      indices[axis] = indices[axis] * steps[axis] + starts[axis];
+    }
+    return x[0].load(indices);
+  });
+}
+
+TensorBox lower_unfold(GraphLowering&, const Node& node, Operands x) {
+  return Pointwise::create(node.type.shape, [&](Indices indices) {
+    const auto& [axis, step, dilation] = node.get<graph::Unfolding>();
+    indices[axis] = indices[axis] * step + indices.back() * dilation;
+    indices.pop_back();
+    return x[0].load(indices);
+  });
+}
+
+TensorBox lower_pad(GraphLowering&, const Node& node, Operands x) {
+  return Pointwise::create(node.type.shape, [&](Indices indices) {
+    const auto& [before, value] = node.get<graph::Padding>();
+    Expr inside = ops::constant(graph::product(x[0].sizes()) == 0 ? 0 : 1, DType::kBool);
+    for (size_t axis = 0; axis < indices.size(); ++axis) {
+      indices[axis] = indices[axis] - before[axis];
+      inside = ops::apply(Op::kAnd, {inside, ops::in_range(indices[axis], x[0].sizes()[axis])});
+    }
+    return ops::masked(inside, x[0].load(indices), ops::constant(value, node.type.dtype));
+  });
+}
+
+TensorBox inlined_concat(Operands parts, int axis) {
+  Shape sizes = parts[0].sizes();
+  for (const TensorBox& part : parts.subspan(1)) sizes[axis] = sizes[axis] + part.sizes()[axis];
+  return Pointwise::create(sizes, [&](Indices indices) {
+    Expr element = ops::constant(0, parts[0].dtype());
+    for (const TensorBox& part : parts) {
+      const Size& length = part.sizes()[axis];
+      if (length == 0) continue;
+      element = ops::masked(ops::in_range(indices[axis], length), part.load(indices), element);
+      indices[axis] = indices[axis] - length;
+    }
+    return element;
+  });
+}
+
+// A kernel that writes `values` into `layout`, at positions that `place` gives.
+ComputedBuffer& add_scatter(Program& program, const FixedLayout& layout, const Buffer* overwrites,
+                            const TensorBox& values, const Indices& place) {
+  auto& node = program.add_buffer<ComputedBuffer>(layout, overwrites);
+  node.kind = ComputedBuffer::Kind::kScatter;
+  node.ranges = values.sizes();
+  node.order = program.order_of(values.sizes(), values.element());
+  node.store = {&node, layout.address(place), values.element()};
+  program.operations.emplace_back(&node);
+  return node;
+}
+
+TensorBox lower_concat(GraphLowering& lowering, const Node& node, Operands parts) {
+  const int axis = node.get<graph::Axis>().axis;
+  if (parts.size() <= kMaxInlinedParts) return inlined_concat(parts, axis);
+  const FixedLayout layout{node.type.dtype, node.type.shape, contiguous_strides(node.type.shape)};
+  const Buffer* filled = nullptr;
+  Size start = 0;
+  for (size_t first = 0; first < parts.size(); first += kMaxInlinedParts) {
+    const size_t count = std::min(kMaxInlinedParts, parts.size() - first);
+    const TensorBox region = inlined_concat(parts.subspan(first, count), axis);
+    Indices place = variables(region.sizes());
+    place[axis] = place[axis] + start;
+    filled = &add_scatter(lowering.program(), layout, filled, region, place);
+    start = start + region.sizes()[axis];
+  }
+  return TensorBox(*filled);
+}
+
+// The element of x that a position of a Gather or Scatter names.
+Indices indexed_element(const Node& node, const Shape& positions, Operands index_operands) {
+  const std::vector<int>& follows = node.get<graph::Indexing>().follows;
+  const Indices position = variables(positions);
+  Indices element;
+  auto next = index_operands.begin();
+  for (int axis = 0; axis < std::ssize(follows); ++axis) {
+    element.push_back(follows[axis] == graph::Indexing::kIndexed
+                          ? ops::indirect((next++)->element(), node.operands[0].size(axis))
+                          : position[follows[axis]]);
+  }
+  return element;
+}
+
+TensorBox lower_gather(GraphLowering&, const Node& node, Operands x) {
+  return {node.type.shape, x[0].load(indexed_element(node, node.type.shape, x.subspan(1)))};
+}
+
+TensorBox lower_scatter(GraphLowering& lowering, const Node& node, Operands x) {
+  if (graph::product(x[0].sizes()) == 0 || graph::product(x[1].sizes()) == 0) return x[0];
+  Program& program = lowering.program();
+  const std::optional<graph::Reducer>& combine = node.get<graph::Indexing>().combine;
+  const DType dtype = combine ? accumulator_type(node.type.dtype) : node.type.dtype;
+  const AxisOrder order = program.order_of(x[0].sizes(), x[0].element());
+  const FixedLayout layout = FixedLayout::dense(dtype, x[0].sizes(), order);
+  const Buffer& initial = cast(x[0], dtype).copy(program, layout.strides);
+  ComputedBuffer& result = add_scatter(program, layout, &initial, cast(x[1], dtype),
+                                       indexed_element(node, x[1].sizes(), x.subspan(2)));
+  result.store.may_collide = true;
+  if (combine) result.store.combine = fold_op(*combine, dtype);
+  return cast(TensorBox(result), node.type.dtype);
+}
+
+bool is_window(graph::Value value) {
+  for (; is_view(value->op); value = value->operands[0]) {
+    if (value->op == Op::kUnfold) return true;
+  }
+  return false;
+}
+
+TensorBox lower_reduce(GraphLowering& lowering, const Node& node, Operands x) {
+  const auto& [reducer, axes] = node.get<graph::Reducing>();
+  const Size count = graph::product(permuted(x[0].sizes(), axes));
+  const bool unroll =
+      is_window(node.operands[0]) && count.is_constant() && count.value() <= kMaxUnrolledWindow;
+  TensorBox operand = x[0];
+  // An arg reduction reads its operand twice, and must see the same bits both times.
+  const bool is_arg = node.type.dtype != operand.dtype();
+  if (is_arg && !is_window(node.operands[0])) operand.realize(lowering.program());
+  return Reduction::create(lowering.program(), reducer, operand, axes, unroll);
+}
+
+TensorBox lower_scan(GraphLowering& lowering, const Node& node, Operands x) {
+  const auto& [reducer, axes] = node.get<graph::Reducing>();
+  return Scan::create(lowering.program(), reducer, x[0], axes[0]);
+}
+
+}  // namespace
+
+const Lowering* find_lowering(Op op) {
+  static const Lowering elementwise = lower_elementwise;
+  static const std::map<Op, Lowering> registry = {
+      {Op::kInput, lower_input},
+      {Op::kConstant, lower_constant},
+      {Op::kFull, lower_full},
+      {Op::kIota, lower_iota},
+      {Op::kCast, lower_cast},
+      {Op::kBitcast, lower_bitcast},
+      {Op::kRelu, lower_relu},
+      {Op::kGelu, lower_gelu},
+      {Op::kGeluTanh, lower_gelu},
+      {Op::kReshape, lower_reshape},
+      {Op::kBroadcast, lower_broadcast},
+      {Op::kPermute, lower_permute},
+      {Op::kSlice, lower_slice},
+      {Op::kUnfold, lower_unfold},
+      {Op::kPad, lower_pad},
+      {Op::kConcat, lower_concat},
+      {Op::kGather, lower_gather},
+      {Op::kScatter, lower_scatter},
+      {Op::kReduce, lower_reduce},
+      {Op::kScan, lower_scan},
+  };
+  if (const auto found = registry.find(op); found != registry.end()) return &found->second;
+  return is_elementwise(op) && !is_composite(op) ? &elementwise : nullptr;
+}
+
+bool lowers_whole(const Node& node, const LibraryOffer* library) {
+  if (!is_library_op(node.op)) return find_lowering(node.op) != nullptr;
+  const auto is_empty = [](graph::Value value) { return graph::product(value.shape()) == 0; };
+  return library && !is_empty(&node) && std::ranges::none_of(node.operands, is_empty) &&
+         library->takes(node);
+}
+
+}  // namespace sluice::loop
