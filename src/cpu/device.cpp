@@ -1,1 +1,71 @@
 #include "cpu/device.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+
+#include "cpu/codegen.h"
+#include "cpu/compiler.h"
+#include "support/error.h"
+
+// From OpenMP, whose header belongs to one compiler and can't be read by another's tools.
+extern "C" int omp_get_max_threads() noexcept;
+extern "C" int omp_get_num_threads() noexcept;
+extern "C" int omp_get_thread_num() noexcept;
+
+namespace sluice::cpu {
+namespace {
+
+// A kernel with fewer operations and bytes than this is done before another thread wakes.
+constexpr int64_t kMinParallelWork = 1 << 17;
+
+class CpuDevice : public runtime::Device {
+ public:
+  loop::Target target() const override { return {.workers = omp_get_max_threads()}; }
+
+  runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints,
+                               bool /*wide*/) const override {
+    return cpu::generate(kernel, hints);
+  }
+
+  std::string prelude() const override { return cpu::prelude(); }
+
+  std::vector<void*> build(std::span<const runtime::KernelCode* const> kernels) override {
+    return build_kernels(kernels);
+  }
+
+  void launch(const runtime::Launch& launch, std::span<int64_t> arguments, runtime::Stream) override {
+    const auto function = reinterpret_cast<KernelFunction>(launch.function);
+    const int64_t tasks = launch.tasks;
+    int failed = 0;
+    if (launch.serial || tasks == 1 || launch.work.flops + launch.work.bytes < kMinParallelWork) {
+      failed = function(arguments.data(), 0, tasks);
+    } else {
+#pragma omp parallel reduction(| : failed)
+      {
+        const int64_t thread = omp_get_thread_num();
+        const int64_t threads = omp_get_num_threads();
+        failed |= function(arguments.data(), tasks * thread / threads, tasks * (thread + 1) / threads);
+      }
+    }
+    if (failed) fail("index out of range");
+  }
+
+  runtime::Memory allocate(size_t bytes, runtime::Stream) override {
+    constexpr size_t kLine = 64;
+    void* data = std::aligned_alloc(kLine, (bytes / kLine + 1) * kLine);
+    if (!data) fail<Error>("out of memory: can't allocate {} bytes", bytes);
+    return {data, std::shared_ptr<void>(data, std::free)};
+  }
+
+  void transfer(const runtime::Copy& copy, runtime::Stream) override {
+    if (copy.bytes != 0) std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<runtime::Device> open_device() { return std::make_shared<CpuDevice>(); }
+
+}  // namespace sluice::cpu

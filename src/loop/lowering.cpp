@@ -203,6 +203,8 @@ void GraphLowering::add_outputs() {
     const bool is_apart = view && std::ranges::count(program_->inputs, view->buffer) == 0;
     const AxisOrder order = program_->order_of(input->layout.sizes, input->layout.strides);
     const Shape strides = FixedLayout::dense({}, input->layout.sizes, order).strides;
+    // An aligned stand-in for it could not be copied back without touching what lies between.
+    program_->buffers[input->id]->aligned = input->layout.has_strides(strides);
     const TensorBox& value = box(output.value);
     updates.emplace_back(is_apart ? value : TensorBox(value.copy(*program_, strides)), input);
   }

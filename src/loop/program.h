@@ -36,6 +36,7 @@ struct Buffer {
   const Buffer* overwrites = nullptr;
   // The first buffer in that memory.
   const Buffer* storage = this;
+  bool aligned = true;  // Whether kernels may take it to start as the device likes.
   std::optional<Tensor> constant;  // Its elements, if they are known.
   std::string_view origin;         // The graph op that it came from.
 

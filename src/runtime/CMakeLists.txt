@@ -1,1 +1,2 @@
 sluice_library(runtime USES sluice_loop)
+sluice_embed(sluice_runtime ops.hpp)

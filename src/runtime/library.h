@@ -23,7 +23,8 @@ struct Call {
   loop::Epilogue epilogue;
   std::vector<TensorSpec> operands;
   std::vector<bool> is_constant;  // By operand: its address and elements are the same in each run.
-  std::vector<TensorSpec> results;  // One that nothing uses has no elements.
+  std::vector<TensorSpec> results;
+  std::vector<bool> is_used;  // By result of a Call node. An unused one is left alone.
   Ints sizes;  // The values of Callee::sizes.
 };
 

@@ -1,0 +1,144 @@
+// The CPU's part of what generated kernels call; runtime/ops.hpp follows it. The common functions
+// have no branches and call no library, so that the compiler vectorises the loops around them.
+
+#define FN static inline __attribute__((always_inline))
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+struct b8 { u8 bits; };
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+using Index = i64;
+
+template <class To, class From> FN To bit_cast(From x) { return __builtin_bit_cast(To, x); }
+
+FN f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
+FN f32 widen(f16 x) {
+  const u32 bits = x.bits;
+  const u32 shifted = (bits & 0x7fff) << 13;
+  const u32 subnormal = bit_cast<u32>(bit_cast<f32>(shifted + 0x38800000) - 0x1p-14f);
+  const u32 rebiased = shifted + (shifted >= 0x0f800000 ? 0x70000000 : 0x38000000);
+  return bit_cast<f32>((shifted < 0x00800000 ? subnormal : rebiased) | (bits & 0x8000) << 16);
+}
+
+template <class T> FN T narrow(f32 x);
+template <>
+inline __attribute__((always_inline)) bf16 narrow<bf16>(f32 x) {
+  const u32 bits = bit_cast<u32>(x);
+  return {u16((x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+template <>
+inline __attribute__((always_inline)) f16 narrow<f16>(f32 x) {
+  const u32 bits = bit_cast<u32>(x) & 0x7fffffff;
+  // Adding a half leaves the subnormal's bits, rounded, at the bottom of the sum.
+  const u32 subnormal = bit_cast<u32>(bit_cast<f32>(bits) + 0.5f) - 0x3f000000;
+  const u32 normal = (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+  const u32 finite = bits < 0x38800000 ? subnormal : normal;
+  const u32 magnitude = bits < 0x47800000 ? finite : bits > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return {u16(magnitude | (bit_cast<u32>(x) >> 16 & 0x8000))};
+}
+template <class T> FN f32 round_to(f32 x) { return widen(narrow<T>(x)); }
+
+#define WIDE(op, name) FN f64 op_##op(f64 x) { return __builtin_##name(x); }
+#define UNARY(op, name) WIDE(op, name) FN f32 op_##op(f32 x) { return __builtin_##name##f(x); }
+#define BINARY(op, name)                                          \
+  FN f64 op_##op(f64 a, f64 b) { return __builtin_##name(a, b); } \
+  FN f32 op_##op(f32 a, f32 b) { return __builtin_##name##f(a, b); }
+UNARY(abs, fabs) UNARY(floor, floor) UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, nearbyint)
+UNARY(sqrt, sqrt) UNARY(expm1, expm1) UNARY(log1p, log1p) UNARY(erfc, erfc) UNARY(lgamma, lgamma)
+UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos)
+UNARY(atan, atan) UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(asinh, asinh) UNARY(acosh, acosh)
+UNARY(atanh, atanh) WIDE(exp, exp) WIDE(log, log) WIDE(tanh, tanh) WIDE(erf, erf)
+BINARY(atan2, atan2) BINARY(rem, fmod) BINARY(pow, pow)
+template <class T> FN T op_rsqrt(T x) { return 1 / op_sqrt(x); }
+
+FN f32 mad(f32 a, f32 b, f32 c) {
+#if defined(__FP_FAST_FMAF) || defined(__FMA__)
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The highest power comes first. The coefficients below are minimax fits, good to about an ulp.
+FN f32 horner(f32, f32 sum) { return sum; }
+template <class... Rest>
+FN f32 horner(f32 x, f32 sum, f32 next, Rest... rest) {
+  return horner(x, mad(sum, x, next), rest...);
+}
+
+// e^x as fraction * 2^power, for |x| up to 128.
+FN f32 exp_fraction(f32 x, i32& power) {
+  const f32 shifted = mad(x, 1.44269504f, 0x1.8p23f);
+  power = bit_cast<i32>(shifted) - 0x4b400000;
+  const f32 n = shifted - 0x1.8p23f;
+  const f32 r = mad(n, 2.12194440e-4f, mad(n, -0.693359375f, x));
+  return horner(r, 0.00138145982f, 0.00836871571f, 0.041668388f, 0.166665206f, 0.499999934f, 1, 1);
+}
+FN f32 two_to(i32 power) { return bit_cast<f32>(u32(power + 127) << 23); }
+// For |x| up to 80.
+FN f32 moderate_exp(f32 x) {
+  i32 power;
+  const f32 fraction = exp_fraction(x, power);
+  return fraction * two_to(power);
+}
+
+FN f32 op_exp(f32 x) {
+  // Underflow is slow, and a masked softmax is full of it.
+  const bool vanishes = x < -104;
+  i32 power;
+  const f32 fraction = exp_fraction(vanishes ? 0 : x > 89 ? 89 : x, power);
+  return vanishes ? 0 : fraction * two_to(power >> 1) * two_to(power - (power >> 1));
+}
+
+FN f32 op_log(f32 x) {
+  const bool tiny = x < 0x1p-126f;
+  const u32 bits = bit_cast<u32>(tiny ? x * 0x1p24f : x);
+  const i32 power = i32(bits - 0x3f3504f3) >> 23;  // What is left lies in [sqrt(1/2), sqrt(2)).
+  const f32 f = bit_cast<f32>(bits - (u32(power) << 23)) - 1;
+  const f32 s = f / (2 + f);
+  const f32 tail = s * s * horner(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3);
+  const f32 n = power - (tiny ? 24 : 0);
+  const f32 result = mad(n, 0.693359375f, mad(n, -2.12194440e-4f, mad(s, tail - f, f)));
+  const f32 special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
+  return (x > 0) & (x < __builtin_inff()) ? result : special;
+}
+
+FN f32 op_tanh(f32 x) {
+  const f32 t = op_abs(x) > 10 ? 10 : op_abs(x);
+  const f32 near = mad(t, t * t * horner(t * t, -0.00570499483f, 0.0206390951f, -0.0537397178f,
+                                         0.133314422f, -0.333332819f), t);
+  const f32 far = 1 - 2 / (moderate_exp(2 * t) + 1);
+  return __builtin_copysignf(t < 0.625f ? near : far, x);
+}
+
+FN f32 op_erf(f32 x) {
+  const f32 t = op_abs(x) > 4 ? 4 : op_abs(x);
+  const f32 near = mad(t, horner(t * t, -0.000599963421f, 0.00499488381f, -0.0267677655f,
+                                 0.112818477f, -0.376124967f, 0.12837915f), t);
+  const f32 far = 1 - moderate_exp(t * horner(t, -1.52453858e-05f, 0.000360230626f,
+      -0.00378423273f, 0.0240415355f, -0.106539505f, -0.634980469f, -1.12868782f));
+  return __builtin_copysignf(t < 0.92f ? near : far, x);
+}
+
+// A float as an integer of the same order, with NaN as the extreme that is sought. Unlike floats,
+// integers have a maximum that vectorises.
+template <class Key, class T>
+FN Key order_key(T x, Key nan) {
+  const Key bits = bit_cast<Key>(x);
+  return x != x ? nan : bits < 0 ? bits ^ Key(~0ULL >> (65 - 8 * sizeof(Key))) : bits;
+}
+template <class T, class Key>
+FN T from_order_key(Key key) {
+  return bit_cast<T>(key < 0 ? key ^ Key(~0ULL >> (65 - 8 * sizeof(Key))) : key);
+}
+template <class T> FN T larger(T a, T b) { return a > b ? a : b; }
+template <class T> FN T smaller(T a, T b) { return a < b ? a : b; }

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "loop/schedule.h"
+#include "runtime/memory.h"
+
+namespace sluice::runtime {
+
+// A kernel as source. Its arguments are the buffers' addresses and then the sizes' values.
+struct KernelCode {
+  std::string name;  // It ends in a hash, so kernels with one name are the same.
+  std::string source;
+  std::vector<const loop::Buffer*> buffers;
+  graph::Shape sizes;
+  graph::Size tasks;  // Parts that may run in any order, or at once: a GPU's blocks.
+  int threads = 1;    // In a block.
+  int cluster = 1;    // This many neighbouring blocks work together.
+  bool serial = false;
+};
+
+struct Launch {
+  void* function = nullptr;
+  int64_t tasks = 0;
+  int threads = 1;
+  int cluster = 1;
+  bool serial = false;
+  int buffer_count = 0;
+  loop::Work work;
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
+// Launches, recorded once to be enqueued many times.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual void replay(Stream stream) = 0;
+};
+
+// A processor and its code generator. Every method may be called from any thread.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual loop::Target target() const = 0;
+  // The kernel's ExprPool must be current. Unless `wide`, indices may be 32-bit.
+  virtual KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints,
+                              bool wide) const = 0;
+  // What the kernels' sources are compiled after.
+  virtual std::string prelude() const = 0;
+  // A function for each kernel, valid until the process ends. No two kernels have one name.
+  virtual std::vector<void*> build(std::span<const KernelCode* const> kernels) = 0;
+
+  // The calling thread is about to use the device.
+  virtual void activate() {}
+  // An InputError, now or from a later synchronize(), if the kernel meets an index out of range.
+  virtual void launch(const Launch& launch, std::span<int64_t> arguments, Stream stream) = 0;
+  // Kernels need each buffer to start on a multiple of this.
+  virtual size_t alignment() const { return 1; }
+  virtual Memory allocate(size_t bytes, Stream stream) = 0;
+  // Either side may be host memory.
+  virtual void transfer(const Copy& copy, Stream stream) = 0;
+  virtual void synchronize(Stream /*stream*/) {}
+
+  // Whether launches on the stream may now be recorded, or replaced by a replay.
+  virtual bool can_replay(Stream /*stream*/) const { return false; }
+  // Records what `work` enqueues on the stream that it is given, to be replayed on `stream`. Null
+  // if another thread is recording.
+  virtual std::unique_ptr<Recording> record(Stream /*stream*/,
+                                            const std::function<void(Stream)>& /*work*/) {
+    return nullptr;
+  }
+  // Within the device's memory.
+  virtual void copy_all(std::span<const Copy> copies, Stream stream) {
+    for (const Copy& copy : copies) transfer(copy, stream);
+  }
+};
+
+}  // namespace sluice::runtime
