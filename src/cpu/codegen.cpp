@@ -86,7 +86,8 @@ class Generator {
       : kernel_(kernel), hints_(hints), out_(kernel) {
     const bool short_rows = hint(graph::product(kernel.inner)) < kMinVectorRow;
     lanes_are_outer_ = kernel.inner.empty() || kernel.by_column || short_rows;
-    for (const Expr expr : kernel.expressions()) checks_ |= expr->kind == loop::ExprNode::Kind::kChecked;
+    for (const Expr expr : kernel.expressions())
+      checks_ |= expr->kind == loop::ExprNode::Kind::kChecked;
     serial_ = kernel.stores[0].may_collide;
   }
 
@@ -102,8 +103,8 @@ class Generator {
     std::string prologue;
     const size_t buffers = out_.buffers().size();
     for (size_t i = 0; i < buffers; ++i) {
-      prologue += fmt::format("  {0} __restrict__ p{1} = ({0})arguments[{1}];\n",
-                              out_.pointer_type(i), i);
+      prologue +=
+          fmt::format("  {0} __restrict__ p{1} = ({0})arguments[{1}];\n", out_.pointer_type(i), i);
     }
     for (size_t i = 0; i < out_.sizes().size(); ++i) {
       prologue += fmt::format("  const Index s{} = arguments[{}];\n", i, buffers + i);
@@ -179,7 +180,8 @@ class Generator {
     out_.open(simd_pragma() + "for (Index lane = 0; lane < lanes; ++lane)");
     out_.line("const Index i{} = first + lane;", lane_var());
     out_.name_variable(lane_var(), fmt::format("i{}", lane_var()));
-    for (const auto& [fold, total] : finished_) out_.name_value(fold, total.result(place_of(total)));
+    for (const auto& [fold, total] : finished_)
+      out_.name_value(fold, total.result(place_of(total)));
     body();
     out_.close();
   }
@@ -221,14 +223,16 @@ class Generator {
       clauses += fmt::format(" reduction({}:{})", total.symbol(), total.name());
     }
     for (size_t i = 0; i < kernel_.inner.size(); ++i) {
-      const bool is_vector = i + 1 == kernel_.inner.size() && !lanes_are_outer_ && !kernel_.is_scan();
+      const bool is_vector =
+          i + 1 == kernel_.inner.size() && !lanes_are_outer_ && !kernel_.is_scan();
       out_.open(fmt::format("{0}for (Index r{1} = 0; r{1} < {2}; ++r{1})",
                             is_vector ? simd_pragma(clauses) : "", i, out_.size(kernel_.inner[i])));
       out_.name_variable(loop::kFirstInnerVar + i, fmt::format("r{}", i));
     }
     across_lanes([&] {
       const auto slot = [&](Expr expr) {
-        const auto position = flatten(loop::variables(kernel_.inner, loop::kFirstInnerVar), kernel_.inner);
+        const auto position =
+            flatten(loop::variables(kernel_.inner, loop::kFirstInnerVar), kernel_.inner);
         return fmt::format("{}[{}]", saved_.at(expr), out_.index(position));
       };
       for (const Expr expr : pass.restored) out_.name_value(expr, slot(expr));
@@ -260,8 +264,10 @@ class Generator {
     for (const Store* store : stores) {
       const std::string address = out_.address(*store->buffer, store->index);
       std::string value = out_.unrounded_value(store->value);
-      if (store->combine) value = fmt::format("op_{}(load({}), {})", *store->combine, address, value);
-      const std::string condition = store->guard ? fmt::format("if ({}) ", out_.value(store->guard)) : "";
+      if (store->combine)
+        value = fmt::format("op_{}(load({}), {})", *store->combine, address, value);
+      const std::string condition =
+          store->guard ? fmt::format("if ({}) ", out_.value(store->guard)) : "";
       out_.line("{}store({}, {});", condition, address, value);
     }
   }

@@ -73,7 +73,8 @@ const std::string& processor_features() {
   static const std::string features = [] {
     std::ifstream info("/proc/cpuinfo");
     std::string line;
-    while (std::getline(info, line) && !line.starts_with("flags") && !line.starts_with("Features")) {
+    while (std::getline(info, line) && !line.starts_with("flags") &&
+           !line.starts_with("Features")) {
     }
     return line;
   }();
@@ -86,14 +87,16 @@ void run_command(std::vector<std::string> command, const std::string& log_file) 
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log_file.c_str(), O_WRONLY | O_CREAT, 0600);
+  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log_file.c_str(), O_WRONLY | O_CREAT,
+                                   0600);
   pid_t child = 0;
   errno = posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
   const int cause = errno;
   posix_spawn_file_actions_destroy(&actions);
   if (cause != 0) {
-    fail<Error>("CPU kernels need a C++ compiler, but '{}' can't be run: {}; install one or set CXX",
-                command[0], std::generic_category().message(cause));
+    fail<Error>(
+        "CPU kernels need a C++ compiler, but '{}' can't be run: {}; install one or set CXX",
+        command[0], std::generic_category().message(cause));
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {

@@ -35,7 +35,8 @@ class CpuDevice : public runtime::Device {
     return build_kernels(kernels);
   }
 
-  void launch(const runtime::Launch& launch, std::span<int64_t> arguments, runtime::Stream) override {
+  void launch(const runtime::Launch& launch, std::span<int64_t> arguments,
+              runtime::Stream) override {
     const auto function = reinterpret_cast<KernelFunction>(launch.function);
     const int64_t tasks = launch.tasks;
     int failed = 0;
@@ -46,7 +47,8 @@ class CpuDevice : public runtime::Device {
       {
         const int64_t thread = omp_get_thread_num();
         const int64_t threads = omp_get_num_threads();
-        failed |= function(arguments.data(), tasks * thread / threads, tasks * (thread + 1) / threads);
+        failed |=
+            function(arguments.data(), tasks * thread / threads, tasks * (thread + 1) / threads);
       }
     }
     if (failed) fail("index out of range");

@@ -102,7 +102,8 @@ void GraphLowering::plan_epilogues() {
 void GraphLowering::declare_host_calls() {
   for (const graph::Value value : graph_.nodes()) {
     if (value->op == Op::kCall) {
-      host_calls_[value->id] = &program_->calls.emplace_back(ExternCall{value->op, value->attributes});
+      host_calls_[value->id] =
+          &program_->calls.emplace_back(ExternCall{value->op, value->attributes});
     } else if (value->op == Op::kResult) {
       const auto& [index, strides] = value->get<graph::Placement>();
       std::vector<const Buffer*>& results = host_calls_[value->operands[0]->id]->results;
@@ -171,7 +172,8 @@ Shape GraphLowering::add_attention_operands(const graph::Node& node, ExternCall&
 
 TensorBox GraphLowering::lower_library_call(const PendingCall& pending) {
   const graph::Node& node = *pending.head;
-  ExternCall& call = program_->calls.emplace_back(ExternCall{node.op, node.attributes, pending.epilogue});
+  ExternCall& call =
+      program_->calls.emplace_back(ExternCall{node.op, node.attributes, pending.epilogue});
   Shape strides = contiguous_strides(node.type.shape);
   if (node.op == Op::kMatMul) {
     call.operands = {as_matrices(box(node.operands[0]), node.operands[1].rank() == 2),

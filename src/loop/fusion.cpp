@@ -16,9 +16,8 @@ constexpr size_t kMaxKernelAccesses = 96;
 
 AxisOrder axes_where(const ComputedBuffer& node, bool folded) {
   AxisOrder axes = node.order;
-  std::erase_if(axes, [&](int axis) {
-    return (std::ranges::count(node.folded_axes, axis) != 0) != folded;
-  });
+  std::erase_if(
+      axes, [&](int axis) { return (std::ranges::count(node.folded_axes, axis) != 0) != folded; });
   return axes;
 }
 
@@ -55,7 +54,8 @@ FusedGroup::FusedGroup(const Program& program, const Target& target, const Compu
   if (anchor.folded_axes.empty()) return;
 
   kernel_.inner = {count_of(anchor, true)};
-  const Indices indices = indices_at(anchor, position_, variables(kernel_.inner, kFirstInnerVar)[0]);
+  const Indices indices =
+      indices_at(anchor, position_, variables(kernel_.inner, kFirstInnerVar)[0]);
   Indices in_order;
   for (const int axis : anchor.order) {
     in_order.push_back(indices[axis]);
@@ -134,8 +134,8 @@ std::optional<std::string> FusedGroup::add_at(const ComputedBuffer& node, const 
   if (must_share && !shares) return "they read no element in common";
   if (!node.folded_axes.empty()) {
     const bool scans = node.kind == NodeKind::kScan;
-    store.value = ops::fold(scans ? ExprNode::Kind::kScan : ExprNode::Kind::kReduce, node.fold,
-                            store.value);
+    store.value =
+        ops::fold(scans ? ExprNode::Kind::kScan : ExprNode::Kind::kReduce, node.fold, store.value);
   }
 
   std::vector<Expr> added = post_order(store.inputs());

@@ -353,8 +353,9 @@ Indices unflatten(const Index& position, const Shape& sizes) {
   Indices indices(sizes.size());
   Size stride = 1;
   for (int axis = std::ssize(sizes) - 1; axis >= outermost; --axis) {
-    indices[axis] = digit(position, stride, axis == outermost ? std::nullopt  //
-                                                              : std::optional(sizes[axis]));
+    indices[axis] = digit(position, stride,
+                          axis == outermost ? std::nullopt  //
+                                            : std::optional(sizes[axis]));
     stride = stride * sizes[axis];
   }
   return indices;

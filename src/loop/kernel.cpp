@@ -41,7 +41,8 @@ int Kernel::passes() const {
 Work work_of(const Kernel& kernel, std::span<const int64_t> symbols) {
   const auto iterations = [&](VarSet vars) {
     int64_t count = 1;
-    for (const auto& [extents, first] : {std::pair(&kernel.outer, 0), {&kernel.inner, kFirstInnerVar}}) {
+    for (const auto& [extents, first] :
+         {std::pair(&kernel.outer, 0), {&kernel.inner, kFirstInnerVar}}) {
       for (int i = 0; i < std::ssize(*extents); ++i) {
         if (vars & var_bit(first + i)) count *= (*extents)[i].evaluate(symbols);
       }

@@ -28,7 +28,8 @@ TensorBox lower_input(GraphLowering& lowering, const Node& node, Operands) {
 TensorBox lower_constant(GraphLowering& lowering, const Node& node, Operands) {
   const auto& [dtype, shape] = node.type;
   if (const auto value = graph::uniform_value(&node)) return {shape, ops::constant(*value, dtype)};
-  auto& buffer = lowering.program().add_buffer<InputBuffer>({dtype, shape, contiguous_strides(shape)});
+  auto& buffer =
+      lowering.program().add_buffer<InputBuffer>({dtype, shape, contiguous_strides(shape)});
   buffer.constant = node.get<graph::Literal>().tensor;
   return TensorBox(buffer);
 }

@@ -42,8 +42,8 @@ class BodyPrinter {
     }
     const std::string how = store.combine ? fmt::format("{}=", *store.combine)  //
                                           : std::string(assignment);
-    return text + fmt::format("      {}[{}] {} {}{}\n", store.buffer->name(), show(store.index), how,
-                              name(store.value), only_if(store.guard));
+    return text + fmt::format("      {}[{}] {} {}{}\n", store.buffer->name(), show(store.index),
+                              how, name(store.value), only_if(store.guard));
   }
 
  private:
@@ -136,7 +136,8 @@ std::string print_entries(const Program& program, const std::vector<Entry>& entr
   for (const Entry& entry : entries) {
     std::vector<std::string> writes, met, unmet;
     for (const Buffer* buffer : entry.writes) writes.push_back(buffer->name());
-    for (const Buffer* read : entry.reads) (written[read->id] ? unmet : met).push_back(read->name());
+    for (const Buffer* read : entry.reads)
+      (written[read->id] ? unmet : met).push_back(read->name());
     text += fmt::format(
         "\n{}: {}\n  writes = [{}]\n  met_dependencies = [{}]\n  unmet_dependencies = [{}]\n",
         entry.name, entry.kind, fmt::join(writes, ", "), fmt::join(met, ", "),

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "loop/library_offer.h"
 #include "loop/expr.h"
+#include "loop/library_offer.h"
 
 // The loop IR: buffers, and the loops and calls that fill them. Each buffer is written once.
 namespace sluice::loop {
@@ -36,7 +36,7 @@ struct Buffer {
   const Buffer* overwrites = nullptr;
   // The first buffer in that memory.
   const Buffer* storage = this;
-  bool aligned = true;  // Whether kernels may take it to start as the device likes.
+  bool aligned = true;             // Whether kernels may take it to start as the device likes.
   std::optional<Tensor> constant;  // Its elements, if they are known.
   std::string_view origin;         // The graph op that it came from.
 
@@ -100,7 +100,7 @@ struct Program {
   std::vector<const InputBuffer*> inputs;
   std::vector<Operation> operations;  // In an order in which they can run.
   std::vector<BufferView> outputs;    // Each is all of a buffer that no other output or input is.
-  std::vector<const Buffer*> updated_inputs;  // Their last states.
+  std::vector<const Buffer*> updated_inputs;     // Their last states.
   std::vector<std::shared_ptr<Buffer>> buffers;  // By id.
   std::deque<ExternCall> calls;
 

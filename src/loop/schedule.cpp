@@ -23,7 +23,8 @@ std::vector<Operation> live_operations(const Program& program) {
     const auto* call = std::get_if<const ExternCall*>(&*it);
     const auto* callee = call ? std::get_if<graph::Callee>(&(*call)->attributes) : nullptr;
     const auto is_needed = [&](const Buffer* buffer) -> bool { return needed[buffer->id]; };
-    if (!(callee && callee->has_effects) && std::ranges::none_of(writes_of(*it), is_needed)) continue;
+    if (!(callee && callee->has_effects) && std::ranges::none_of(writes_of(*it), is_needed))
+      continue;
     for (const Buffer* buffer : reads_of(*it)) needed[buffer->id] = true;
     if (call || graph::product(std::get<const ComputedBuffer*>(*it)->ranges) != 0) {
       live.push_back(*it);
@@ -129,7 +130,8 @@ class Scheduler {
     for (const Buffer* buffer : reads) {
       if (joined || !options_.fuse || readers_[buffer->id].empty()) continue;
       const int slot = current(readers_[buffer->id].back());
-      if (slot <= earliest || slot + kMaxHoist < std::ssize(slots_) || !slots_[slot].group) continue;
+      if (slot <= earliest || slot + kMaxHoist < std::ssize(slots_) || !slots_[slot].group)
+        continue;
       if (!slots_[slot].group->add(node, /*must_share=*/true)) joined = slot;
     }
     if (joined) return *joined;
@@ -176,7 +178,9 @@ class Scheduler {
   std::optional<std::string> sink(int from, int to) {
     std::vector<const ComputedBuffer*> nodes = slots_[from].group->kernel().nodes;
     for (const ComputedBuffer* member : nodes) {
-      const auto between = [&](int reader) { return current(reader) > from && current(reader) < to; };
+      const auto between = [&](int reader) {
+        return current(reader) > from && current(reader) < to;
+      };
       if (std::ranges::any_of(readers_[member->id], between)) {
         return fmt::format("a step between them needs {}", member->name());
       }

@@ -56,7 +56,8 @@ loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
   count("rewritten", graph.nodes().size());
   if (explanation) explanation->graph_after = to_string(graph);
 
-  graph = decompose(graph, [&](const graph::Node& node) { return loop::lowers_whole(node, library); });
+  graph =
+      decompose(graph, [&](const graph::Node& node) { return loop::lowers_whole(node, library); });
   clean_up(graph, passes);
   count("decomposed", graph.nodes().size());
 
@@ -148,8 +149,9 @@ std::shared_ptr<runtime::Device> open_device(std::string_view kind, int index) {
 
 std::unique_ptr<runtime::Executable> compile(graph::Graph graph, const CompileOptions& options) {
   Explanation explanation;
-  loop::Schedule schedule = dump_root() ? schedule_and_explain(std::move(graph), options, explanation)
-                                        : schedule_graph(std::move(graph), options, nullptr);
+  loop::Schedule schedule = dump_root()
+                                ? schedule_and_explain(std::move(graph), options, explanation)
+                                : schedule_graph(std::move(graph), options, nullptr);
   return std::make_unique<runtime::Executable>(std::move(schedule), options.environment);
 }
 

@@ -25,7 +25,7 @@ struct Call {
   std::vector<bool> is_constant;  // By operand: its address and elements are the same in each run.
   std::vector<TensorSpec> results;
   std::vector<bool> is_used;  // By result of a Call node. An unused one is left alone.
-  Ints sizes;  // The values of Callee::sizes.
+  Ints sizes;                 // The values of Callee::sizes.
 };
 
 // Does a call, or enqueues it on `stream`. Several threads may run one routine at once.

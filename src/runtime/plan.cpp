@@ -20,7 +20,8 @@ std::vector<KernelCode> generate_kernels(const loop::Schedule& schedule, const D
   std::vector<KernelCode> kernels;
   for (const loop::Step& step : schedule.steps) {
     if (const auto* kernel = std::get_if<loop::Kernel>(&step)) {
-      kernels.push_back(device.generate(*kernel, hints, needs_wide_indices(device, *kernel, hints)));
+      kernels.push_back(
+          device.generate(*kernel, hints, needs_wide_indices(device, *kernel, hints)));
     }
   }
   return kernels;

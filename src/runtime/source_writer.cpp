@@ -165,7 +165,8 @@ const SourceWriter::Name& SourceWriter::emit(Expr expr) {
   });
   const auto define = [&](const std::string& formula) {
     name.text = fresh_name("v");
-    append(name.depth, fmt::format("const {} {} = {};", value_type(expr->dtype), name.text, formula));
+    append(name.depth,
+           fmt::format("const {} {} = {};", value_type(expr->dtype), name.text, formula));
   };
   define(formula(expr));
   if (needs_rounding(expr)) {
@@ -205,7 +206,8 @@ std::string SourceWriter::application(Expr expr) {
   if (expr->op == Op::kBitcast) {
     const DType from = expr->operands[0]->dtype;
     if (is_half(from)) operands[0] = fmt::format("narrow<{}>({})", storage_type(from), operands[0]);
-    const std::string bits = fmt::format("bit_cast<{}>({})", storage_type(expr->dtype), operands[0]);
+    const std::string bits =
+        fmt::format("bit_cast<{}>({})", storage_type(expr->dtype), operands[0]);
     return is_half(expr->dtype) ? fmt::format("widen({})", bits) : bits;
   }
   return fmt::format("{}_{}({})", approximated_.contains(expr) ? "fast" : "op", expr->op,
@@ -247,8 +249,9 @@ std::string SourceWriter::address(const loop::Buffer& buffer, const loop::Index&
 }
 
 std::string SourceWriter::pointer_type(size_t i) const {
-  const bool written = std::ranges::any_of(
-      kernel_.stores, [&](const loop::Store& store) { return store.buffer->storage == buffers_[i]; });
+  const bool written = std::ranges::any_of(kernel_.stores, [&](const loop::Store& store) {
+    return store.buffer->storage == buffers_[i];
+  });
   return fmt::format("{}{}*", written ? "" : "const ", storage_type(buffers_[i]->layout.dtype));
 }
 
