@@ -62,7 +62,7 @@ loop::Index floored_digit(const loop::Index& index, const graph::Size& divisor) 
     fail("an index can be divided only by a positive size, and if it has a lower bound");
   }
   const graph::Size shift = lowest->known_nonnegative() ? 0 : floor_div(*lowest, divisor);
-  return digit(index - shift * divisor, divisor, {}) + shift;
+  return loop::digit(index - shift * divisor, divisor, {}) + shift;
 }
 
 void bind_indices(nb::module_& m) {
@@ -93,7 +93,7 @@ void bind_indices(nb::module_& m) {
           "__mod__",
           [](const PyIndex& a, const Size& b) {
             const Size lowest = a->lowest().value_or(-1);
-            return PyIndex(lowest.known_nonnegative() ? digit(*a, 1, b)
+            return PyIndex(lowest.known_nonnegative() ? loop::digit(*a, 1, b)
                                                       : *a - floored_digit(*a, b) * b);
           },
           op);

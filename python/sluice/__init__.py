@@ -7,6 +7,10 @@ from typing import Any
 _HOME_OF = {
     "__version__": "_native",
     "Error": "_native",
+    "Pointwise": "loops",
+    "Reduction": "loops",
+    "TensorBox": "loops",
+    "ops": "loops",
     "InputError": "_native",
     "UnsupportedError": "_native",
     "explain": "backend.explain",

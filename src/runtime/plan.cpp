@@ -1,6 +1,8 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "support/error.h"
 

@@ -1,6 +1,7 @@
 #include "runtime/replay.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/error.h"
 #include "support/log.h"
