@@ -20,6 +20,7 @@ Submodule::Submodule(const char* name, void (*bind)(nb::module_&)) { submodules(
 
 NB_MODULE(_native, module) {
   module.attr("__version__") = version();
+  nb::set_leak_warnings(false);  // PyTorch keeps compiled functions until the process ends.
 
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<InputError> input_error(module, "InputError", error);

@@ -53,6 +53,7 @@ loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
   count("graph", graph.nodes().size());
   if (explanation) explanation->graph_before = to_string(graph);
   optimize(graph, passes);
+  if (target.is_gpu) optimize_for_gpu(graph, passes);
   count("rewritten", graph.nodes().size());
   if (explanation) explanation->graph_after = to_string(graph);
 
