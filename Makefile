@@ -19,7 +19,7 @@ test: build
 	$(PYTHON) -m pytest
 
 lint: .venv/ready
-	scripts/apt-install.sh clang-format-19 clang-tidy-19
+	scripts/apt-install.sh clang-format-19 clang-tidy-19 libomp-19-dev
 	clang-format-19 --dry-run --Werror $(CXX_SOURCES)
 	$(PYTHON) -m ruff format --check --quiet
 	$(PYTHON) -m ruff check --quiet

@@ -80,9 +80,12 @@ Value KnownValues::folded(Value value) {
   const auto known = tensors_.find(value->id);
   if (known == tensors_.end() || value->op == Op::kConstant || !is_tracked(value.type()))
     return value;
-  // A quantized weight keeps its scales, so what is computed from a Dequantize stays too.
-  return is_floating(value.dtype()) && known->second.numel() != 1 ? value
-                                                                  : constant(graph_, known->second);
+  const std::span<const std::byte> bytes = known->second.bytes();
+  const size_t width = size_of(value.dtype());
+  if (bytes.empty() || !std::equal(bytes.begin() + width, bytes.end(), bytes.begin()))
+    return constant(graph_, known->second);
+  const Tensor repeated = Tensor::copy_of(value.dtype(), {}, bytes.first(width));
+  return broadcast_to(constant(graph_, repeated), value.shape());
 }
 
 bool KnownValues::less(const Size& a, const Size& b) {
@@ -112,6 +115,7 @@ void KnownValues::learn(const Node& node) {
     tensors_[node.id] = node.get<Literal>().tensor;
     return;
   }
+  // A Dequantize is never folded, so that a quantized weight keeps its scales.
   if (node.op == Op::kInput || node.op == Op::kDequantize || !is_tracked(node.type)) return;
 
   std::vector<Tensor> operands;

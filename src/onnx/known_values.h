@@ -16,7 +16,7 @@ class KnownValues {
   Tensor tensor(graph::Value value);
   // The elements of an integer tensor, which may depend on symbols.
   graph::Shape sizes(graph::Value value);
-  // A Constant in place of `value` if that is known, else `value`.
+  // A constant in place of `value` if that is known, uniform if it can be; else `value`.
   graph::Value folded(graph::Value value);
 
   // Comparisons go by the symbols' hints, and record what they assumed.

@@ -97,6 +97,33 @@ void add_norm_rules(std::vector<Rule>& rules) {
   rules.push_back({norm(Op::kLayerNorm, {any, any, zero}) + capture(1), with_norm_parameter(2)});
 }
 
+// log(sum(exp(x))), where the largest of x along the axes is 0. That element's 1 is kept out of
+// the sum, or it would round away the log-probability of a confident prediction.
+Value log_of_exp_sum(Value x, const std::vector<int>& axes) {
+  const Value wide = is_half(x.dtype()) ? cast(x, DType::kFloat32) : x;
+  const Value is_largest = eq(wide, 0);
+  const Value others = where(is_largest, wide, elementwise(Op::kExp, {wide}));
+  const Value ties = reduce(Reducer::kSum, cast(is_largest, wide.dtype()), axes) - 1;
+  return cast(elementwise(Op::kLog1p, {reduce(Reducer::kSum, others, axes) + ties}), x.dtype());
+}
+
+void add_log_softmax_rules(std::vector<Rule>& rules) {
+  const Pattern x = capture(0);
+  const Pattern shifted = capture(1, x - spread(capture(2, node(Op::kReduce, {x}))));
+  const Pattern total = capture(3, node(Op::kReduce, {node(Op::kExp, {shifted})}));
+  rules.push_back({node(Op::kLog, {total}), [](const Match& m) {
+                     const auto& [reducer, axes] = m[3]->get<Reducing>();
+                     const bool fits = reducer == Reducer::kSum &&
+                                       m[2]->get<Reducing>() == Reducing{Reducer::kMax, axes};
+                     return fits ? log_of_exp_sum(m[1], axes) : Value();
+                   }});
+  rules.push_back({node(Op::kLogSoftmax, {x}), [](const Match& m) {
+                     const std::vector axes = {m.root->get<Axis>().axis};
+                     const Value below = m[0] - reduce(Reducer::kMax, m[0], axes);
+                     return below - log_of_exp_sum(below, axes);
+                   }});
+}
+
 // The product, with these in place of its weight and bias. It keeps its name.
 Value with_parameters(Value product, Value weight, Value bias) {
   Graph& graph = product.graph();
@@ -136,11 +163,15 @@ Value with_batch_norm(const Match& m) {
 }  // namespace
 
 Graph recognize_layers(const Graph& graph) {
-  std::vector<Rule> rules = {
-      {node(Op::kMatMul, {{}, {}}), [](const Match& m) { return as_attention(m.root); }}};
-  add_activation_rules(rules);
-  add_norm_rules(rules);
-  return rewrite(graph, rules);
+  static const std::vector<Rule> kRules = [] {
+    std::vector<Rule> rules = {
+        {node(Op::kMatMul, {{}, {}}), [](const Match& m) { return as_attention(m.root); }}};
+    add_activation_rules(rules);
+    add_norm_rules(rules);
+    add_log_softmax_rules(rules);
+    return rules;
+  }();
+  return rewrite(graph, kRules);
 }
 
 Graph fold_into_products(const Graph& graph) {
@@ -148,13 +179,13 @@ Graph fold_into_products(const Graph& graph) {
   const auto product = [&](Op op, size_t operand_count) {
     return capture(0, only_use(node(op, std::vector(operand_count, any))));
   };
-  const Rule rules[] = {
+  static const Rule kRules[] = {
       {product(Op::kMatMul, 2) + capture(1), with_bias},
       {product(Op::kConv, 2) + capture(1), with_bias},
       {node(Op::kBatchNorm, {product(Op::kConv, 2), any, any, any, any}), with_batch_norm},
       {node(Op::kBatchNorm, {product(Op::kConv, 3), any, any, any, any}), with_batch_norm},
   };
-  return rewrite(graph, rules);
+  return rewrite(graph, kRules);
 }
 
 }  // namespace sluice::onnx

@@ -7,6 +7,7 @@ namespace sluice::onnx {
 
 // Finds layer norm, RMS norm, GELU, SiLU and attention. A recognised attention gives zeros for a
 // query whose keys are all masked with minus infinity, where a bare softmax gives NaN.
+// Log-softmax, whole or spelled out, gets a formula that is accurate near zero.
 graph::Graph recognize_layers(const graph::Graph& graph);
 
 // Moves constant biases and batch norms into the products and convolutions before them.

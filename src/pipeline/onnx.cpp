@@ -5,32 +5,14 @@
 #include <list>
 #include <mutex>
 
-#include "graph/interpreter.h"
-#include "graph/transform.h"
 #include "onnx/importer.h"
+#include "pipeline/onnx_devices.h"
 #include "support/error.h"
 
 namespace sluice::onnx {
 namespace {
 
 constexpr size_t kMaxVariants = 32;
-
-using Runner = std::function<std::vector<Tensor>(std::span<const Tensor>)>;
-using Compiler = std::function<Runner(const graph::Graph&)>;
-
-// The graph outlives its runner.
-Runner interpreted(const graph::Graph& graph) {
-  return [&graph](std::span<const Tensor> inputs) {
-    std::vector<Tensor> outputs = graph::interpret(graph, inputs);
-    for (Tensor& output : outputs) output = output.clone();
-    return outputs;
-  };
-}
-
-Compiler compiler_for(const std::string& device) {
-  if (device == "interpreter") return interpreted;
-  fail("the device is '{}', not cpu, cuda, cuda:N or interpreter", device);
-}
 
 // The model, compiled for some values of the inputs that steer it and a family of shapes.
 struct Variant {

@@ -46,5 +46,7 @@ Value round_into(Value real, DType dtype);
 
 // The attributes that convolutions share. `weight` gives the kernel's size.
 Window convolution_window(const Call& call, Value x, Value weight);
+// A resampling op with a file of its own.
+Value convert_grid_sample(Call& call);
 
 }  // namespace sluice::onnx

@@ -177,7 +177,10 @@ Value convert_pad(Call& call) {
   for (const int axis : axes) {
     if (before[axis] == 0 && after[axis] == 0) continue;
     const Value at = iota(call.graph(), {before[axis] + x.size(axis) + after[axis]}, 0);
-    x = take(x, repeated_position(at - before[axis], x.size(axis), mode), axis);
+    // Negative amounts crop first, so what they remove is not repeated.
+    const Size cut = max(-before[axis], 0);
+    x = slice(x, axis, cut, x.size(axis) - cut - max(-after[axis], 0));
+    x = take(x, repeated_position(at - (before[axis] + cut), x.size(axis), mode), axis);
   }
   return x;
 }

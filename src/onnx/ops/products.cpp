@@ -11,19 +11,19 @@ Value scaled(Value x, double factor) {
 }
 
 Value convert_gemm(Call& call) {
-  const auto operand = [&](int index, const char* transposed) {
-    const Value matrix = call.ranked(index, 2, 2);
-    return call.flag(transposed) ? transpose(matrix, 0, 1) : matrix;
+  const auto oriented = [&](Value x, const char* transposed) {
+    return call.flag(transposed) && x.rank() > 1 ? transpose(x, -2, -1) : x;
   };
-  const Value a = operand(0, "transA");
-  const Value b = operand(1, "transB");
+  const Value a = oriented(call[0], "transA");
+  const Value b = oriented(call.ranked(1, 2, 2), "transB");
   const double alpha = call.real("alpha", 1);
   const double beta = call.real("beta", 1);
   if (!call.optional(2) || beta == 0) return scaled(matmul(a, b), alpha);
 
   const Value c = scaled(call[2], beta);
   if (alpha == 1 && c.shape() == Shape{b.size(1)}) return matmul(a, b, c);
-  return scaled(matmul(a, b), alpha) + broadcast_to(c, {a.size(0), b.size(1)});
+  const Value unbiased = scaled(matmul(a, b), alpha);
+  return unbiased + broadcast_to(c, unbiased.shape());
 }
 
 // A tensor with one letter for each axis. The axes of an ellipsis get characters that are not

@@ -30,10 +30,10 @@ double source_coordinate(std::string_view mode, const Stretch& s, double i) {
   if (mode == "tf_half_pixel_for_nn") return centred + 0.5;
   if (mode == "pytorch_half_pixel") return s.to > 1 ? centred : 0;
   if (mode == "half_pixel_symmetric") return centred + s.from / 2.0 * (1 - s.to / exact_length);
-  if (mode == "align_corners") return s.to > 1 ? i * last / (exact_length - 1) : 0;
+  if (mode == "align_corners") return s.to > 1 ? i * last / (s.to - 1) : 0;
   if (mode == "half_pixel") return centred;
   if (s.to == 1) return (s.crop_start + s.crop_end) / 2 * last;
-  return s.crop_start * last + i * (s.crop_end - s.crop_start) * last / (exact_length - 1);
+  return s.crop_start * last + i * (s.crop_end - s.crop_start) * last / (s.to - 1);
 }
 
 double nearest_source(const Call& call, const Stretch& stretch, double at) {
@@ -178,6 +178,7 @@ Value convert_resize(Call& call) {
 OpFamily resampling_ops() {
   return {"Resampling",
           {
+              {"GridSample", convert_grid_sample, "Up to three spatial axes."},
               {"Resize", convert_resize},
               {"Upsample", convert_resize},
           }};

@@ -9,11 +9,6 @@ std::string_view auto_pad(const Call& call) {
   return call.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"});
 }
 
-// The elements from a window's first to its last.
-Size extent(const Window& window, int axis) {
-  return (Size(window.kernel[axis]) - 1) * window.dilations[axis] + 1;
-}
-
 // The odd element goes after for SAME_UPPER, and otherwise before.
 void spread_padding(const Call& call, Window& window, int axis, const Size& total) {
   const Size before = auto_pad(call) == "SAME_UPPER" ? floor_div(total, 2) : ceil_div(total, 2);
@@ -42,7 +37,7 @@ Window sliding_window(const Call& call, Value x, Ints kernel) {
   for (int axis = 0; auto_pad(call).starts_with("SAME") && axis < x.rank() - 2; ++axis) {
     const Size size = x.size(axis + 2);
     const Size stride = window.strides[axis];
-    const Size reach = (ceil_div(size, stride) - 1) * stride + extent(window, axis);
+    const Size reach = (ceil_div(size, stride) - 1) * stride + window_span(window, axis);
     spread_padding(call, window, axis, max(reach - size, 0));
   }
   return window;
@@ -71,7 +66,7 @@ Value convert_conv_transpose(Call& call) {
 
   for (int axis = 0; axis < rank; ++axis) {
     const Size size = x.size(axis + 2);
-    const Size whole = (size - 1) * window.strides[axis] + extent(window, axis) + extra[axis];
+    const Size whole = (size - 1) * window.strides[axis] + window_span(window, axis) + extra[axis];
     if (!target.empty() || auto_pad(call).starts_with("SAME")) {
       const Size wanted = target.empty() ? size * window.strides[axis] : target.end()[axis - rank];
       spread_padding(call, window, axis, max(whole - wanted, 0));
@@ -88,7 +83,7 @@ Value pool_patches(Value x, const Window& window, const Shape& pooled, const Sca
   const int rank = window.kernel.size();
   Shape before(2), after(2);
   for (int axis = 0; axis < rank; ++axis) {
-    const Size reach = (pooled[axis + 2] - 1) * window.strides[axis] + extent(window, axis);
+    const Size reach = (pooled[axis + 2] - 1) * window.strides[axis] + window_span(window, axis);
     before.emplace_back(window.pad_before[axis]);
     after.push_back(reach - x.size(axis + 2) - before.back());
   }
@@ -120,6 +115,17 @@ Value convert_max_pool(Call& call) {
   return maxima;
 }
 
+Value convert_average_pool(Call& call) {
+  Window window = pool_window(call);
+  const Value averages = avg_pool(call[0], window);
+  if (!window.count_padding || product(to_shape(window.dilations)) == 1) return averages;
+  // The standard's test counts the overhang in the divisor here, and onnxruntime does not.
+  window.ceil_mode = false;
+  if (avg_pool(call[0], window).shape() != averages.shape())
+    fail<UnsupportedError>("dilations with both ceil_mode and count_include_pad are ambiguous");
+  return averages;
+}
+
 Value convert_max_unpool(Call& call) {
   const Value x = call[0];
   const Window window = pool_window(call);
@@ -128,15 +134,10 @@ Value convert_max_unpool(Call& call) {
     shape[axis + 2] = (shape[axis + 2] - 1) * window.strides[axis] + window.kernel[axis] -
                       window.pad_before[axis] - window.pad_after[axis];
   }
+  if (call.optional(2)) shape = call.sizes(2);
   const Value zeros = full(call.graph(), {x.dtype(), {product(shape)}}, 0);
   const auto flat = [](Value tensor) { return reshape(tensor, {product(tensor.shape())}); };
-  const Value spread = reshape(scatter_along(zeros, flat(x), flat(call[1]), 0), shape);
-  if (!call.optional(2)) return spread;
-
-  Shape growth = call.sizes(2);
-  if (growth.size() != shape.size()) fail("its output_shape has the wrong rank");
-  for (size_t axis = 0; axis < shape.size(); ++axis) growth[axis] = growth[axis] - shape[axis];
-  return pad(spread, Shape(shape.size()), growth);
+  return reshape(scatter_along(zeros, flat(x), flat(call[1]), 0), shape);
 }
 
 Value lp_norm_over(const Call& call, Value x, const std::vector<int>& axes, bool keep_axes) {
@@ -164,7 +165,8 @@ Window convolution_window(const Call& call, Value x, Value weight) {
 OpFamily window_ops() {
   return {"Convolutions and pools",
           {
-              {"AveragePool", [](Call& call) { return avg_pool(call[0], pool_window(call)); }},
+              {"AveragePool", convert_average_pool,
+               "Not dilations with both ceil_mode and count_include_pad."},
               {"Conv", convert_conv},
               {"ConvTranspose", convert_conv_transpose},
               {"GlobalAveragePool", [](Call& call) { return mean(call[0], spatial_axes(call)); }},

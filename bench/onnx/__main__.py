@@ -1,0 +1,4 @@
+from bench.onnx.compare import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+#include "cpu/onednn/primitive.h"
+
+#include "runtime/library_layouts.h"
+#include "support/error.h"
+#include "support/log.h"
+#include "support/mapped_file.h"
+
+namespace sluice::cpu::onednn {
+namespace {
+
+dnnl::stream& thread_stream() {
+  thread_local dnnl::stream stream(engine());
+  return stream;
+}
+
+void* thread_scratch(const Layout& layout) {
+  thread_local dnnl::memory scratch(layout, engine());
+  if (scratch.get_desc().get_size() < layout.get_size()) scratch = {layout, engine()};
+  return scratch.get_data_handle();
+}
+
+dnnl::memory reordered(void* data, const Layout& given, const Layout& wanted) {
+  dnnl::memory source(given, engine(), data);
+  dnnl::memory target(wanted, engine());
+  dnnl::reorder(source, target).execute(thread_stream(), source, target);
+  return target;
+}
+
+dnnl::algorithm algorithm_of(loop::Activation activation) {
+  switch (activation) {
+    case loop::Activation::kGelu: return dnnl::algorithm::eltwise_gelu_erf;
+    case loop::Activation::kGeluTanh: return dnnl::algorithm::eltwise_gelu_tanh;
+    default: return dnnl::algorithm::eltwise_relu;
+  }
+}
+
+}  // namespace
+
+const dnnl::engine& engine() {
+  static const auto* const cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  return *cpu;
+}
+
+dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& result) {
+  dnnl::post_ops steps;
+  if (call.epilogue.has_residual) steps.append_binary(dnnl::algorithm::binary_add, result);
+  if (call.epilogue.activation != loop::Activation::kNone) {
+#if DNNL_VERSION_MAJOR < 3
+    steps.append_eltwise(1, algorithm_of(call.epilogue.activation), 0, 0);
+#else
+    steps.append_eltwise(algorithm_of(call.epilogue.activation), 0, 0);
+#endif
+  }
+  dnnl::primitive_attr attributes;
+  attributes.set_post_ops(steps);
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // Or only one thread may run it.
+  return attributes;
+}
+
+std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& given,
+                                                  const Layout& wanted) {
+  const std::lock_guard lock(mutex_);
+  for (auto [entry, end] = entries_.equal_range(data); entry != end;) {
+    auto packed = entry->second.packed.lock();
+    if (packed && entry->second.given == given && packed->get_desc() == wanted) return packed;
+    entry = packed ? std::next(entry) : entries_.erase(entry);
+  }
+  auto packed = std::make_shared<dnnl::memory>(reordered(data, given, wanted));
+  entries_.emplace(data, Entry{given, packed});
+  MappedFile::release(data, given.get_size());
+  return packed;
+}
+
+Primitive::Primitive(const dnnl::primitive_desc& description, const runtime::Call& call,
+                     Layout weight, std::shared_ptr<PackedWeights> cache)
+    : primitive_(description),
+      x_(description.src_desc(0)),
+      given_weight_(std::move(weight)),
+      kernel_weight_(description.weights_desc(0)),
+      bias_(has_bias(call) ? description.weights_desc(1) : Layout()),
+      result_(description.dst_desc(0)),
+      scratch_(description.scratchpad_desc()),
+      has_residual_(call.epilogue.has_residual),
+      cache_(std::move(cache)) {
+  log::debug("oneDNN runs a {} with {}", call.op, description.impl_info_str());
+}
+
+dnnl::memory Primitive::weight_for_kernel(void* data) {
+  if (given_weight_ == kernel_weight_) return {given_weight_, engine(), data};
+  if (!cache_) return reordered(data, given_weight_, kernel_weight_);
+  std::call_once(packs_, [&] { packed_ = cache_->pack(data, given_weight_, kernel_weight_); });
+  return *packed_;
+}
+
+void Primitive::run(std::span<const runtime::Memory> operands, const runtime::Memory& result,
+                    int64_t x_offset, int64_t weight_offset, int64_t result_offset) {
+  const auto at = [](const runtime::Memory& memory, int64_t offset) {
+    return static_cast<float*>(memory.data) + offset;
+  };
+  std::unordered_map<int, dnnl::memory> arguments = {
+      {DNNL_ARG_SRC, {x_, engine(), at(operands[0], x_offset)}},
+      {DNNL_ARG_WEIGHTS, weight_for_kernel(at(operands[1], weight_offset))},
+      {DNNL_ARG_DST, {result_, engine(), at(result, result_offset)}},
+      {DNNL_ARG_SCRATCHPAD, {scratch_, engine(), thread_scratch(scratch_)}}};
+  if (!bias_.is_zero()) arguments[DNNL_ARG_BIAS] = {bias_, engine(), operands[2].data};
+  if (has_residual_) {
+    arguments[DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1] = {
+        result_, engine(), at(operands.back(), result_offset)};
+  }
+  primitive_.execute(thread_stream(), arguments);
+}
+
+}  // namespace sluice::cpu::onednn

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <mutex>
+#include <oneapi/dnnl/dnnl.hpp>
+#include <unordered_map>
+
+#include "runtime/library.h"
+
+// What oneDNN's products and convolutions have in common.
+namespace sluice::cpu::onednn {
+
+using Layout = dnnl::memory::desc;
+using Tag = dnnl::memory::format_tag;
+inline constexpr auto kFloat = dnnl::memory::data_type::f32;
+
+const dnnl::engine& engine();
+
+// The call's epilogue, for a result that lies as `result`.
+dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& result);
+
+// Describes a primitive from what `Kind::desc` takes; oneDNN 3 dropped that type.
+template <class Kind, class... Args>
+typename Kind::primitive_desc describe(const dnnl::primitive_attr& attributes,
+                                       const Args&... args) {
+#if DNNL_VERSION_MAJOR < 3
+  return {typename Kind::desc(args...), attributes, engine()};
+#else
+  return {engine(), args..., attributes};
+#endif
+}
+
+// Constant weights, in the layouts that kernels want. A copy lives while a routine holds it.
+class PackedWeights {
+ public:
+  std::shared_ptr<dnnl::memory> pack(void* data, const Layout& given, const Layout& wanted);
+
+ private:
+  struct Entry {
+    Layout given;
+    std::weak_ptr<dnnl::memory> packed;
+  };
+
+  std::mutex mutex_;
+  std::unordered_multimap<const void*, Entry> entries_;
+};
+
+// activation(f(x, weight) + bias + residual). Several threads may run it at once.
+class Primitive {
+ public:
+  // The weight lies as `weight`. With `cache`, it is a constant and is packed only once.
+  Primitive(const dnnl::primitive_desc& description, const runtime::Call& call, Layout weight,
+            std::shared_ptr<PackedWeights> cache);
+
+  // The offsets are in elements. The residual's is the result's.
+  void run(std::span<const runtime::Memory> operands, const runtime::Memory& result,
+           int64_t x_offset = 0, int64_t weight_offset = 0, int64_t result_offset = 0);
+
+ private:
+  dnnl::memory weight_for_kernel(void* data);
+
+  dnnl::primitive primitive_;
+  Layout x_, given_weight_, kernel_weight_, bias_, result_, scratch_;
+  bool has_residual_;
+  std::shared_ptr<PackedWeights> cache_;
+  std::once_flag packs_;
+  std::shared_ptr<dnnl::memory> packed_;
+};
+
+runtime::Routine prepare_product(const runtime::Call& call, std::shared_ptr<PackedWeights> cache);
+runtime::Routine prepare_convolution(const runtime::Call& call,
+                                     std::shared_ptr<PackedWeights> cache);
+
+}  // namespace sluice::cpu::onednn

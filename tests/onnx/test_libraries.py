@@ -1,0 +1,73 @@
+"""Products and convolutions in the layouts that reach oneDNN, cuBLASLt and cuDNN."""
+
+import numpy as np
+import pytest
+
+from sluice.onnx import Backend
+from tests.onnx.support import assert_close, normal, parse
+
+DTYPES = {"float": (np.float32, 1e-5), "float16": (np.float16, 5e-3)}
+
+
+def check_layers(device, element, layers, inputs, weights):
+    """Each layer gives `y`. All go into one model, which is compiled once."""
+    dtype, tolerance = DTYPES[element]
+    nodes = " ".join(layer.replace("y", f"y{i}") for i, layer in enumerate(layers))
+    ports = ", ".join(f"{element}{list(shape)} {name}" for name, shape in inputs.items())
+    results = ", ".join(f"{element}[] y{i}" for i in range(len(layers)))
+    constants = {name: normal(*shape, dtype=dtype) for name, shape in weights.items()}
+    model = parse(
+        f"({ports}) => ({results}) {{ {nodes} }}", one=[1], end=[99], last=[-1], **constants
+    )
+
+    compiled = Backend.prepare(model, device)
+    for scale in (1, -2, 3):  # A later run replays a CUDA graph.
+        values = [normal(*shape, dtype=dtype) * scale for shape in inputs.values()]
+        assert_close(
+            compiled.run(values), Backend.run_model(model, values, "INTERPRETER"), tolerance
+        )
+
+
+@pytest.mark.parametrize("element", DTYPES)
+def test_products(device, element):
+    layers = [
+        "y = MatMul (a, w)",
+        "y = MatMul (v, w)",
+        "y = MatMul (a, v)",
+        "y = Gemm <transB = 1> (m, m)",
+        "y = Gemm <transA = 1> (w, w, b)",
+        "yp = Gemm (m, w, b) yq = Add (yp, r) y = Relu (yq)",
+        "yp = Gemm (m, w, b) y = Gelu (yp)",
+        "yt = Transpose <perm = [0, 1, 3, 2]> (a) y = MatMul (a, yt)",
+        "yt = Transpose <perm = [0, 2, 1, 3]> (a) yp = MatMul (yt, w) y = Add (yp, b)",
+        "yt = Transpose <perm = [0, 2, 1, 3]> (a) y = MatMul (yt, c)",
+        "y = MatMul (m, c)",
+        "ys = Slice (a, one, end, last) yt = Slice (w, one, end) y = MatMul (ys, yt)",
+    ]
+    inputs = {"a": (2, 3, 5, 8), "m": (7, 8), "v": (8,), "r": (7, 16)}
+    check_layers(device, element, layers, inputs, {"w": (8, 16), "b": (16,), "c": (5, 8, 3)})
+
+
+@pytest.mark.parametrize("element", DTYPES)
+def test_convolutions(device, element):
+    layers = [
+        "yc = Conv <pads = [1, 1, 1, 1]> (x, w, b) ys = Add (yc, x) y = Relu (ys)",
+        "y = Conv <strides = [2, 1], dilations = [1, 2]> (x, w)",
+        "y = Conv <strides = [2, 2], pads = [0, 0, 1, 1]> (x, w, b)",
+        "y = Conv <group = 4> (x, depthwise, b)",
+        "y = Conv <group = 2> (x, grouped)",
+        "y = Conv (x, given)",
+        "y = Conv <pads = [2, 2]> (line, w1)",
+        "y = Conv (volume, w3)",
+        "y = ConvTranspose <strides = [2, 2], pads = [1, 1, 0, 0]> (x, w, b)",
+        "y = ConvTranspose <group = 2> (x, grouped, b)",
+    ]
+    inputs = {
+        "x": (2, 4, 8, 9),
+        "line": (1, 2, 9),
+        "volume": (1, 2, 3, 4, 5),
+        "given": (3, 4, 2, 2),
+    }
+    weights = {"w": (4, 4, 3, 3), "b": (4,), "depthwise": (4, 1, 3, 3), "grouped": (4, 2, 1, 2)}
+    weights |= {"w1": (3, 2, 4), "w3": (3, 2, 2, 2, 2)}
+    check_layers(device, element, layers, inputs, weights)
