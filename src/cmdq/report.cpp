@@ -105,7 +105,7 @@ void write_layers(JsonWriter& json, const TimedRun& run) {
       json.field("name", layer.name).field("op", layer.op_type).field("commands", total.commands);
       json.field("cycles", total.cycles).field("roofline", total.roofline_cycles);
       json.field("bound", total.bound(*run.hardware)).field("macs", total.macs);
-      json.field("engine_cycles", total.te_cycles / run.hardware->num_te);
+      json.field("busy", total.busiest(*run.hardware).first);
       json.field("read", total.dram_bytes_read).field("written", total.dram_bytes_write);
       json.field("weight_error", layer.weight_error)
           .field("activation_error", layer.activation_error);

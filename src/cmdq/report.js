@@ -16,6 +16,7 @@ const whole = (n) => Math.round(n).toLocaleString("en-US");
 const percent = (x) => (100 * x).toFixed(x < 0.0995 ? 2 : 1) + "%";
 const short = (n) => n.toLocaleString("en-US", {notation: "compact", maximumSignificantDigits: 3})
                       .replace("B", "G");
+const time = (ms) => ms < 1 ? `${short(1000 * ms)} µs` : `${short(ms)} ms`;
 
 function bytes(n) {
   const power = clamp(Math.floor(Math.log2(n) / 10), 0, 4);
@@ -37,16 +38,16 @@ function showHeader() {
       `${npu.num_te} TE and ${npu.num_ve} VE at ${npu.clock_mhz} MHz, ` +
       `${spm.num_banks} banks of ${bytes(spm.bank_size_bytes)}, ` +
       `${whole(data.peak_macs)} MACs and ${short(data.peak_bytes)} DRAM bytes a cycle`;
-  const busy = ({per_engine}) => percent(sum(per_engine.map((e) => e.utilization)) / per_engine.length);
+  const busy = ({per_engine: all}) => percent(sum(all.map((one) => one.utilization)) / all.length);
   const tiles = [
-    [whole(summary.cycles_total), `cycles, ${short(summary.milliseconds)} ms`],
+    [whole(summary.cycles_total), `cycles, ${time(summary.milliseconds)}`],
     summary.roofline_cycles &&
         [(summary.cycles_total / summary.roofline_cycles).toFixed(2) + "×", "the roofline"],
     [short(summary.macs), "MACs"],
     [bytes(summary.dram_bytes_read + summary.dram_bytes_write), "DRAM traffic"],
     [busy(summary.te), `TE busy; VE ${busy(summary.ve)}`],
     [percent(summary.dma.bandwidth_utilization), "DRAM busy"],
-    summary.tokens && [short(summary.time_to_first_token_ms) + " ms", "to the first token"],
+    summary.tokens && [time(summary.time_to_first_token_ms), "to the first token"],
     summary.tokens_per_second && [whole(summary.tokens_per_second), "tokens a second"],
     summary.tokens && [bytes(sum(Object.values(summary.kv_cache))), "KV traffic"],
   ];
@@ -60,7 +61,7 @@ function showHeader() {
 
 function pen(canvas, height) {
   canvas.style.height = height + "px";
-  const width = canvas.clientWidth, context = canvas.getContext("2d");
+  const width = Math.max(canvas.clientWidth, 2 * LEFT), context = canvas.getContext("2d");
   canvas.width = width * devicePixelRatio;
   canvas.height = height * devicePixelRatio;
   context.scale(devicePixelRatio, devicePixelRatio);
@@ -126,7 +127,8 @@ function drawTimeline() {
       for (let from = left - LEFT, x = Math.floor(from); x < from + size; ++x)
         busy[x] += shade * (Math.min(x + 1, from + size) - Math.max(x, from));
     }
-    busy.forEach((share, x) => share && p.box(fill, clamp(share, 0.15, 1), LEFT + x, y, 1, ROW - 6));
+    for (const [x, share] of busy.entries())
+      if (share) p.box(fill, clamp(share, 0.15, 1), LEFT + x, y, 1, ROW - 6);
   });
 }
 
@@ -169,7 +171,7 @@ let spots = [];
 function drawRoofline() {
   const top = 16, bottom = 330, p = pen($("roofline"), bottom + 46), {context} = p;
   const ridge = data.peak_macs / data.peak_bytes;
-  const points = run.layers.filter((layer) => layer.macs && layer.cycles + layer.engine_cycles);
+  const points = run.layers.filter((layer) => layer.macs && layer.busy);
   const decades = (values) => {
     const logs = values.filter(Number.isFinite).map(Math.log10).sort((a, b) => a - b);
     return [Math.floor(logs[0] - 0.1), Math.ceil(logs.at(-1) + 0.1)];
@@ -208,8 +210,8 @@ function drawRoofline() {
 
 const COLUMNS = [
   ["Layer", "name"], ["Op", "op"], ["Cycles", "cycles", whole], ["Share", "share", percent],
-  ["Roofline", "roofline", whole], ["Bound by", "bound"], ["MACs", "macs", short],
-  ["DRAM read", "read", bytes], ["DRAM written", "written", bytes],
+  ["Busy", "busy", whole], ["Roofline", "roofline", whole], ["Bound by", "bound"],
+  ["MACs", "macs", short], ["DRAM read", "read", bytes], ["DRAM written", "written", bytes],
   ["Weight error", "weight_error", percent], ["Activation error", "activation_error", percent],
 ];
 let sorting = {key: null, sign: 1};
@@ -218,7 +220,8 @@ function layerRow(layer) {
   const cells = COLUMNS.map(([, key, format]) => {
     const value = layer[key];
     if (format) return element("td", {}, typeof value === "number" ? format(value) : "–");
-    return element("td", {className: "text", title: value}, key === "bound" ? dot(value) : "", value);
+    const mark = key === "bound" ? dot(value) : "";
+    return element("td", {className: "text", title: value}, mark, value);
   });
   const onclick = () => {
     const span = layer.end - layer.start;
@@ -243,8 +246,8 @@ function showTable() {
   if (key) rows.sort((a, b) => sign * ((a[key] > b[key]) - (a[key] < b[key])));
   $("layers").tHead.replaceChildren(element("tr", {}, ...headings));
   $("layers").tBodies[0].replaceChildren(...rows.slice(0, MOST_ROWS).map(layerRow));
-  $("shown").textContent =
-      (rows.length > MOST_ROWS ? `the first ${whole(MOST_ROWS)} of ` : "") + `${whole(rows.length)} layers`;
+  const cut = rows.length > MOST_ROWS ? `the first ${whole(MOST_ROWS)} of ` : "";
+  $("shown").textContent = `${cut}${whole(rows.length)} layers`;
 }
 
 // Looking around
@@ -279,7 +282,8 @@ const describe = {
   },
   roofline(x, y) {
     const away = (spot) => Math.hypot(spot.x - x, spot.y - y);
-    const layer = spots.filter((spot) => away(spot) < 12).sort((a, b) => away(a) - away(b))[0]?.layer;
+    const near = spots.filter((spot) => away(spot) < 12).sort((a, b) => away(a) - away(b));
+    const layer = near[0]?.layer;
     return layer && `${layer.name}\n${whole(layer.cycles)} cycles, bound by ${layer.bound}\n` +
                     `${short(layer.rate)} MACs a cycle, ${short(layer.intensity)} a byte`;
   },
@@ -319,7 +323,7 @@ function prepare(one) {
   for (const layer of one.layers) {
     layer.odd = layer.commands && working++ % 2;
     layer.share = layer.cycles / Math.max(1, one.cycles);
-    layer.rate = layer.macs / Math.max(layer.cycles, layer.engine_cycles);
+    layer.rate = layer.macs / Math.max(layer.cycles, layer.busy);
     layer.intensity = layer.macs / (layer.read + layer.written);
   }
   for (const [start, cycles, index] of one.tracks.flatMap((track) => track.bars)) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cmdq/machine.h"
+#include "support/error.h"
 
 namespace sluice::cmdq {
 
@@ -22,6 +23,30 @@ void TimedRun::for_each_event(const std::function<void(const Event&)>& visit) co
     const Entry& entry = queue->entries[id];
     follows_position(entry) ? emit(resolve(entry, step)) : emit(entry);
   }
+}
+
+std::vector<EntryId> critical_path(const Queue& queue, const Timeline& timeline) {
+  const std::vector<Interval>& times = timeline.entries;
+  const auto end_of = [&](EntryId id) { return times[id].end; };
+  std::vector<EntryId> by_end, path;
+  for (EntryId id = 0; id < std::ssize(times); ++id)
+    if (times[id].end > times[id].start) by_end.push_back(id);
+  std::ranges::stable_sort(by_end, {}, end_of);
+
+  // Of the commands that end in one cycle, the likeliest reason for the later one's start.
+  const auto blame = [&](EntryId id) {
+    if (path.empty()) return 0;
+    const Entry& later = queue.entries[path.back()];
+    if (std::ranges::count(later.deps, id)) return 2;
+    return int(engine_of(queue.entries[id].opcode) == engine_of(later.opcode) &&
+               times[id].lane == times[path.back()].lane);
+  };
+  for (int64_t now = timeline.cycles; now > 0; now = times[path.back()].start) {
+    const auto candidates = std::ranges::equal_range(by_end, now, {}, end_of);
+    SLUICE_ASSERT(!candidates.empty());
+    path.push_back(*std::ranges::max_element(candidates, {}, blame));
+  }
+  return path;
 }
 
 Workload::Workload(const Program& program)

@@ -45,6 +45,10 @@ struct TimedRun : Run {
   void for_each_event(const std::function<void(const Event&)>& visit) const;
 };
 
+// Commands from the last to end back to cycle 0, each of which started as the next in the list
+// ended, because it waited for that one or for its engine.
+std::vector<EntryId> critical_path(const Queue& queue, const Timeline& timeline);
+
 // Runs that follow one another on one NPU. It refers to the program, which must have passed
 // `check`.
 class Workload {

@@ -133,33 +133,34 @@ Totals& Totals::operator+=(const Totals& other) {
   return *this;
 }
 
+std::pair<int64_t, std::string_view> Totals::busiest(const Hardware& hardware) const {
+  return std::max<std::pair<int64_t, std::string_view>>({{te_cycles / hardware.num_te, "TE"},
+                                                         {ve_cycles / hardware.num_ve, "VE"},
+                                                         {move_cycles, "MOVE"},
+                                                         {dram_cycles, "DRAM"}});
+}
+
 std::string_view Totals::bound(const Hardware& hardware) const {
-  const auto [busy, name] =
-      std::max<std::pair<int64_t, std::string_view>>({{te_cycles / hardware.num_te, "TE"},
-                                                      {ve_cycles / hardware.num_ve, "VE"},
-                                                      {move_cycles, "MOVE"},
-                                                      {dram_cycles, "DRAM"}});
+  const auto [busy, name] = busiest(hardware);
   return 2 * busy < cycles ? "latency" : name;
 }
 
 std::vector<Totals> layer_totals(const TimedRun& run) {
   const std::vector<Layer>& layers = run.queue->layers;
   std::vector<Totals> totals(layers.size() + 1);
-  std::vector<std::pair<int64_t, size_t>> ends;
   for (size_t i = 0; i < totals.size(); ++i) {
-    ends.emplace_back(run.start, i);
     if (i < layers.size())
       totals[i].roofline_cycles = roofline_cycles(layers[i], run.step, *run.hardware);
     if (!run.queue->has_roofline) totals[i].roofline_cycles.reset();
   }
-  run.for_each_event([&](const Event& event) {
-    const size_t i = event.entry.layer < 0 ? layers.size() : event.entry.layer;
-    totals[i].add(event);
-    ends[i].first = std::max(ends[i].first, event.interval.end);
-  });
-  std::ranges::sort(ends);
-  int64_t previous = run.start;
-  for (const auto& [end, i] : ends) totals[i].cycles = end - std::exchange(previous, end);
+  const auto totals_of = [&](const Entry& entry) -> Totals& {
+    return entry.layer < 0 ? totals.back() : totals[entry.layer];
+  };
+  run.for_each_event([&](const Event& event) { totals_of(event.entry).add(event); });
+  for (const EntryId id : critical_path(*run.queue, run.timeline)) {
+    const Interval& when = run.timeline.entries[id];
+    totals_of(run.queue->entries[id]).cycles += when.end - when.start;
+  }
   return totals;
 }
 

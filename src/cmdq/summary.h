@@ -23,13 +23,14 @@ struct Totals {
 
   void add(const Event& event);
   Totals& operator+=(const Totals& other);
+  // The cycles of the busiest kind of engine, for each engine, and its name.
+  std::pair<int64_t, std::string_view> busiest(const Hardware& hardware) const;
   // "TE", "VE", "MOVE" or "DRAM", whichever is busiest; "latency" if even that idles half the time.
   std::string_view bound(const Hardware& hardware) const;
 };
 
 // For each layer of the run's queue, and last for the commands of no layer. Layers overlap, so each
-// is given the cycles from the end of the layer that finished before it to its own: they add up to
-// the run.
+// has the cycles that it puts on the critical path: they add up to the run.
 std::vector<Totals> layer_totals(const TimedRun& run);
 
 struct Summary {

@@ -1,6 +1,7 @@
 #include "cmdq/timing.h"
 
 #include "cmdq/cost.h"
+#include "cmdq/simulation.h"
 #include "queues.h"
 
 namespace sluice::cmdq {
@@ -108,6 +109,13 @@ TEST(Timing, TakesFileOrderAsAPriorityOnly) {
       queue_of({load(0, in_bank(0), 64), gemm(1, 64, 64, Type::kInt8, {0}), gemm(8, 64, 64),
                 gemm(2, 64, 64), gemm(1, 64, 64, Type::kInt8, {}, 1)});
   EXPECT_THAT(ends(queue, edge_hardware()), ElementsAre(41, 54, 20, 34, 13));
+}
+
+TEST(Timing, TracesTheCriticalPathThroughDependenciesAndEngines) {
+  const Queue queue =
+      queue_of({gemm(29, 64, 64, Type::kInt8, {}, 1), load(0, in_bank(0), 64),
+                gemm(1, 64, 64, Type::kInt8, {1}), gemm(1, 64, 64, Type::kInt8, {1})});
+  EXPECT_THAT(critical_path(queue, time_queue(queue, edge_hardware())), ElementsAre(3, 2, 1));
 }
 
 TEST(Timing, HoldsEverythingBehindABarrier) {
