@@ -96,7 +96,9 @@ class _Glue:
     ) -> aten_library.Routine:
         specs = [[aten_library.Spec(*spec) for spec in group] for group in (operands, results)]
         if op == "call":
-            return aten_library.host_call(self._callees[attributes.pop("id")], specs[1], **attributes)
+            return aten_library.host_call(
+                self._callees[attributes.pop("id")], specs[1], **attributes
+            )
         return aten_library.ROUTINES[op](specs[0], specs[1][0], **attributes)
 
     def isolate(self, stream: int, capturing: int, work: Callable[[], None]) -> None:

@@ -1,0 +1,1 @@
+"""The compiler beside eager PyTorch and TorchInductor: `python -m bench.compiler --help`."""

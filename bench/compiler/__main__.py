@@ -1,0 +1,131 @@
+"""Times Sluice beside eager PyTorch and TorchInductor, in turns, and prints Markdown tables."""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.compiler.cases import CASES, GROUPS
+from bench.compiler.measure import BACKENDS, Result, prepared
+
+
+def run_share(names: list[str], options: Any, all_compiled: Any, turn: Any) -> dict[str, Result]:
+    """Workers compile side by side, and then take turns on a quiet machine."""
+    results = {}
+    waited = False
+    try:
+        with prepared(names, options.device, options.backends) as cases:
+            waited = True
+            all_compiled.wait()
+            for case in cases:
+                with turn:
+                    result = results[case.name] = case.measure(options.seconds, options.profile)
+                    if options.device == "cuda":
+                        torch.cuda.empty_cache()
+                    if options.json:
+                        with options.json.open("a") as file:
+                            print(json.dumps({"case": case.name, **asdict(result)}), file=file)
+    except Exception:
+        print(f"{', '.join(names)} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        if not waited:
+            all_compiled.wait()
+    return results
+
+
+def run_all(names: list[str], options: Any) -> dict[str, Result]:
+    # A model has a process to itself, so that its compile is cold and its memory its own.
+    small = [name for name in names if name in GROUPS["kernels"] or name in GROUPS["call"]]
+    shares = [small[i : i + 5] for i in range(0, len(small), 5)]
+    shares += [[name] for name in names if name not in small]
+    context = multiprocessing.get_context("spawn")
+    results: dict[str, Result] = {}
+    with context.Manager() as manager:
+        for first in range(0, len(shares), options.jobs):
+            batch = shares[first : first + options.jobs]
+            shared = (options, manager.Barrier(len(batch)), manager.Lock())
+            with ProcessPoolExecutor(len(batch), context, max_tasks_per_child=1) as pool:
+                for job in [pool.submit(run_share, share, *shared) for share in batch]:
+                    results |= job.result()
+    return results
+
+
+def print_table(title: str, rows: dict[str, dict[str, float]]) -> None:
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    if not columns:
+        return
+    if len(rows) > 1:
+        values = {c: [row.get(c, 0) for row in rows.values()] for c in columns}
+        means = {c: statistics.geometric_mean(v) for c, v in values.items() if min(v) > 0}
+        rows = {**rows, "geometric mean": means}
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for name, row in rows.items():
+        print(f"| {name} | {' | '.join(f'{row[c]:.3g}' if c in row else '' for c in columns)} |")
+
+
+def report(group: str, results: dict[str, Result]) -> None:
+    def table(title: str, row_of: Any) -> None:
+        print_table(f"{group}: {title}", {name: row_of(r) for name, r in results.items()})
+
+    def compile_seconds(r: Result) -> dict[str, float]:
+        times = r.first_call_seconds
+        timed = [b for b in ("sluice", "inductor") if b in times and "tracing" in times]
+        return {b: times[b] - times["tracing"] for b in timed}
+
+    if group == "kernels":
+        table(
+            "share of copy bandwidth",
+            lambda r: {b: r.copy_seconds / t for b, t in r.seconds.items()},
+        )
+    else:
+        table("ms a call", lambda r: {b: 1e3 * t for b, t in r.seconds.items()})
+    table("back-end compile seconds", compile_seconds)
+    if group in ("batch-64", "training"):
+        # A CUDA graph's private pool does not show in PyTorch's count.
+        table(
+            "peak GB",
+            lambda r: {b: n / 1e9 for b, n in r.peak_bytes.items() if b != "reduce-overhead"},
+        )
+    if group != "training":
+        table("error against eager", lambda r: {b: e for b, e in r.error.items() if b != "eager"})
+    for name, result in results.items():
+        if result.profile:
+            print(f"\n{name}:\n{result.profile}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.compiler", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of: {', '.join([*GROUPS, *CASES])}")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--jobs", type=int, default=1, help="cases that compile at the same time")
+    parser.add_argument("--seconds", type=float, default=1, help="of timing, for each case")
+    parser.add_argument("--profile", action="store_true", help="list Sluice's kernels on a GPU")
+    parser.add_argument("--json", type=Path, help="a file that gains a line for each case")
+    options = parser.parse_args()
+
+    on_gpu = options.device == "cuda"
+    chosen = options.cases or (GROUPS if on_gpu else ["kernels", "call", "bert-1", "resnet50-1"])
+    names = [name for choice in chosen for name in GROUPS.get(choice, [choice])]
+    if unknown := [name for name in names if name not in CASES]:
+        parser.error(f"no such case: {', '.join(unknown)}")
+    if not on_gpu:
+        options.backends = [backend for backend in options.backends if backend != "reduce-overhead"]
+
+    results = run_all(names, options)
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"{machine}, PyTorch {torch.__version__}")
+    for group, cases in GROUPS.items():
+        report(group, {name: results[name] for name in cases if name in results})
+    return 0 if len(results) == len(names) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,137 @@
+"""Compiles cases with each back end, and times them in turns."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from bench.compiler.cases import CASES, Work
+
+# As arguments of torch.compile. `tracing` is compiled only to time what every back end pays.
+BACKENDS: dict[str, dict[str, Any] | None] = {
+    "eager": None,
+    "tracing": {"backend": "aot_eager"},
+    "sluice": {"backend": "sluice"},
+    "inductor": {"backend": "inductor"},
+    "reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
+}
+
+
+@dataclass
+class Result:
+    seconds: dict[str, float] = field(default_factory=dict)  # Each by back end.
+    first_call_seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    error: dict[str, float] = field(default_factory=dict)  # Against eager, relative to its norm.
+    copy_seconds: float = 0  # To copy as many bytes as a memory-bound kernel must move.
+    profile: str = ""
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _timed(step: Callable[[], Any], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    _synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def _step(work: Work, function: Callable[..., Any], device: str) -> Callable[[], Any]:
+    def infer() -> Any:
+        with torch.no_grad():
+            return function(*work.inputs)
+
+    def train() -> Any:
+        work.trained.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            loss = function(*work.inputs)
+        loss.backward()
+        return loss.detach()
+
+    return infer if work.trained is None else train
+
+
+class Case:
+    def __init__(self, name: str, device: str, backends: list[str]) -> None:
+        self.name = name
+        self._device = device
+        self._result = Result()
+        self._work = CASES[name](device)
+        self._steps: dict[str, Callable[[], Any]] = {}
+        is_model = not self._work.moved_bytes and name != "tiny"
+        for backend in backends:
+            if is_model or backend not in ("tracing", "reduce-overhead"):
+                self._compile(backend)
+        # Several calls at a time hide the launch and the wait, which a kernel's rate leaves out.
+        self._calls = 1 if is_model else 200 if name == "tiny" else 8 if device == "cuda" else 1
+
+    def _compile(self, backend: str) -> None:
+        settings, function = BACKENDS[backend], self._work.function
+        if settings:
+            function = torch.compile(function, dynamic=False, **settings)
+        step = _step(self._work, function, self._device)
+        self._result.first_call_seconds[backend] = _timed(step)
+        if backend != "tracing":
+            self._steps[backend] = step
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+
+    def measure(self, seconds: float, profile: bool) -> Result:
+        result, steps = self._result, dict(self._steps)
+        expected = _step(self._work, self._work.function, self._device)().float()
+        for backend, step in steps.items():
+            _timed(step, 3)
+            result.error[backend] = float((step().float() - expected).norm() / expected.norm())
+            if self._device == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+                step()
+                result.peak_bytes[backend] = torch.cuda.max_memory_allocated() - expected.nbytes
+        if self._work.moved_bytes:
+            source = self._work.inputs[0]
+            steps["copy"] = partial(torch.empty_like(source).copy_, source)
+
+        samples: dict[str, list[float]] = {backend: [] for backend in steps}
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline or min(map(len, samples.values())) < 3:
+            for backend, step in steps.items():
+                samples[backend].append(_timed(step, self._calls))
+        result.seconds = {backend: statistics.median(times) for backend, times in samples.items()}
+        if self._work.moved_bytes:
+            share = self._work.moved_bytes / (2 * source.nbytes)
+            result.copy_seconds = result.seconds.pop("copy") * share
+        if profile:
+            result.profile = _profile(steps["sluice"])
+        del self._work, self._steps
+        return result
+
+
+def _profile(step: Callable[[], Any]) -> str:
+    with torch.profiler.profile() as profiler:
+        _timed(step)
+    rows = [row for row in profiler.key_averages() if row.device_type.name == "CUDA"]
+    rows.sort(key=lambda row: -row.device_time_total)
+    lines = [f"{row.device_time_total:9.1f} us {row.count:4} x {row.key[:90]}" for row in rows]
+    return "\n".join([f"{sum(row.device_time_total for row in rows):9.1f} us in all", *lines[:40]])
+
+
+@contextmanager
+def prepared(names: list[str], device: str, backends: list[str]) -> Iterator[list[Case]]:
+    """Compiles with empty caches, once each back end has paid for its imports."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for variable in ("SLUICE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[variable] = os.path.join(caches, variable)
+        torch._dynamo.config.recompile_limit = 64
+        for backend in {"sluice", "inductor"} & set(backends):
+            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(8, device=device))
+        yield [Case(name, device, backends) for name in names]

@@ -1,0 +1,335 @@
+#include "cuda/codegen.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "runtime/kernel_cache.h"
+#include "runtime/source_writer.h"
+#include "support/error.h"
+
+namespace sluice::cuda {
+namespace {
+
+using graph::Size;
+using loop::Expr;
+using loop::Op;
+using loop::Store;
+using runtime::value_type;
+using Kind = loop::ExprNode::Kind;
+
+// The ops whose small errors can reach only 16-bit stores, and no rounding or test on the way.
+std::unordered_set<Expr> approximable(const loop::Kernel& kernel) {
+  const std::vector<Expr> exprs = kernel.expressions();
+  std::vector<Expr> sensitive;
+  for (const Store& store : kernel.stores) {
+    if (!is_half(store.value->dtype)) sensitive.push_back(store.value);
+  }
+  for (const Expr expr : exprs) {
+    const bool steps = (expr->op >= Op::kFloor && expr->op <= Op::kRound) || expr->op == Op::kRem;
+    if (steps || !is_floating(expr->dtype) || expr->dtype == DType::kFloat64) {
+      sensitive.push_back(expr);
+    }
+  }
+  std::unordered_set<Expr> found;
+  for (const Expr expr : exprs) {
+    constexpr Op kHaveFastForms[] = {Op::kExp, Op::kDiv, Op::kTanh, Op::kErf};
+    if (std::ranges::count(kHaveFastForms, expr->op) != 0) found.insert(expr);
+  }
+  for (const Expr expr : loop::post_order(sensitive)) found.erase(expr);
+  return found;
+}
+
+// A thread past the end repeats the last element and stores nothing. So bodies have no branches,
+// every thread reaches every barrier, and the compiler is free to issue all loads first.
+class Generator {
+ public:
+  explicit Generator(Tiling tiling)
+      : tiling_(std::move(tiling)), kernel_(tiling_.kernel), out_(kernel_) {
+    out_.approximate(approximable(kernel_));
+  }
+
+  runtime::KernelCode run(bool wide) {
+    out_.line("const Index block = Index(blockIdx.x) + Index(first_block);");
+    out_.line("const Index thread = threadIdx.x;");
+    out_.line("int failed = 0;");
+    if (kernel_.inner.empty()) {
+      write_pointwise();
+    } else {
+      write_reduction();
+    }
+    if (out_.checks_indices()) out_.line("if (failed) report_bad_index();");
+
+    std::vector<std::string> parameters;
+    std::string prologue = fmt::format("  using Index = {};\n", wide ? "i64" : "i32");
+    for (size_t i = 0; i < out_.buffers().size(); ++i) {
+      parameters.push_back(fmt::format("{} __restrict__ p{}", out_.pointer_type(i), i));
+    }
+    for (size_t i = 0; i < out_.sizes().size(); ++i) {
+      parameters.push_back(fmt::format("i64 size{}", i));
+      prologue += fmt::format("  const Index s{0} = size{0};\n", i);
+    }
+    parameters.emplace_back("i64 first_block");
+    runtime::KernelCode code =
+        out_.finish(head(), fmt::to_string(fmt::join(parameters, ", ")), prologue);
+    code.tasks =
+        ceil_div(kernel_.outer[0], tiling_.rows * tiling_.rows_per_thread) * tiling_.cluster;
+    code.threads = tiling_.threads();
+    code.cluster = tiling_.cluster;
+    return code;
+  }
+
+ private:
+  std::string head() const {
+    if (tiling_.cluster == 1) {
+      return fmt::format("extern \"C\" __global__ void __launch_bounds__({})", tiling_.threads());
+    }
+    // A cluster's blocks wait for each other, so a multiprocessor must have room for several.
+    return fmt::format(
+        "extern \"C\" __global__ void __launch_bounds__({}, {}) __cluster_dims__({}, 1, 1)",
+        tiling_.threads(), 1024 / tiling_.threads(), tiling_.cluster);
+  }
+
+  // Names a variable that counts to `extent` in strides of `step`. Gives the test of whether
+  // `wanted` is inside, which is empty if it always is.
+  std::string name_counter(int var, const std::string& name, const std::string& wanted,
+                           const Size& extent, int step) {
+    out_.name_variable(var, name);
+    if (loop::exact_quotient(extent, step)) {
+      out_.line("const Index {} = {};", name, wanted);
+      return "";
+    }
+    out_.line("const bool has_{} = {} < {};", name, wanted, out_.size(extent));
+    out_.line("const Index {0} = has_{0} ? {1} : {2} - 1;", name, wanted, out_.size(extent));
+    return "has_" + name;
+  }
+
+  void write_pointwise() {
+    const int per_block = tiling_.rows * tiling_.rows_per_thread;
+    out_.open(fmt::format("#pragma unroll\nfor (int step = 0; step < {}; ++step)",
+                          tiling_.rows_per_thread));
+    const std::string wanted =
+        fmt::format("block * {} + step * {} + thread", per_block, tiling_.rows);
+    const std::string live = name_counter(0, "i0", wanted, kernel_.outer[0], per_block);
+    across_lanes({.stores = runtime::outer_stores(kernel_)}, {live});
+    out_.close();
+  }
+
+  void write_reduction() {
+    const auto [rows, sharers, cluster] =
+        std::tuple(tiling_.rows, tiling_.sharers, tiling_.cluster);
+    std::string row = fmt::format("block * {} + thread / {}", rows, sharers);
+    std::string sharer = fmt::format("thread % {}", sharers);
+    if (tiling_.by_column()) {
+      row = fmt::format("block * {0} + thread % {0}", rows);
+      sharer = fmt::format("thread / {}", rows);
+    } else if (cluster > 1) {
+      row = fmt::format("block / {}", cluster);
+      sharer = fmt::format("block % {} * {} + thread", cluster, sharers);
+    }
+    out_.line("const Index sharer = {};", sharer);
+    const std::string live = name_counter(0, "i0", row, kernel_.outer[0], rows);
+
+    const Size steps = ceil_div(kernel_.inner[0], sharers * cluster);
+    const auto worth_saving = [&](Expr expr) {
+      const bool by_lane = tiling_.lanes == 1 || (expr->vars & loop::var_bit(tiling_.lane_var));
+      if (!tiling_.resident || !by_lane) return false;
+      if (const auto [entry, is_new] = saved_.try_emplace(expr); is_new) {
+        const std::string name = out_.fresh_name("saved");
+        out_.line("{} {}[{}][{}];", value_type(expr->dtype), name, steps, tiling_.lanes);
+        entry->second = fmt::format("{}[step][{}]", name, tiling_.lanes > 1 ? "lane" : "0");
+      }
+      return true;
+    };
+    for (const runtime::Pass& pass : runtime::plan_passes(kernel_, worth_saving)) {
+      write_pass(pass, steps, live);
+    }
+    const runtime::Pass last{.stores = runtime::outer_stores(kernel_)};
+    if (!last.stores.empty()) across_lanes(last, {live, "sharer == 0"}, {}, tiling_.by_column());
+  }
+
+  // Each lane of a column reduction has a total of its own.
+  bool has_lane_totals() const { return tiling_.by_column() && tiling_.lanes > 1; }
+  std::string for_each_total() const {
+    return has_lane_totals() ? fmt::format("for (int lane = 0; lane < {}; ++lane) ", tiling_.lanes)
+                             : "";
+  }
+
+  void write_pass(const runtime::Pass& pass, const Size& steps, const std::string& live) {
+    std::vector<std::pair<Expr, std::string>> totals;
+    for (const Expr fold : pass.reductions) {
+      const std::string name = out_.fresh_name("total");
+      const std::string& total =
+          totals.emplace_back(fold, has_lane_totals() ? name + "[lane]" : name).second;
+      out_.line("{} {}{};", value_type(fold->dtype), name,
+                has_lane_totals() ? fmt::format("[{}]", tiling_.lanes) : "");
+      out_.line("{}{} = {};", for_each_total(), total, identity_of(fold));
+    }
+
+    const int step = tiling_.sharers * tiling_.cluster;
+    const bool whole = tiling_.resident || loop::known_at_most(steps, 4);
+    const int unroll = kernel_.is_scan() || out_.buffers().size() > 8 ? 1
+                       : tiling_.lanes > 2                            ? 4
+                                                                      : 8;
+    out_.open(fmt::format("#pragma unroll{}\nfor (Index step = 0; step < {}; ++step)",
+                          whole ? "" : fmt::format(" {}", unroll), out_.size(steps)));
+    const std::string inside =
+        name_counter(loop::kFirstInnerVar, "r0", fmt::format("step * {} + sharer", step),
+                     kernel_.inner[0], step);
+    across_lanes(pass, {live, inside}, [&] {
+      for (const auto& [fold, total] : totals) accumulate(fold, total, inside);
+    });
+    out_.close();
+    if (kernel_.is_scan()) return;
+    for (const auto& [fold, total] : totals) finish(fold, total);
+  }
+
+  std::string identity_of(Expr fold) {
+    return out_.value(loop::ops::identity(fold->op, fold->dtype));
+  }
+
+  void accumulate(Expr fold, const std::string& total, const std::string& inside) {
+    std::string term = out_.value(fold->operands[0]);
+    if (!inside.empty()) term = fmt::format("{} ? {} : {}", inside, term, identity_of(fold));
+    if (fold->kind == Kind::kReduce)
+      return out_.line("{0} = op_{1}({0}, {2});", total, fold->op, term);
+    out_.line("const auto running = scan_threads<fold_{}, {}, {}>({}, {});", fold->op,
+              tiling_.threads(), tiling_.sharers, term, total);
+    out_.name_value(fold, "running");
+  }
+
+  void finish(Expr fold, const std::string& total) {
+    if (has_lane_totals()) out_.line("#pragma unroll");
+    out_.line("{0}{1} = join_threads<fold_{2}, {3}, {4}, {5}>({1});", for_each_total(), total,
+              fold->op, tiling_.threads(), tiling_.by_column() ? tiling_.rows : 1, tiling_.sharers);
+    if (tiling_.cluster > 1) {
+      out_.line("{0} = join_cluster<fold_{1}, {2}>({0});", total, fold->op, tiling_.cluster);
+    }
+    if (has_lane_totals()) {
+      lane_totals_.emplace_back(fold, total);
+    } else {
+      out_.name_value(fold, total);
+    }
+  }
+
+  // Writes the wide loads that a pass needs, and gives the array of lanes that each fills.
+  std::vector<std::pair<Expr, std::string>> write_wide_loads(const runtime::Pass& pass) {
+    std::vector<std::pair<Expr, std::string>> loaded;
+    std::unordered_set<Expr> seen(pass.restored.begin(), pass.restored.end());
+    const auto visit = [&](const auto& self, Expr expr) -> void {
+      if (expr->kind == Kind::kReduce || !seen.insert(expr).second) return;
+      if (!expr->buffer || !tiling_.is_wide(*expr->buffer, expr->index, expr->guard)) {
+        for (const Expr input : expr->inputs) self(self, input);
+        return;
+      }
+      const std::string arguments =
+          fmt::format("{}{}", first_lane_address(*expr->buffer, expr->index),
+                      expr->guard ? ", " + out_.value(expr->guard) : "");
+      const std::string name = out_.fresh_name("in");
+      out_.line("{} {}[{}];", value_type(expr->dtype), name, tiling_.lanes);
+      out_.line("load_lanes({}, {});", name, arguments);
+      loaded.emplace_back(expr, name + "[lane]");
+    };
+    for (const Expr root : pass.roots()) visit(visit, root);
+    return loaded;
+  }
+
+  std::string first_lane_address(const loop::Buffer& buffer, const loop::Index& index) {
+    return out_.address(buffer, index - loop::Index::variable(tiling_.lane_var, tiling_.lanes));
+  }
+
+  // The pass's values, `body` and its stores, for each lane. Stores happen if all `tests` hold.
+  void across_lanes(const runtime::Pass& pass, const std::vector<std::string>& tests,
+                    const std::function<void()>& body = nullptr, bool has_lanes = true) {
+    const std::vector<std::pair<Expr, std::string>> loaded = write_wide_loads(pass);
+    std::map<const Store*, std::string> wide_stores;
+    for (const Store* store : pass.stores) {
+      if (!tiling_.is_wide(*store->buffer, store->index, store->guard)) continue;
+      wide_stores[store] = out_.fresh_name("out");
+      out_.line("{} {}[{}];", value_type(store->value->dtype), wide_stores[store], tiling_.lanes);
+    }
+
+    has_lanes &= tiling_.lanes > 1;
+    if (has_lanes) {
+      out_.open(
+          fmt::format("#pragma unroll\nfor (int lane = 0; lane < {}; ++lane)", tiling_.lanes));
+      out_.name_variable(tiling_.lane_var, "lane");
+    }
+    for (const auto& [expr, name] : loaded) out_.name_value(expr, name);
+    for (const auto& [fold, name] : lane_totals_) out_.name_value(fold, name);
+    for (const Expr expr : pass.restored) out_.name_value(expr, saved_.at(expr));
+    if (body) body();
+    for (const Expr expr : pass.saved) out_.line("{} = {};", saved_.at(expr), out_.value(expr));
+    // Every load comes before any store, which may overwrite an input.
+    for (const Expr root : pass.roots()) out_.value(root);
+    for (const Store* store : pass.stores) {
+      if (wide_stores.contains(store)) {
+        out_.line("{}[lane] = {};", wide_stores[store], out_.unrounded_value(store->value));
+      } else {
+        write_narrow_store(*store, tests);
+      }
+    }
+    if (has_lanes) out_.close();
+
+    for (const auto& [store, lanes] : wide_stores) {
+      const std::string test = test_of(*store, tests);
+      out_.line("store_lanes({}, {}{}{});", first_lane_address(*store->buffer, store->index), lanes,
+                test.empty() ? "" : ", ", test);
+    }
+  }
+
+  std::string test_of(const Store& store, std::vector<std::string> tests) {
+    if (store.guard) tests.push_back(out_.value(store.guard));
+    std::erase(tests, "");
+    return fmt::to_string(fmt::join(tests, " && "));
+  }
+
+  void write_narrow_store(const Store& store, const std::vector<std::string>& tests) {
+    const std::string test = test_of(store, tests);
+    const std::string call =
+        store.combine ? fmt::format("join_atomically(fold_{}{{}}, ", *store.combine) : "store(";
+    const std::string address = out_.address(*store.buffer, store.index);
+    out_.line("{}{}{}, {});", test.empty() ? "" : fmt::format("if ({}) ", test), call, address,
+              out_.unrounded_value(store.value));
+  }
+
+  const Tiling tiling_;
+  const loop::Kernel& kernel_;
+  runtime::SourceWriter out_;
+  std::map<Expr, std::string> saved_;
+  std::vector<std::pair<Expr, std::string>> lane_totals_;
+};
+
+}  // namespace
+
+runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints, bool wide,
+                             const Gpu& gpu) {
+  return Generator(choose_tiling(kernel, hints, gpu)).run(wide);
+}
+
+runtime::KernelCode copy_kernel() {
+  constexpr std::string_view kSource =
+#include "copy_all.cu.inc"
+      ;
+  const std::string name = "sluice_copy_all_" + runtime::digest(kSource).substr(0, 16);
+  return {name, fmt::format("#define sluice_copy_all {}\n{}", name, kSource)};
+}
+
+std::string_view ptx_prelude() {
+  return
+#include "ptx.cuh.inc"
+      ;
+}
+
+std::string portable_prelude() {
+  constexpr std::string_view kNumbers =
+#include "prelude.cuh.inc"
+      ;
+  constexpr std::string_view kCollectives =
+#include "collectives.cuh.inc"
+      ;
+  return fmt::format("\n{}\n{}\n{}\n", kNumbers, runtime::ops_prelude(), kCollectives);
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,196 @@
+#include "cuda/tiling.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+namespace sluice::cuda {
+namespace {
+
+using graph::Shape;
+using graph::Size;
+using loop::Index;
+using loop::Kernel;
+
+constexpr int kWarp = 32;
+constexpr int kMinBlock = 128;
+constexpr int kMaxBlock = 1024;
+constexpr int kMaxCluster = 8;
+// With fewer threads than this on each multiprocessor, memory latency shows.
+constexpr int kBusyThreads = 1024;
+
+struct Access {
+  const loop::Buffer* buffer;
+  Index index;
+  loop::Expr guard;
+};
+
+std::vector<Access> accesses_of(const Kernel& kernel) {
+  std::vector<Access> accesses;
+  for (const loop::Expr expr : kernel.expressions()) {
+    if (expr->buffer) accesses.push_back({expr->buffer, expr->index, expr->guard});
+  }
+  for (const loop::Store& store : kernel.stores) {
+    accesses.push_back({store.buffer, store.index, store.guard});
+  }
+  return accesses;
+}
+
+int64_t ceil_quotient(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int power_of_two(int64_t wanted, int least, int most) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(wanted, least, most)));
+}
+
+// Where a load runs along another loop than the stores do, orders the iterations in tiles, so that
+// each warp reads whole sectors and writes whole sectors.
+void tile_transpose(Kernel& kernel) {
+  const int last = std::ssize(kernel.outer) - 1;
+  const std::optional<int64_t> width = kernel.outer[last].constant();
+  for (const Access& access : accesses_of(kernel)) {
+    if (!width || loop::known_at_most(access.index.stride(last), 8)) continue;
+    for (int var = 0; var < last; ++var) {
+      const std::optional<int64_t> height = kernel.outer[var].constant();
+      if (access.index.stride(var) != 1 || !height) continue;
+      // Each of the two loops becomes three: tiles, warps in a tile, and a warp's elements.
+      const auto levels = [](int64_t extent) {
+        const int64_t fine = std::gcd(extent, 16), middle = std::gcd(extent / fine, 4);
+        return Shape{extent / fine / middle, middle, fine};
+      };
+      const Shape down = levels(*height), across = levels(*width);
+      kernel.outer[var] = down[0];
+      kernel.outer[last] = across[0];
+      kernel.outer.insert(kernel.outer.end(), {down[1], across[1], down[2], across[2]});
+      const loop::Indices i = loop::variables(kernel.outer);
+      kernel.substitute(
+          {{var, flatten(loop::Indices{i[var], i[last + 1], i[last + 3]}, down)},
+           {last, flatten(loop::Indices{i[last], i[last + 2], i[last + 4]}, across)}});
+      return;
+    }
+  }
+}
+
+// Merges each nest of loops into one, and takes the lanes out of the innermost.
+Tiling with_lanes(Kernel kernel, int lanes, int lane_var) {
+  std::unordered_map<int, Index> replacements;
+  for (const auto& [loops, first] :
+       {std::pair(&kernel.outer, 0), {&kernel.inner, loop::kFirstInnerVar}}) {
+    if (loops->empty()) continue;
+    const Size own_lanes = (lane_var >= loop::kFirstInnerVar) == (first != 0) ? lanes : 1;
+    const Size groups = floor_div(graph::product(*loops), own_lanes);
+    const Index flat =
+        Index::variable(first, groups) * own_lanes + Index::variable(lane_var, own_lanes);
+    int var = first;
+    for (const Index& index : unflatten(flat, *loops)) replacements[var++] = index;
+    *loops = {groups};
+  }
+  kernel.substitute(std::move(replacements));
+  return {std::move(kernel), lanes, lane_var};
+}
+
+// The most lanes with which the accesses that run along memory are wide.
+Tiling choose_lanes(const Kernel& kernel, int lane_var) {
+  const bool outer = lane_var == loop::kOuterLaneVar;
+  const Shape& loops = outer ? kernel.outer : kernel.inner;
+  const int innermost = (outer ? 0 : loop::kFirstInnerVar) + std::ssize(loops) - 1;
+  size_t narrowest = 8, widest = 1;
+  int along_memory = 0;
+  for (const Access& access : accesses_of(kernel)) {
+    if (access.index.stride(innermost) != 1) continue;
+    ++along_memory;
+    narrowest = std::min(narrowest, size_of(access.buffer->layout.dtype));
+    widest = std::max(widest, size_of(access.buffer->layout.dtype));
+  }
+  const bool may_widen = along_memory > 0 && !kernel.is_scan() && !kernel.stores[0].may_collide;
+  for (int lanes = std::min<int>({8, int(16 / narrowest), int(32 / widest)});
+       may_widen && lanes > 1; lanes /= 2) {
+    if (!loop::exact_quotient(graph::product(loops), lanes)) continue;
+    Tiling tiling = with_lanes(kernel, lanes, lane_var);
+    const auto wide = std::ranges::count_if(accesses_of(tiling.kernel), [&](const Access& access) {
+      return tiling.is_wide(*access.buffer, access.index, access.guard);
+    });
+    if (wide >= along_memory) return tiling;
+  }
+  return with_lanes(kernel, 1, lane_var);
+}
+
+// How many elements of a row one thread can hold, beside all else that the kernel needs.
+int elements_per_thread(const Kernel& kernel) {
+  size_t bytes = 0;
+  const std::vector<loop::Expr> exprs = kernel.expressions();
+  for (const loop::Expr expr : exprs) {
+    const bool whole = (expr->vars & loop::kInnerVars) && (expr->vars & ~loop::kInnerVars);
+    if (expr->buffer && whole) bytes += std::max<size_t>(size_of(expr->dtype), 4);
+  }
+  return exprs.size() > 160 || bytes > 24 ? 8 : bytes > 8 ? 16 : 32;
+}
+
+void shape_pointwise(Tiling& tiling, int64_t groups, int64_t busy) {
+  tiling.rows = groups >= busy ? 256 : kMinBlock;
+  const int most = tiling.kernel.expressions().size() > 100 ? 1 : tiling.lanes > 2 ? 2 : 4;
+  tiling.rows_per_thread =
+      static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(groups / (4 * busy), 1, most)));
+}
+
+void shape_rows(Tiling& tiling, int64_t rows, int64_t groups, int64_t busy, const Gpu& gpu) {
+  const Kernel& kernel = tiling.kernel;
+  const int groups_per_thread = std::max(elements_per_thread(kernel) / tiling.lanes, 1);
+  const int64_t to_hold_row = ceil_quotient(groups, groups_per_thread);
+  const int most_blocks = gpu.capability >= 90 ? kMaxCluster : 1;
+  tiling.resident = kernel.passes() > 1 && kernel.inner[0].is_constant() &&
+                    to_hold_row <= kMaxBlock * most_blocks;
+
+  const int64_t to_fill_sectors = kWarp / std::min(tiling.lanes, 4);
+  const int64_t to_keep_busy = std::min<int64_t>(busy / 2 / rows, 512);
+  const int64_t wanted =
+      std::max(to_hold_row, std::min(groups, std::max(to_fill_sectors, to_keep_busy)));
+  const int most = tiling.resident       ? kMaxBlock * most_blocks
+                   : kernel.passes() > 1 ? kMaxBlock
+                                         : 256;
+  const int threads = power_of_two(wanted, kernel.inner[0].is_constant() ? 1 : kWarp, most);
+  // Smaller blocks let one load while another on its multiprocessor computes.
+  if (tiling.resident)
+    tiling.cluster = std::clamp(threads / 256, 1, threads > 512 ? most_blocks : 1);
+  tiling.sharers = threads / tiling.cluster;
+  tiling.rows = std::max(kMinBlock / tiling.sharers, 1);
+}
+
+void shape_columns(Tiling& tiling, int64_t groups, int64_t length, int64_t busy) {
+  constexpr int kThreads = 256;
+  // Wide blocks read longer runs of memory, and narrow ones give more threads to few columns.
+  int across = groups >= busy && length <= 64 ? kThreads : power_of_two(groups, 1, kWarp);
+  while (across > 8 && groups * (kThreads / across) < busy) across /= 2;
+  tiling.sharers = std::min(kThreads / across, power_of_two(length / 2, 1, kThreads));
+  tiling.rows = kThreads / tiling.sharers;
+}
+
+}  // namespace
+
+bool Tiling::is_wide(const loop::Buffer& buffer, const Index& index, loop::Expr guard) const {
+  if (lanes == 1 || !buffer.storage->aligned) return false;
+  if (guard && (guard->vars & loop::var_bit(lane_var))) return false;
+  return index.stride(lane_var) == 1 && index.is_linear_in(lane_var) &&
+         (index - Index::variable(lane_var, lanes)).known_multiple_of(lanes);
+}
+
+Tiling choose_tiling(Kernel kernel, std::span<const int64_t> hints, const Gpu& gpu) {
+  const bool by_row = !kernel.inner.empty() && (!kernel.by_column || kernel.is_scan());
+  if (kernel.inner.empty()) tile_transpose(kernel);
+  Tiling tiling = choose_lanes(kernel, by_row ? Tiling::kInnerLaneVar : loop::kOuterLaneVar);
+
+  const auto hint = [&](const Shape& loops) {
+    return std::max<int64_t>(graph::product(loops).evaluate(hints), 1);
+  };
+  const int64_t outer = hint(tiling.kernel.outer), inner = hint(tiling.kernel.inner);
+  const int64_t busy = int64_t{kBusyThreads} * gpu.multiprocessors;
+  if (kernel.inner.empty()) {
+    shape_pointwise(tiling, outer, busy);
+  } else if (by_row) {
+    shape_rows(tiling, outer, inner, busy, gpu);
+  } else {
+    shape_columns(tiling, outer, inner, busy);
+  }
+  return tiling;
+}
+
+}  // namespace sluice::cuda

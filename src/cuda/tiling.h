@@ -1,0 +1,38 @@
+#pragma once
+
+#include "loop/schedule.h"
+
+namespace sluice::cuda {
+
+struct Gpu {
+  int capability = 90;  // Major * 10 + minor.
+  int multiprocessors = 132;
+};
+
+// How a kernel's iterations are dealt to threads. A thread takes a few neighbouring elements at a
+// time, its lanes, so that it moves up to 16 bytes in one access.
+struct Tiling {
+  static constexpr int kInnerLaneVar = 63;
+
+  // With one outer variable and at most one inner one, of which one counts groups of lanes.
+  loop::Kernel kernel;
+  int lanes = 1;
+  int lane_var = loop::kOuterLaneVar;
+
+  // A block is `rows` by `sharers` threads. Sharers work on one row.
+  int rows = 1;
+  int sharers = 1;
+  int cluster = 1;          // This many blocks share a row.
+  int rows_per_thread = 1;  // Without a reduction.
+  bool resident = false;    // Whether a row is read once, and stays in registers between passes.
+
+  int threads() const { return rows * sharers; }
+  // Whether neighbouring threads take neighbouring rows, rather than parts of one.
+  bool by_column() const { return lane_var == loop::kOuterLaneVar; }
+  // Whether an access is to the lanes' neighbouring elements, from an aligned address.
+  bool is_wide(const loop::Buffer& buffer, const loop::Index& index, loop::Expr guard) const;
+};
+
+Tiling choose_tiling(loop::Kernel kernel, std::span<const int64_t> hints, const Gpu& gpu);
+
+}  // namespace sluice::cuda

@@ -1,0 +1,1 @@
+sluice_test(cpu USES sluice_test_programs)

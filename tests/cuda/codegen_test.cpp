@@ -1,0 +1,207 @@
+// Generated CUDA, checked with no GPU: NVRTC compiles it, and an emulator runs it.
+
+#include "cuda/codegen.h"
+
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <array>
+#include <barrier>
+#include <thread>
+#include <utility>
+
+#include "cpu/compiler.h"
+#include "cpu/device.h"
+#include "cuda/compiler.h"
+#include "cuda/slicing.h"
+#include "programs.h"
+#include "runtime/kernel_cache.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace sluice::cuda {
+namespace {
+
+// As in emulation.hpp.
+struct Block {
+  unsigned thread, index;
+  void (*yield)();
+  void (*wait_for_cluster)();
+  char** shared_bases;
+  unsigned rank;
+  bool failed;
+};
+using Entry = void (*)(Block*, const int64_t*);
+
+// Runs a block's threads in turn, each as far as its next barrier.
+class BlockRunner {
+ public:
+  BlockRunner(const runtime::Launch& launch, std::barrier<>& cluster)
+      : entry_(reinterpret_cast<Entry>(launch.function)),
+        cluster_(cluster),
+        fibers_(launch.threads),
+        stacks_(new char[launch.threads * kStackBytes]) {}
+
+  bool run(unsigned index, unsigned rank, char** shared_bases, const int64_t* arguments) {
+    running = this;
+    arguments_ = arguments;
+    block_ = {0,
+              index,
+              [] { swapcontext(&running->fibers_[running->block_.thread], &running->home_); },
+              [] { running->cluster_.arrive_and_wait(); },
+              shared_bases,
+              rank,
+              false};
+    for (size_t i = 0; i < fibers_.size(); ++i) {
+      getcontext(&fibers_[i]);
+      fibers_[i].uc_stack = {.ss_sp = &stacks_[i * kStackBytes], .ss_size = kStackBytes};
+      fibers_[i].uc_link = &home_;
+      makecontext(&fibers_[i], start, 0);
+    }
+    for (ended_ = 0; ended_ == 0;) {
+      for (block_.thread = 0; block_.thread < fibers_.size(); ++block_.thread) {
+        swapcontext(&home_, &fibers_[block_.thread]);
+      }
+    }
+    EXPECT_EQ(ended_, fibers_.size()) << "some threads skipped a barrier";
+    return !block_.failed;
+  }
+
+ private:
+  static constexpr size_t kStackBytes = 1 << 15;
+  static inline thread_local BlockRunner* running = nullptr;
+
+  static void start() {
+    running->entry_(&running->block_, running->arguments_);
+    ++running->ended_;
+  }
+
+  Entry entry_;
+  std::barrier<>& cluster_;
+  std::vector<ucontext_t> fibers_;
+  std::unique_ptr<char[]> stacks_;
+  ucontext_t home_{};
+  Block block_{};
+  const int64_t* arguments_ = nullptr;
+  size_t ended_ = 0;
+};
+
+class EmulatedGpu : public runtime::Device {
+ public:
+  // Few multiprocessors, so that small tensors take the paths of large ones.
+  explicit EmulatedGpu(bool also_nvrtc) : also_nvrtc_(also_nvrtc) {}
+
+  loop::Target target() const override { return {true, gpu_.multiprocessors}; }
+
+  runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints,
+                               bool wide) const override {
+    return cuda::generate(kernel, hints, wide, gpu_);
+  }
+
+  std::string prelude() const override {
+    return
+#include "emulation.hpp.inc"
+        +portable_prelude();
+  }
+
+  std::vector<void*> build(std::span<const runtime::KernelCode* const> kernels) override {
+    std::string source = prelude();
+    runtime::KernelCode all{"all"};
+    for (const runtime::KernelCode* kernel : kernels) {
+      all.name = "all_" + runtime::digest(all.source += kernel->source);
+      source += fmt::format(
+          "{0}extern \"C\" void run_{1}(Block* b, const i64* a) {{ run_thread({1}, b, a); }}\n",
+          kernel->source, kernel->name);
+    }
+    if (also_nvrtc_) compile_kernels(std::array{&std::as_const(all)}, gpu_.capability);
+
+    const std::vector<std::string> flags = {
+        "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-ffp-contract=off"};
+    const std::string path = ::testing::TempDir() + all.name + ".so";
+    write_file_atomically(path, cpu::compile_library(source, flags));
+    void* library = dlopen(path.c_str(), RTLD_NOW);
+    std::filesystem::remove(path);
+    if (!library) fail<Error>("{}", dlerror());
+    std::vector<void*> entries;
+    for (const auto* kernel : kernels)
+      entries.push_back(dlsym(library, ("run_" + kernel->name).c_str()));
+    return entries;
+  }
+
+  // In two slices, as a background job would.
+  void launch(const runtime::Launch& launch, std::span<int64_t> given, runtime::Stream) override {
+    std::barrier cluster(launch.cluster);
+    std::vector<char*> shared_bases(launch.cluster);
+    const int64_t cut = launch.tasks / launch.cluster / 2 * launch.cluster;
+    std::vector<std::jthread> blocks;
+    for (int rank = 0; rank < launch.cluster; ++rank) {
+      blocks.emplace_back([&, rank] {
+        BlockRunner runner(launch, cluster);
+        std::vector<int64_t> arguments(given.begin(), given.end());
+        int64_t& first_block = arguments.emplace_back();
+        for (int64_t block = rank; block < launch.tasks; block += launch.cluster) {
+          first_block = block < cut ? 0 : cut;
+          EXPECT_TRUE(runner.run(block - first_block, rank, shared_bases.data(), arguments.data()));
+        }
+      });
+    }
+  }
+
+  // It ends at a page that can't be touched, and starts as rubbish.
+  runtime::Memory allocate(size_t bytes, runtime::Stream) override {
+    constexpr size_t kPage = 1 << 16;
+    const size_t usable = (bytes / kPage + 1) * kPage;
+    auto* start = static_cast<char*>(
+        mmap(nullptr, usable + kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    std::fill_n(start, usable, 0x7b);
+    mprotect(start + usable, kPage, PROT_NONE);
+    return {start + usable - (bytes + 15) / 16 * 16,
+            std::shared_ptr<void>(start, [=](void* mapped) { munmap(mapped, usable + kPage); })};
+  }
+
+  void transfer(const runtime::Copy& copy, runtime::Stream) override {
+    cpu::open_device()->transfer(copy, nullptr);
+  }
+
+ private:
+  Gpu gpu_{.capability = 90, .multiprocessors = 2};
+  bool also_nvrtc_;
+};
+
+TEST(CudaCode, CompilesAndMatchesTheInterpreter) {
+  for (const auto& [name, build] : testing::test_programs()) {
+    SCOPED_TRACE(name);
+    testing::expect_matches_interpreter(build(), std::make_shared<EmulatedGpu>(true));
+  }
+}
+
+TEST(CudaCode, RandomProgramsMatchTheInterpreter) {
+  for (unsigned seed = 100; seed < 108; ++seed) {
+    SCOPED_TRACE(seed);
+    testing::expect_matches_interpreter(testing::random_program(seed),
+                                        std::make_shared<EmulatedGpu>(false));
+  }
+}
+
+TEST(CudaCode, TheCopyKernelCompilesForOldAndNewGpus) {
+  const runtime::KernelCode copier = copy_kernel();
+  for (const int capability : {75, 90}) {
+    EXPECT_TRUE(compile_kernels(std::array{&copier}, capability)[0].starts_with("\177ELF"));
+  }
+}
+
+TEST(Slicing, CutsOnlyLongKernelsAndIntoWholeWaves) {
+  const runtime::Launch launch{
+      .tasks = 1 << 20, .threads = 512, .cluster = 8, .work = {.bytes = int64_t{1} << 32}};
+  EXPECT_EQ(blocks_per_slice(launch, 0, 132), launch.tasks);
+  EXPECT_EQ(blocks_per_slice(launch, 1, 132), launch.tasks);
+  const int64_t slice = blocks_per_slice(launch, 100e-6, 132);
+  EXPECT_EQ(slice % (132 * 4), 0);
+  EXPECT_NEAR(1.0 * launch.tasks / slice, 16, 1);
+  EXPECT_EQ(blocks_per_slice(launch, 1e-9, 132), 132 * 4);
+}
+
+}  // namespace
+}  // namespace sluice::cuda

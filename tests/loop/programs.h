@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "pipeline/compile.h"
+
+// Graphs that every code generator must get right, with the reference interpreter as the judge.
+namespace sluice::testing {
+
+struct TestProgram {
+  std::string name;
+  graph::Graph (*build)();
+};
+
+// Between them they have every form of kernel.
+const std::vector<TestProgram>& test_programs();
+// Views, broadcasts, arithmetic and reductions. Half of the seeds give it a symbolic size.
+graph::Graph random_program(unsigned seed);
+
+// On random inputs. A symbolic graph runs with its hints and then with larger sizes.
+void expect_matches_interpreter(graph::Graph graph, const std::shared_ptr<runtime::Device>& device);
+
+}  // namespace sluice::testing
