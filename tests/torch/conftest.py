@@ -11,4 +11,5 @@ def device(request):
 def fresh_dynamo():
     torch._dynamo.reset()
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

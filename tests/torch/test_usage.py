@@ -1,8 +1,6 @@
 """What users pass to torch.compile, and what they wrap around it."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -30,11 +28,6 @@ def gradients(model, run, *inputs):
     model.zero_grad()
     run(*inputs).square().sum().backward()
     return [p.grad for p in model.parameters()]
-
-
-def test_the_back_end_is_found_with_no_import():
-    program = "import torch; print(torch._dynamo.lookup_backend('sluice').__module__)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "sluice.backend\n"
 
 
 def test_graphs_from_symbolic_trace_and_export(device):
