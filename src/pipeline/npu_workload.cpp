@@ -6,15 +6,20 @@
 #include <cmath>
 #include <numeric>
 
+#include "graph/transform.h"
 #include "npu/import/legalize.h"
 #include "onnx/importer.h"
 #include "onnx/input_shapes.h"
+#include "onnx/recognize.h"
 #include "support/error.h"
+#include "support/log.h"
 
 namespace sluice::npu {
 namespace {
 
 constexpr int64_t kDefaultContext = 1024, kDefaultPrefill = 128, kLongestContext = 1 << 20;
+
+constexpr int64_t kShortestGuess = 16;
 
 using Samples = std::map<std::string, Tensor>;
 
@@ -100,7 +105,8 @@ class DecoderModel {
         return port.name.find(word) != std::string::npos;
       };
       const size_t rank = port.shape ? port.shape->size() : 0;
-      if (rank == 4 && !(*port.shape)[2].value && (mentions("past") || mentions("cache"))) {
+      // Whatever a past is called, it comes back longer as an output.
+      if (token_axis(port) && (mentions("past") || mentions("cache") || returns_pasts())) {
         ports_.past.push_back(port.name);
       } else if (rank == 2 && mentions("mask")) {
         mask_ = port.name;
@@ -123,16 +129,58 @@ class DecoderModel {
           "{0}=VALUE",
           others_[0]);
     }
-    const auto [context, prefill] = lengths();
-    Workload workload{.name = std::move(name), .graph = step(prefill, context)};
+    const Lengths wanted = lengths();
+    auto [decode, context] = decode_step(wanted);
+    Workload workload{.name = std::move(name),
+                      .graph = step(std::min(wanted.prefill, context), context)};
     DecoderPorts ports = ports_;
     if (ports.position_ids.empty()) ports.position_ids = kPositionPort;
-    workload.decoding.emplace(step(1, context), ports, context);
+    workload.decoding.emplace(std::move(decode), ports, context);
     if (!options_.calibration.empty()) workload.calibration = calibrate_on_tokens(context);
     return workload;
   }
 
  private:
+  struct Lengths {
+    int64_t context, prefill;
+    bool context_is_given;
+  };
+
+  // Of a past that is [batch, heads, tokens, size] or [batch, tokens, heads, size], perhaps with
+  // keys and values stacked in front.
+  static std::optional<size_t> token_axis(const onnx::Port& port) {
+    const size_t rank = port.shape ? port.shape->size() : 0;
+    if (!is_floating(port.dtype) || (rank != 4 && rank != 5)) return std::nullopt;
+    for (const size_t axis : {rank - 2, rank - 3})
+      if (!(*port.shape)[axis].value) return axis;
+    return std::nullopt;
+  }
+
+  bool returns_pasts() const {
+    const auto pasts = std::ranges::count_if(
+        model_.inputs, [](const onnx::Port& port) { return token_axis(port).has_value(); });
+    return pasts > 1 && std::ssize(model_.body.outputs) > pasts;
+  }
+
+  // The graph for one token, and the context. A model's tables and masks may be too short for the
+  // one wanted.
+  std::pair<graph::Graph, int64_t> decode_step(const Lengths& wanted) const {
+    for (int64_t context = wanted.context;; context /= 2) {
+      try {
+        graph::Graph graph = step(1, context);
+        const int64_t longest = longest_context(graph, ports_, context);
+        if (longest < wanted.context) {
+          log::write(wanted.context_is_given ? log::Level::kWarn : log::Level::kInfo,
+                     fmt::format("the KV cache holds {} tokens, since the model can't take {}",
+                                 longest, wanted.context));
+        }
+        return {std::move(graph), longest};
+      } catch (const InputError&) {
+        if (wanted.context_is_given || context <= kShortestGuess) throw;
+      }
+    }
+  }
+
   // The size of an input's axis, if --shape or --dim gives it.
   std::optional<int64_t> given_size(const std::string& input, size_t axis) const {
     if (input.empty()) return std::nullopt;
@@ -142,13 +190,14 @@ class DecoderModel {
     return dim == options_.dims.end() ? std::nullopt : std::optional(dim->second);
   }
 
-  std::pair<int64_t, int64_t> lengths() const {
+  Lengths lengths() const {
     if (given_size(ports_.token_ids, 0).value_or(1) != 1) {
       fail<UnsupportedError>("a decoder's cache holds one sequence, so its batch must be 1");
     }
     const std::optional<int64_t> fixed = (*model_.input(ports_.token_ids).shape)[1].value;
     const int64_t tokens = fixed.value_or(given_size(ports_.token_ids, 1).value_or(0));
-    const int64_t past = given_size(ports_.past[0], 2).value_or(0),
+    const int64_t past = given_size(ports_.past[0], *token_axis(model_.input(ports_.past[0])))
+                             .value_or(0),
                   total = given_size(mask_, 1).value_or(0);
     const int64_t context =
         options_.context.value_or(total > tokens ? total
@@ -160,7 +209,7 @@ class DecoderModel {
       fail("--context must be from 2 to {}, not {}", kLongestContext, context);
     if (prefill < 1 || prefill > context)
       fail("--prefill must be from 1 to the context of {}, not {}", context, prefill);
-    return {context, prefill};
+    return {context, prefill, options_.context || total > tokens || past > 0};
   }
 
   // `tokens` new ones at the end of the context.
@@ -176,30 +225,26 @@ class DecoderModel {
         fail("input '{}' has the open size '{}': give it with --dim or --shape", name,
              dims[axis].name);
       };
-      bindings.shapes[name] = {1, size(1), past, size(3)};
-      varying.emplace(name, 2);
+      const size_t along = *token_axis(model_.input(name)), batch = dims.size() - 4;
+      Ints shape;
+      for (size_t axis = 0; axis < dims.size(); ++axis)
+        shape.push_back(axis == along ? past : axis == batch ? 1 : size(axis));
+      bindings.shapes[name] = shape;
+      varying.emplace(name, along);
     }
     bindings.shapes[ports_.token_ids] = {1, tokens};
+    if (!ports_.position_ids.empty()) bindings.shapes[ports_.position_ids] = {1, tokens};
     if (!mask_.empty()) {
-      const Ints ones(past + tokens, 1);
-      bindings.constants[mask_] = Tensor::of({1, past + tokens}, ones);
-    }
-    if (ports_.position_ids.empty())
-      return legalize(detach_cache(step_without_positions(bindings, varying), ports_));
-    bindings.shapes[ports_.position_ids] = {1, tokens};
-    return legalize(detach_cache(onnx::import_graph(model_, bindings), ports_));
-  }
-
-  // Such a model works its positions out from the length of its past, so that is left a symbol.
-  graph::Graph step_without_positions(onnx::Bindings bindings, onnx::InputAxes varying) const {
-    const int64_t past = bindings.shapes.at(ports_.past[0])[2];
-    if (!mask_.empty()) {
-      bindings.shapes[mask_] = bindings.constants.at(mask_).shape();
       bindings.constants.erase(mask_);
+      bindings.shapes[mask_] = {1, past + tokens};
       varying.emplace(mask_, 1);
     }
-    return expose_positions(onnx::import_general_graph(model_, bindings, varying).graph, ports_,
-                            mask_, past);
+    // A model may count positions from the length of its past, even if it takes them as an input
+    // too. So that length is a symbol at first.
+    const graph::Graph general = onnx::import_general_graph(model_, bindings, varying).graph;
+    const graph::Graph fixed = harden_masks(expose_positions(general, ports_, mask_, past));
+    return legalize(
+        detach_cache(graph::eliminate_dead_code(onnx::recognize_layers(fixed)), ports_));
   }
 
   Calibration calibrate_on_tokens(int64_t context) const {

@@ -174,7 +174,7 @@ class RandomModel:
         return self.node(self.pick("Add", "Add", "Mul", "Max"), x, earlier)
 
     def add_normalization(self, x, shape):
-        if shape[-1] < 8:
+        if not 8 <= shape[-1] <= 1000:  # A row must fit in the smallest bank.
             return None
         # The added noise keeps rows from being nearly constant, which would magnify rounding.
         x, scale = self.node("Add", x, self.weights(shape[-1])), self.weights(shape[-1])

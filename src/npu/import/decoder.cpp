@@ -1,6 +1,7 @@
 #include "npu/import/decoder.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <random>
 #include <set>
@@ -14,6 +15,8 @@ namespace sluice::npu {
 namespace {
 
 using graph::Op;
+
+constexpr double kHiddenScore = -1e4;  // The mildest that models mask with.
 
 graph::Value below_views(graph::Value value) {
   while (graph::is_view(value->op) || value->op == Op::kCast) value = value->operands[0];
@@ -31,32 +34,81 @@ int64_t source_position(graph::Value value, int64_t position) {
   return position;
 }
 
-// Whether `seen` [B, H, S, D] is `cache` [B, G, S, D] with each head repeated in place.
-bool repeats_heads(graph::Value seen, graph::Value cache) {
-  const Ints wide = graph::evaluate(seen.shape()), narrow = graph::evaluate(cache.shape());
-  if (narrow.size() != 4 || wide[2] != narrow[2] || wide[3] != narrow[3] || wide[1] % narrow[1]) {
+// Whether `seen` [B, H, S, D] is `cache` with each head repeated in place. The cache is [B, G, S,
+// D], or [B, S, G, D] if its tokens lie along axis 1.
+bool repeats_heads(graph::Value seen, graph::Value cache, int token_axis) {
+  const Ints wide = graph::evaluate(seen.shape());
+  if (cache.rank() != 4 || (token_axis != 1 && token_axis != 2)) return false;
+  const View narrow = View::dense(graph::evaluate(cache.shape()))
+                          .permuted(std::array{0, 3 - token_axis, token_axis, 3});
+  if (wide[2] != narrow.shape[2] || wide[3] != narrow.shape[3] || wide[1] % narrow.shape[1])
     return false;
-  }
-  const int64_t head = wide[2] * wide[3], repeats = wide[1] / narrow[1];
+  const int64_t head = wide[2] * wide[3], repeats = wide[1] / narrow.shape[1];
   std::minstd_rand random;
   for (int probe = 0; probe < 256; ++probe) {
     const int64_t position = static_cast<int64_t>(random()) % product(wide);
-    if (source_position(seen, position) != position / head / repeats * head + position % head)
-      return false;
+    const int64_t expected = narrow.locate(position / head / repeats * head + position % head);
+    if (source_position(seen, position) != expected) return false;
   }
   return true;
+}
+
+bool is_position_input(graph::Value node, const DecoderPorts& ports) {
+  return node->op == Op::kInput &&
+         (node->name == ports.position_ids || node->name == kPositionPort);
+}
+
+// The lookups whose indices come from the positions and from no other input.
+std::vector<graph::Value> position_lookups(const graph::Graph& graph, const DecoderPorts& ports) {
+  constexpr int kPositions = 1, kOthers = 2;
+  std::vector<int> sources(graph.nodes().size());
+  std::vector<graph::Value> lookups;
+  for (const graph::Value node : graph.nodes()) {
+    if (node->op == Op::kInput)
+      sources[node->id] = is_position_input(node, ports) ? kPositions : kOthers;
+    for (const graph::Value operand : node->operands) sources[node->id] |= sources[operand->id];
+    if (node->op == Op::kTake && sources[node->operands[1]->id] == kPositions)
+      lookups.push_back(node);
+  }
+  return lookups;
+}
+
+int64_t table_rows(graph::Value take) {
+  return take->operands[0].size(take->get<graph::Axis>().axis).value();
+}
+
+// As x[:, -1] or x[:, -1:] does, where x is [1, tokens, size].
+bool picks_last_token(graph::Value node, int64_t tokens) {
+  if (node->op != Op::kSlice && node->op != Op::kTake) return false;
+  const graph::Value x = node->operands[0];
+  if (x.rank() != 3 || x.size(1) != tokens || graph::product(node.shape()) != x.size(2))
+    return false;
+  if (node->op == Op::kSlice) return node->get<graph::Slicing>().starts[1] == tokens - 1;
+  const auto index = graph::uniform_value(node->operands[1]);
+  return index == graph::Scalar(-1) || index == graph::Scalar(tokens - 1);
 }
 
 class CacheDetacher {
  public:
   CacheDetacher(const graph::Graph& graph, const DecoderPorts& ports)
-      : from_(graph), ports_(ports), copies_(graph.nodes().size()) {}
+      : from_(graph), ports_(ports), copies_(graph.nodes().size()) {
+    for (const graph::Value input : graph.inputs())
+      if (input->name == ports.token_ids) tokens_ = input.size(1).value();
+    if (tokens_ == 1) return;
+    for (const graph::Value lookup : position_lookups(graph, ports)) lookups_.insert(lookup->id);
+  }
 
   graph::Graph run() && {
     const graph::Output& logits = find_logits();
+    last_ = into_.add_input(kLastIndexPort, {DType::kInt64, {1}});
+    must_find_last_ = tokens_ > 1 && graph::product(logits.value.shape()) == logits.value.size(-1);
     for (const graph::Value node : from_.nodes()) copy(node);
-    const graph::Value last = into_.add_input(kLastIndexPort, {DType::kInt64, {1}});
-    into_.add_output(of_one_token(copies_[logits.value->id], last), logits.name);
+    if (must_find_last_ && !found_last_) {
+      fail<UnsupportedError>(
+          "the decoder gives the logits of one token, picked in a way that padding would upset: "
+          "compile it with --prefill 1");
+    }
+    into_.add_output(of_one_token(copies_[logits.value->id], last_), logits.name);
     return without_past(graph::eliminate_dead_code(into_));
   }
 
@@ -65,11 +117,19 @@ class CacheDetacher {
     return node->op == Op::kInput && std::ranges::count(ports_.past, node->name) > 0;
   }
 
+  // Keys and values may come stacked in one input.
+  bool is_part_of_past(graph::Value node) const {
+    node = below_views(node);
+    return is_past(node->op == Op::kTake ? below_views(node->operands[0]) : node);
+  }
+
   const graph::Output& find_logits() const {
     const auto& outputs = from_.outputs();
     auto found = std::ranges::find(outputs, "logits", &graph::Output::name);
     if (found == outputs.end()) {
-      found = std::ranges::find(outputs, 3, [](const graph::Output& o) { return o.value.rank(); });
+      found = std::ranges::find_if(outputs, [](const graph::Output& o) {
+        return o.value.rank() == 2 || o.value.rank() == 3;
+      });
     }
     if (found == outputs.end() || found->value.rank() < 2) {
       fail<UnsupportedError>("the decoder has no output of logits, [batch, tokens, vocabulary]");
@@ -88,7 +148,14 @@ class CacheDetacher {
       check_causal(node);
       copies_[node->id] = graph::attention(operands[0], keys, values, {},
                                            {node->get<graph::Attending>().scale, true});
+    } else if (must_find_last_ && picks_last_token(node, tokens_)) {
+      found_last_ = true;
+      copies_[node->id] = graph::reshape(graph::take(operands[0], last_, 1), node.shape());
     } else {
+      // Padding counts on past the end of the context, and must not leave a table.
+      if (lookups_.contains(node->id))
+        operands[1] =
+            graph::minimum(operands[1], graph::full_like(operands[1], table_rows(node) - 1));
       copies_[node->id] = into_.add(node->op, operands, node->attributes, node.type());
     }
   }
@@ -96,14 +163,15 @@ class CacheDetacher {
   // The second part of concat(past, new), which is the attention's keys or values.
   graph::Value new_tokens(graph::Value attention, int operand) {
     const graph::Value seen = attention->operands[operand], joined = below_views(seen);
-    if (joined->op != Op::kConcat || joined->operands.size() != 2 ||
-        joined->get<graph::Axis>().axis != 2 || !is_past(below_views(joined->operands[0])) ||
-        !repeats_heads(seen, joined)) {
+    const int axis = joined->op == Op::kConcat ? joined->get<graph::Axis>().axis : -1;
+    if (!repeats_heads(seen, joined, axis) || joined->operands.size() != 2 ||
+        !is_part_of_past(joined->operands[0])) {
       fail<UnsupportedError>(
           "attention '{}' does not read past and new tokens joined as [batch, heads, tokens, size]",
           attention->name);
     }
-    return graph::cast(copies_[joined->operands[1]->id], seen.dtype());
+    const graph::Value added = graph::cast(copies_[joined->operands[1]->id], seen.dtype());
+    return axis == 2 ? added : graph::transpose(added, 1, 2);
   }
 
   // The graph has the longest past that the cache allows, so a sliding window shows.
@@ -126,7 +194,7 @@ class CacheDetacher {
           const bool visible = key <= past + row % queries;
           causal &= mask.dtype() == DType::kBool ? visible == (value != 0)
                     : visible                    ? value == 0
-                                                 : value <= -1e4f;
+                                                 : value <= kHiddenScore;
         }
       }
     }
@@ -142,7 +210,7 @@ class CacheDetacher {
     Ints positions(count);
     std::iota(positions.begin(), positions.end(), past);
     for (const graph::Value input : from_.inputs()) {
-      if (input->name != ports_.position_ids && input->name != kPositionPort) continue;
+      if (!is_position_input(input, ports_)) continue;
       evaluate_.bind(input,
                      Tensor::of(graph::evaluate(input.shape()), positions).cast(input.dtype()));
     }
@@ -195,7 +263,11 @@ class CacheDetacher {
   graph::Graph into_;
   std::vector<graph::Value> copies_;
   NodeEvaluator evaluate_;
-  std::set<int> checked_masks_;
+  std::set<int> checked_masks_, lookups_;
+  int64_t tokens_ = 1;
+  graph::Value last_;
+  bool must_find_last_ = false,
+       found_last_ = false;  // For a model that picks its last token itself.
 };
 
 }  // namespace
@@ -206,7 +278,9 @@ graph::Graph expose_positions(const graph::Graph& graph, const DecoderPorts& por
     return *std::ranges::find(graph.inputs(), name, [](graph::Value input) { return input->name; });
   };
   const int64_t tokens = input_named(ports.token_ids).size(1).value();
-  if (input_named(ports.past[0]).size(2).is_constant()) {
+  const bool fixed_past =
+      std::ranges::all_of(input_named(ports.past[0]).shape(), &graph::Size::is_constant);
+  if (fixed_past && ports.position_ids.empty()) {
     fail<UnsupportedError>(
         "can't tell how the decoder counts positions: export it with position_ids as an input");
   }
@@ -219,7 +293,13 @@ graph::Graph expose_positions(const graph::Graph& graph, const DecoderPorts& por
 
   graph::Value positions;
   const auto counted = [&](graph::Graph& into, const graph::Size& size) {
-    if (!positions) positions = into.add_input(kPositionPort, {DType::kInt64, {1, tokens}});
+    if (!positions) {
+      const auto own = std::ranges::find_if(
+          into.inputs(), [&](graph::Value input) { return is_position_input(input, ports); });
+      positions = own != into.inputs().end()
+                      ? graph::cast(*own, DType::kInt64)
+                      : into.add_input(kPositionPort, {DType::kInt64, {1, tokens}});
+    }
     const int64_t start = size.evaluate(symbols_at(past));
     const int64_t slope = size.evaluate(symbols_at(past + 1)) - start;
     const graph::Value first = graph::reshape(graph::slice(positions, 1, 0, 1), {});
@@ -256,6 +336,40 @@ graph::Graph expose_positions(const graph::Graph& graph, const DecoderPorts& por
     }
     return into.add(node.op, unmasked, node.attributes, node.type);
   });
+}
+
+graph::Graph harden_masks(const graph::Graph& graph) {
+  const auto is_soft_filler = [](graph::Value x) {
+    const auto value = graph::uniform_value(x);
+    return value && value->real() && *value->real() <= kHiddenScore && *value->real() > -1e30;
+  };
+  return graph::rebuild(
+      graph,
+      [&](graph::Graph&, const graph::Node& node,
+          std::span<const graph::Value> in) -> graph::Value {
+        if (node.op != Op::kWhere || node.type.shape.size() != 4) return {};
+        const auto harden = [&](graph::Value x) {
+          return is_soft_filler(x) ? graph::full_like(x, -std::numeric_limits<double>::infinity())
+                                   : x;
+        };
+        return graph::where(in[0], harden(in[1]), harden(in[2]));
+      });
+}
+
+int64_t longest_context(const graph::Graph& step, const DecoderPorts& ports, int64_t context) {
+  NodeEvaluator evaluate;
+  for (const graph::Value input : step.inputs()) {
+    if (!is_position_input(input, ports)) continue;
+    evaluate.bind(input, Tensor::of({1, 1}, Ints{context - 1}).cast(input.dtype()));
+  }
+  // A lookup that leaves its table by n rows at the last position limits the context to n less.
+  for (const graph::Value lookup : position_lookups(step, ports)) {
+    const int64_t overshoot = std::ranges::max(evaluate(lookup->operands[1]).to_vector<int64_t>()) +
+                              1 - table_rows(lookup);
+    if (overshoot > 0 && overshoot < context)
+      return longest_context(step, ports, context - overshoot);
+  }
+  return context;
 }
 
 graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports) {
