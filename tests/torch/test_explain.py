@@ -85,3 +85,12 @@ def test_dumps_files(tmp_path, monkeypatch):
     assert {"ir_pre_fusion.txt", "ir_post_fusion.txt"} <= {
         path.name for path in tmp_path.rglob("*")
     }
+
+
+def test_attention_stays_whole_whatever_its_mask(device):
+    def attend(q, seen):
+        return F.scaled_dot_product_attention(q, q, q, seen.expand(2, 1, 8, 8))
+
+    q, seen = torch.randn(2, 4, 8, 16, device=device), torch.arange(8, device=device)[:, None] > 0
+    assert sluice.explain(attend, q, seen).library_calls == ["attention"]
+    torch.testing.assert_close(compiled(attend)(q, seen), attend(q, seen), rtol=1e-4, atol=1e-4)

@@ -1,20 +1,19 @@
 """Ops that the executable hands back to Python: library calls, fallbacks and users' lowerings."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
-from sluice.backend.layouts import reinterpret
+from sluice.backend.layouts import example, reinterpret
+from sluice.backend.script import Script
 
 aten = torch.ops.aten
 
 # Vendor kernels that the IR has no op for. They neither synchronise nor read tensors on the host.
 _LIBRARY_NAMES = """
-    convolution_backward _int_mm
+    convolution_backward _int_mm scaled_dot_product_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
@@ -48,54 +47,44 @@ def has_effects(node: Node) -> bool:
     return is_random(node.target) or node.is_impure() or not node.users
 
 
-@dataclass(frozen=True)
-class Slot:
-    """An argument that is known only at run time."""
-
-    fetch: Callable[[Sequence[Any], Sequence[Any]], Any]  # From the operands and the sizes.
-
-    @staticmethod
-    def operand(index: int) -> "Slot":
-        return Slot(lambda operands, sizes: operands[index])
-
-    @staticmethod
-    def size(index: int) -> "Slot":
-        return Slot(lambda operands, sizes: sizes[index])
-
-    @staticmethod
-    def view(index: int, first_size: int, rank: int) -> "Slot":
-        """Of an operand. Its shape, strides and offset follow each other among the sizes."""
-        shape = slice(first_size, first_size + rank)
-        strides = slice(shape.stop, shape.stop + rank)
-        return Slot(
-            lambda operands, sizes: reinterpret(
-                operands[index], tuple(sizes[shape]), tuple(sizes[strides]), sizes[strides.stop]
-            )
-        )
+def operand_slot(index: int) -> str:
+    return f"operands[{index}]"
 
 
-def bind(function: Callable[..., Any], node: Node, slots: dict[Node, Any]) -> Callable[..., Any]:
-    """`function` on the node's arguments, as a function of operands and sizes.
-
-    `slots` has a Slot or a constant for each node among the arguments.
-    """
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
-
-    def call(operands: Sequence[Any], sizes: Sequence[Any]) -> Any:
-        def fill(item: Any) -> Any:
-            return item.fetch(operands, sizes) if isinstance(item, Slot) else item
-
-        return function(*map_aggregate(args, fill), **map_aggregate(kwargs, fill))
-
-    return call
+def size_slot(index: int) -> str:
+    return f"sizes[{index}]"
 
 
-def picking(call: Callable[..., Any], indices: Sequence[int]) -> Callable[..., list[Any]]:
-    """Keeps some results of `call`, which gives one or a sequence."""
+def view_slot(index: int, first_size: int, rank: int) -> str:
+    """A view of an operand. Its shape, strides and offset follow each other among the sizes."""
+    middle, last = first_size + rank, first_size + 2 * rank
+    layout = f"tuple(sizes[{first_size}:{middle}]), tuple(sizes[{middle}:{last}]), sizes[{last}]"
+    return f"reinterpret(operands[{index}], {layout})"
 
-    def pick(operands: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
-        results = call(operands, sizes)
-        results = results if isinstance(results, list | tuple) else [results]
-        return [results[index] for index in indices]
 
-    return pick
+def call_source(function: Any, node: Node, source_of: Callable[[Node], str], script: Script) -> str:
+    """Python that calls `function` on the node's arguments."""
+
+    def spell(item: Any) -> str:
+        if isinstance(item, Node):
+            return source_of(item)
+        if isinstance(item, list | tuple):
+            items = "".join(f"{spell(each)}, " for each in item)
+            return f"[{items}]" if isinstance(item, list) else f"({items})"
+        if isinstance(item, dict):
+            return f"{{{', '.join(f'{key!r}: {spell(value)}' for key, value in item.items())}}}"
+        return script.refer(item)
+
+    keywords = f", **{spell(node.kwargs)}" if node.kwargs else ""
+    return f"{script.refer(function)}(*{spell(node.args)}{keywords})"
+
+
+def callee(
+    function: Any, node: Node, slots: dict[Node, str], picked: Iterable[int]
+) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+    """`function` on the node's arguments, as a function from operands and sizes to some results."""
+    script = Script(reinterpret=reinterpret)
+    script.assign("result", call_source(function, node, slots.__getitem__, script), is_pure=False)
+    is_sequence = isinstance(example(node), list | tuple)
+    results = ", ".join(f"result[{index}]" if is_sequence else "result" for index in picked)
+    return script.function("operands, sizes", f"[{results}]")

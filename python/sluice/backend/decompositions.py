@@ -1,11 +1,14 @@
 """Which ops are broken up during tracing, before the converters see them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._export.utils import _special_op_to_preserve_cia
+from torch.export.exported_program import _override_composite_implicit_decomp
 
 from sluice.backend.aten import CONVERTERS
 from sluice.backend.calls import LIBRARY_OPS, is_random
@@ -32,6 +35,22 @@ def decompositions(options: Options, trains: bool) -> Table:
         for op, rule in table.items()
         if op not in USER_LOWERINGS and not (options.fallback_random and is_random(op))
     }
+
+
+def composites_kept_whole(trains: bool) -> AbstractContextManager[Any]:
+    """Stops the dispatcher from expanding attention, and the ops that have a user's lowering.
+
+    Such an op has no derivative but that of its parts, so in training it expands all the same.
+    """
+    if trains:
+        return nullcontext()
+    ops = [aten.scaled_dot_product_attention.default, *USER_LOWERINGS]
+    composites = [
+        op for op in ops if torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
+    ]
+    return _override_composite_implicit_decomp(
+        dict.fromkeys(composites, _special_op_to_preserve_cia)
+    )
 
 
 @cache

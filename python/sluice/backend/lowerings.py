@@ -1,12 +1,9 @@
 """Lowerings that users add."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._export.utils import _special_op_to_preserve_cia
-from torch.export.exported_program import _override_composite_implicit_decomp
 
 from sluice._native import InputError
 
@@ -47,20 +44,3 @@ def register_lowering(
         return lowering
 
     return register
-
-
-def kept_opaque(trains: bool) -> AbstractContextManager[Any]:
-    """Stops the dispatcher from expanding composite ops that have a user's lowering.
-
-    Such an op has no derivative but that of its parts, so in training it expands all the same.
-    """
-    composites = list(_composites(USER_LOWERINGS))
-    if trains or not composites:
-        return nullcontext()
-    return _override_composite_implicit_decomp(
-        dict.fromkeys(composites, _special_op_to_preserve_cia)
-    )
-
-
-def _composites(ops: Iterable[Any]) -> Iterable[Any]:
-    return (op for op in ops if torch._C._dispatch_has_kernel(op.name()) and op._can_decompose())

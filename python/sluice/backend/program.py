@@ -19,7 +19,6 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from sluice.backend import calls
-from sluice.backend.calls import Slot
 from sluice.backend.layouts import example, is_plain, tensors_of, with_strides
 from sluice.backend.options import Options
 from sluice.backend.reference import interpreted
@@ -39,6 +38,7 @@ def build_program(module: GraphModule, options: Options) -> Callable[[list[Any]]
         _log.warning(
             "sluice: these ops run in PyTorch: %s", ", ".join(sorted(set(writer.fallbacks)))
         )
+    program._boxed_call = True  # Tells AOTAutograd to pass a list, which the program empties.
     # Only ops that PyTorch runs could be swayed by autograd or autocast.
     program.ignores_modes = not (writer.uses_pytorch or options.interpret)
     return program
@@ -80,7 +80,7 @@ class ProgramWriter:
                     self._add(node)
             self._finish(list(self._open.values()))
         results = [self._source_of(x) for x in graph.output_node().args[0]]
-        return self._script.function(f"[{', '.join(results)}]")
+        return self._script.function("arguments", f"[{', '.join(results)}]")
 
     def _source_of(self, result: Any) -> str:
         if not isinstance(result, Node):
@@ -164,11 +164,8 @@ class ProgramWriter:
     def _run_in_python(self, node: Node) -> None:
         effects = calls.has_effects(node)
         self._finish(list(self._open.values()) if effects else self._regions_of(node))
-        sources = node.all_input_nodes
-        slots = {source: Slot.operand(index) for index, source in enumerate(sources)}
-        call = self._script.refer(calls.bind(node.target, node, slots))
-        operands = ", ".join(map(variable, sources))
-        self._script.assign(variable(node), f"{call}([{operands}], ())", is_pure=not effects)
+        call = calls.call_source(node.target, node, variable, self._script)
+        self._script.assign(variable(node), call, is_pure=not effects)
         node.meta["ran_in_python"] = self.uses_pytorch = True
         if (
             isinstance(node.target, torch._ops.OperatorBase)

@@ -11,7 +11,7 @@ from sluice._native import InputError
 from sluice._native import graph as ir
 from sluice.backend import calls
 from sluice.backend.aten import CONVERTERS, Context, Declined, fit
-from sluice.backend.calls import LIBRARY_OPS, Slot
+from sluice.backend.calls import LIBRARY_OPS
 from sluice.backend.layouts import DTYPE_NAMES, base_of, example, is_view, reinterpret, with_strides
 from sluice.backend.lowerings import USER_LOWERINGS
 from sluice.backend.options import Options
@@ -180,21 +180,21 @@ class Region:
             return None
         bases: list[Node] = []
         sizes: list[Size] = []
-        slots: dict[Node, Any] = {}
+        slots: dict[Node, str] = {}
         for source in node.all_input_nodes:
             value = example(source)
             if isinstance(value, torch.SymInt):
-                slots[source] = Slot.size(len(sizes))
+                slots[source] = calls.size_slot(len(sizes))
                 sizes.append(self.symbols.size(value))
             elif not isinstance(value, torch.Tensor) or (
                 value.device != self.device and not is_library
             ):
                 return None
             elif (base := base_of(source, self.values)) is source:
-                slots[source] = Slot.operand(len(bases))
+                slots[source] = calls.operand_slot(len(bases))
                 bases.append(source)
             else:
-                slots[source] = Slot.view(len(bases), len(sizes), value.ndim)
+                slots[source] = calls.view_slot(len(bases), len(sizes), value.ndim)
                 shape, strides, offset = _view_layout(source, base)
                 sizes += self.symbols.shape([*shape, *strides, offset])
                 bases.append(base)
@@ -211,7 +211,7 @@ class Region:
             self.fallbacks.append(str(node.target))
         strides = [self._layout(example(base))[1] for base in bases]
         callee = ir.Callee(str(node.target), len(self.callees), sizes, strides, is_library, effects)
-        self.callees.append(calls.picking(calls.bind(node.target, node, slots), list(results)))
+        self.callees.append(calls.callee(node.target, node, slots, results))
         operands = [self.values.get(base) or self._import(base)[1] for base in bases]
         layouts = [(DTYPE_NAMES[x.dtype], self._layout(x)) for x in results.values()]
         values = dict(zip(results, self.graph.call(callee, operands, layouts), strict=True))
@@ -224,22 +224,21 @@ class Region:
             return None
         operands: list[ir.Value] = []
         sizes: list[Size] = []
-        slots: dict[Node, Any] = {}
+        slots: dict[Node, str] = {}
         for source in node.all_input_nodes:
             value = self.operand(source)
             if isinstance(value, ir.Value):
-                slots[source] = Slot.operand(len(operands))
+                slots[source] = calls.operand_slot(len(operands))
                 operands.append(value)
             else:
-                slots[source] = Slot.size(len(sizes))
+                slots[source] = calls.size_slot(len(sizes))
                 sizes.append(value)
-        lower = calls.bind(USER_LOWERINGS[node.target], node, slots)
 
         values = {}
         for index, result in _used_results(node).items():
             callee = ir.Callee(str(node.target), len(self.callees), sizes)
-            pick = calls.picking(lower, [index])
-            self.callees.append(lambda *given, pick=pick: pick(*given)[0])
+            lower = calls.callee(USER_LOWERINGS[node.target], node, slots, [index])
+            self.callees.append(lambda *given, lower=lower: lower(*given)[0])
             shape = self.symbols.shape(result.shape)
             values[index] = self.graph.custom(callee, operands, DTYPE_NAMES[result.dtype], shape)
         return _as_result(node, values)

@@ -40,9 +40,9 @@ def expression(value: Any) -> str:
 
 
 class Script:
-    def __init__(self) -> None:
+    def __init__(self, **names: Any) -> None:
         self._statements: list[_Statement] = []
-        self._globals: dict[str, Any] = {"torch": torch, "math": math}
+        self._globals: dict[str, Any] = {"torch": torch, "math": math, **names}
 
     def refer(self, thing: Any) -> str:
         """A name by which statements can use a Python object."""
@@ -57,9 +57,8 @@ class Script:
     def unpack(self, targets: Sequence[str], values: str) -> None:
         self._statements.append(_Statement(targets, f"[{', '.join(targets)}] = {values}", False))
 
-    def function(self, result: str) -> Callable[[list[Any]], Any]:
-        """A function of the list `arguments`. It drops each variable after its last use, so that
-        a backward pass frees activations as it goes."""
+    def function(self, parameters: str, result: str) -> Callable[..., Any]:
+        """It drops each variable after its last use, so that a backward pass frees activations."""
         variables = {target for statement in self._statements for target in statement.targets}
 
         def mentioned(source: str) -> set[str]:
@@ -73,8 +72,6 @@ class Script:
                 lines.append(f"del {', '.join(sorted(dead))}")
             lines.append(statement.source)
             live |= dead
-        source = "\n    ".join(["def run(arguments):", *reversed(lines)])
+        source = "\n    ".join([f"def run({parameters}):", *reversed(lines)])
         exec(compile(source, "<sluice>", "exec"), self._globals)
-        run = self._globals.pop("run")
-        run._boxed_call = True  # Tells AOTAutograd to pass a list, which the function may empty.
-        return run
+        return self._globals.pop("run")

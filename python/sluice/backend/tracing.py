@@ -9,8 +9,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from sluice.backend.decompositions import decompositions
-from sluice.backend.lowerings import kept_opaque
+from sluice.backend.decompositions import composites_kept_whole, decompositions
 from sluice.backend.options import Options
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
@@ -31,9 +30,7 @@ def trace_to_aten(
             direct.append(program)
         return program
 
-    trains = torch.is_grad_enabled() and any(
-        getattr(x, "requires_grad", False) for x in example_inputs
-    )
+    trains = _may_need_gradients(module, example_inputs)
     backend = aot_autograd(
         fw_compiler=lambda graph, _inputs: compile_aten(graph),
         inference_compiler=compile_inference,
@@ -41,12 +38,20 @@ def trace_to_aten(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
-    with kept_opaque(trains):
+    with composites_kept_whole(trains):
         wrapped = backend(module, example_inputs)
     if trains or not direct:
         return wrapped
     [program] = direct
     return lambda *arguments: program(list(arguments))
+
+
+def _may_need_gradients(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
+        return True
+    # The program may turn them on by itself, as torch.func.grad does.
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return any(getattr(value, "grad_fn", None) is not None for value in values)
 
 
 def _is_plain_call(graph: GraphModule, inputs: Sequence[Any]) -> bool:

@@ -1,7 +1,6 @@
 """Products, convolutions, attention and norms, which the IR takes whole."""
 
 import math
-from typing import Any
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
@@ -14,10 +13,10 @@ from sluice.backend.aten.context import (
     fit,
     per_axis,
     require,
+    where,
     widen,
     widened,
 )
-from sluice.backend.calls import argument
 from sluice.backend.symbols import Size
 
 
@@ -60,24 +59,28 @@ def convolution(
     return ir.conv(x, weight, bias and ir.cast(bias, x.dtype), window, transposed)
 
 
-@converts("""_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention.default
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""")
-def attention(cx: Context, q: Value, k: Value, v: Value, *_: Any, **__: Any) -> list[Value]:
-    def given(name: str) -> Any:
-        return argument(cx.node, name)
-
-    # Training needs the kernel's other results too.
-    require(
-        not given("dropout_p") and not any(user.args[1] and user.users for user in cx.node.users)
-    )
-    causal, scale = bool(given("is_causal")), given("scale")
-    if cx.node.target.__name__ == "_scaled_dot_product_flash_attention.default":
-        require(not causal or q.shape[2] == k.shape[2])  # It aligns the diagonal otherwise.
+@converts("scaled_dot_product_attention")
+def attention(
+    cx: Context,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    """In training, tracing has picked one of PyTorch's kernels instead, with its derivative."""
+    require(dropout_p == 0 and 0 not in k.shape)
     if scale is None:
-        require(isinstance(q.shape[3], int))
-        scale = 1 / math.sqrt(q.shape[3])
-    mask = given("attn_mask") or given("attn_bias")
-    return [ir.attention(q, k, v, mask and cx.region.operand(mask), scale, causal)]
+        require(isinstance(q.shape[-1], int))
+        scale = 1 / math.sqrt(q.shape[-1])
+    q, k, v = (ir.reshape(x, [1] * (4 - x.rank) + x.shape) for x in (q, k, v))
+    if attn_mask is not None and attn_mask.dtype == "bool":
+        # Kernels take an additive mask. Made here, one serves all layers.
+        attn_mask = where(attn_mask, cx.tensor(0, shape=attn_mask.shape), -math.inf)
+    return ir.attention(q, k, v, attn_mask, scale, is_causal)
 
 
 @converts("_softmax")

@@ -149,7 +149,7 @@ def sub(cx: Context, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     return a - b
 
 
-@converts("div prims.div")
+@converts("div true_divide prims.div")
 def div(cx: Context, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     a, b = promoted(cx, a, b)
     if rounding_mode == "floor":
