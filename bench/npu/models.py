@@ -1,0 +1,114 @@
+"""The models of the NPU benchmarks that bench.onnx.models lacks, and real inputs for them."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+DEFAULT_FOLDER = Path.home() / ".cache" / "sluice" / "models"
+
+
+def exported(name: str, folder: Path, build: Callable[[], object]) -> Path:
+    """Gives FOLDER/NAME/model.onnx, exporting it unless it is there."""
+    home = folder / name
+    if not home.exists():
+        from bench.onnx.models import write
+
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))
+        write(build(), draft / "model.onnx", "dynamo")
+        draft.rename(home)
+    return home / "model.onnx"
+
+
+def pretrained_resnet18(folder: Path) -> Path:
+    def build():
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+        from torchvision.models import resnet18
+
+        from bench.onnx.models import classifier
+
+        network = resnet18()
+        weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        network.load_state_dict(load_file(weights))
+        return classifier(network.eval(), small=False)
+
+    return exported("resnet18-pretrained", folder, build)
+
+
+def pretrained_minilm(folder: Path) -> Path:
+    path = folder / "all-MiniLM-L6-v2" / "model.onnx"
+    if not path.exists():
+        from huggingface_hub import hf_hub_download
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    return path
+
+
+def as_decoder(network):
+    from bench.onnx.models import decoder
+
+    model = decoder(network.float().eval(), small=True, with_past=True)
+    model.module.eval()
+    return model
+
+
+def pretrained_decoder(repository: str, folder: Path) -> Path:
+    def build():
+        from transformers import AutoModelForCausalLM
+
+        return as_decoder(AutoModelForCausalLM.from_pretrained(repository))
+
+    return exported(repository.split("/")[-1] + "-pretrained", folder, build)
+
+
+def billion_llama(folder: Path) -> Path:
+    """1.1 billion random parameters, in the sizes of TinyLlama."""
+
+    def build():
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(
+            hidden_size=2048,
+            intermediate_size=5632,
+            num_hidden_layers=22,
+            num_attention_heads=32,
+            num_key_value_heads=4,
+            vocab_size=32000,
+        )
+        return as_decoder(LlamaForCausalLM(config))
+
+    return exported("llama-1b", folder, build)
+
+
+def photo_crops(count: int, seed: int) -> np.ndarray:
+    """Random crops of the photograph that matplotlib ships, normalised as for ImageNet."""
+    from matplotlib.cbook import get_sample_data
+    from PIL import Image
+
+    photo = Image.open(get_sample_data("grace_hopper.jpg")).convert("RGB")
+    random = np.random.default_rng(seed)
+    crops = []
+    for _ in range(count):
+        side = int(random.integers(160, min(photo.size)))
+        x, y = (int(random.integers(size - side)) for size in photo.size)
+        crops.append(np.asarray(photo.crop((x, y, x + side, y + side)).resize((224, 224))))
+    pixels = (np.stack(crops) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return pixels.transpose(0, 3, 1, 2).astype(np.float32)
+
+
+def passages(repository: str, count: int, length: int, skip: int = 0) -> np.ndarray:
+    """Token ids of English text: passages spread over the language reference that Python ships."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(repository)
+    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
+    prose = [p for p in dict.fromkeys(paragraphs) if len(p) > 6 * length and "::=" not in p]
+    chosen = prose[skip::2][:: len(prose) // 2 // count][:count]
+    return np.array(tokenizer(chosen, truncation=True, max_length=length)["input_ids"])
