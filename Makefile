@@ -32,6 +32,7 @@ format: .venv/ready
 	$(PYTHON) -m ruff format --quiet
 
 demo: build
+	$(PYTHON) -m bench.npu.demo
 	$(PYTHON) -m bench.sharing.demo
 
 bench: build

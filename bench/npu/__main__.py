@@ -20,7 +20,7 @@ def main() -> int:
         "exact": lambda: accuracy.exactness(args.models, args.names),
         "quality": lambda: accuracy.quality(args.models, args.names),
         "scaling": speed.scaling,
-        "billion": lambda: speed.billion(args.models),
+        "billion": speed.billion,
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -25,9 +25,14 @@ def exactness(folder: Path, names: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
             npu = simulator(model, "fp32", scratch, shapes={k: x.shape for k, x in inputs.items()})
             outputs, shuffled = npu.run(inputs), npu.run(inputs, shuffle=1)
-        error = max(relative_error(outputs[k], y) for k, y in reference_outputs(model, inputs).items())
+        error = max(
+            relative_error(outputs[k], y) for k, y in reference_outputs(model, inputs).items()
+        )
         same = all(outputs[key].tobytes() == shuffled[key].tobytes() for key in outputs)
-        print(f"{name:<13} fp32 error {error:.1e}; shuffled: {'same' if same else 'DIFFERS'}", flush=True)
+        print(
+            f"{name:<13} fp32 error {error:.1e}; shuffled: {'same' if same else 'DIFFERS'}",
+            flush=True,
+        )
         met &= error <= 1e-4 and same
     return met
 
@@ -41,9 +46,14 @@ def cosines(name: str, model: Path, calibration: dict, tests: dict) -> bool:
     for qconfig in ("w8a8", "w4a8"):
         with tempfile.TemporaryDirectory() as scratch:
             npu = simulator(model, qconfig, scratch, shapes=shapes, calibration=calibration)
-            found = [cosine(npu.run(x)[key], y) for x, (key, y) in zip(cases, expected, strict=True)]
+            found = [
+                cosine(npu.run(x)[key], y) for x, (key, y) in zip(cases, expected, strict=True)
+            ]
         least[qconfig] = min(found)
-        print(f"{name:<13} {qconfig} cosine: mean {np.mean(found):.4f}, least {min(found):.4f}", flush=True)
+        print(
+            f"{name:<13} {qconfig} cosine: mean {np.mean(found):.4f}, least {min(found):.4f}",
+            flush=True,
+        )
     return least["w8a8"] >= 0.99
 
 
@@ -79,7 +89,9 @@ def distilgpt2(folder: Path) -> bool:
     def perplexity(logs: np.ndarray) -> float:
         return np.exp(-np.take_along_axis(logs, texts[:, 16:, None], -1).mean())
 
-    true = log_softmax(np.stack([reference_generation(model, t[:16], 32, t[16:])[1] for t in texts]))
+    true = log_softmax(
+        np.stack([reference_generation(model, t[:16], 32, t[16:])[1] for t in texts])
+    )
     print(f"distilgpt2    onnxruntime perplexity {perplexity(true):.1f}", flush=True)
     for label, qconfig in {
         "W8A8 KV8": "w8a8",

@@ -1,4 +1,4 @@
-"""Compiles a small transformer for the NPU and simulates it, with the commands a user would type."""
+"""Compiles a small transformer for the NPU and simulates it, as a user would."""
 
 import subprocess
 import sys

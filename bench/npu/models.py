@@ -66,25 +66,6 @@ def pretrained_decoder(repository: str, folder: Path) -> Path:
     return exported(repository.split("/")[-1] + "-pretrained", folder, build)
 
 
-def billion_llama(folder: Path) -> Path:
-    """1.1 billion random parameters, in the sizes of TinyLlama."""
-
-    def build():
-        from transformers import LlamaConfig, LlamaForCausalLM
-
-        config = LlamaConfig(
-            hidden_size=2048,
-            intermediate_size=5632,
-            num_hidden_layers=22,
-            num_attention_heads=32,
-            num_key_value_heads=4,
-            vocab_size=32000,
-        )
-        return as_decoder(LlamaForCausalLM(config))
-
-    return exported("llama-1b", folder, build)
-
-
 def photo_crops(count: int, seed: int) -> np.ndarray:
     """Random crops of the photograph that matplotlib ships, normalised as for ImageNet."""
     from matplotlib.cbook import get_sample_data

@@ -1,15 +1,18 @@
 """Small ONNX models written node by node, for the demo, the tests and the scaling benchmark."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
 
 
 class Network:
     """`net.Relu(x)` adds a node and gives its output's name. Arrays become initializers."""
 
-    def __init__(self, seed: int = 0, opset: int = 21) -> None:
+    def __init__(self, seed: int = 0, opset: int = 21, weights_file: Path | None = None) -> None:
+        self.weights_file = weights_file  # Takes the large initializers, as external data.
         self.random = np.random.default_rng(seed)
         self.opset = opset
         self.nodes, self.inputs, self.initializers = [], [], []
@@ -20,7 +23,7 @@ class Network:
         return name
 
     def weights(self, *shape: int, fan_in: int = 1) -> np.ndarray:
-        return (self.random.standard_normal(shape) / np.sqrt(fan_in)).astype(np.float32)
+        return self.random.standard_normal(shape, np.float32) * np.float32(fan_in**-0.5)
 
     def __getattr__(self, op: str):
         def add(*inputs, name: str | None = None, **attributes) -> str:
@@ -58,7 +61,9 @@ class Network:
         x = self.layer_norm(x, width, prefix + "norm1")
         hidden = self.Gelu(self.linear(x, width, 4 * width, prefix + "up"), name=prefix + "gelu")
         down = self.linear(hidden, 4 * width, width, prefix + "down")
-        return self.layer_norm(self.Add(x, down, name=prefix + "residual2"), width, prefix + "norm2")
+        return self.layer_norm(
+            self.Add(x, down, name=prefix + "residual2"), width, prefix + "norm2"
+        )
 
     def model(self, **outputs: str) -> onnx.ModelProto:
         ends = [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
@@ -72,7 +77,16 @@ class Network:
             return value
         array = np.float32(value) if isinstance(value, float) else np.asarray(value)
         name = f"constant{len(self.initializers)}"
-        self.initializers.append(numpy_helper.from_array(np.asarray(array), name))
+        tensor = numpy_helper.from_array(np.asarray(array), name)
+        if self.weights_file and array.size > 4096:
+            with self.weights_file.open("ab") as file:
+                external_data_helper.set_external_data(
+                    tensor, self.weights_file.name, file.tell(), array.nbytes
+                )
+                file.write(tensor.raw_data)
+            tensor.ClearField("raw_data")
+            tensor = onnx.TensorProto.FromString(tensor.SerializeToString())  # Frees the data.
+        self.initializers.append(tensor)
         return name
 
 
@@ -82,6 +96,73 @@ def encoder(tokens: int, width: int, heads: int, blocks: int = 1) -> onnx.ModelP
     for index in range(blocks):
         x = net.block(x, width, heads, f"block{index}/" if blocks > 1 else "")
     return net.model(y=x)
+
+
+def llama(
+    takes_positions: bool = True,
+    window: int | None = None,
+    *,
+    layers: int = 2,
+    heads: int = 4,
+    kv_heads: int = 2,
+    size: int = 16,
+    inner: int = 96,
+    vocabulary: int = 50,
+    weights_file: Path | None = None,
+) -> onnx.ModelProto:
+    """A decoder with RMS norm, rotary embedding, grouped-query attention and SwiGLU."""
+    net, width = Network(weights_file=weights_file), heads * size
+    ids = net.input("input_ids", ["batch", "sequence"], np.int64)
+    given = takes_positions and net.input("position_ids", ["batch", "sequence"], np.int64)
+    pasts = [
+        net.input(f"past_key_values.{layer}.{part}", ["batch", kv_heads, "past", size])
+        for layer in range(layers)
+        for part in ("key", "value")
+    ]
+    past = net.Gather(net.Shape(pasts[0]), 2)
+    total = net.Add(past, net.Gather(net.Shape(ids), 1))
+    places = net.Range(past, total, 1)
+    distance = net.Sub(net.Unsqueeze(places, [1]), net.Range(0, total, 1))
+    seen = net.And(net.GreaterOrEqual(distance, 0), net.Less(distance, window or 10**6))
+    mask = net.Where(seen, 0.0, -np.inf)
+
+    positions = net.Cast(given or net.Unsqueeze(places, [0]), to=onnx.TensorProto.FLOAT)
+    rates = np.tile(1e4 ** -np.linspace(0, 1, size // 2), 2).astype(np.float32)
+    angles = net.Mul(net.Unsqueeze(positions, [1, 3]), rates)
+    cos, sin = net.Cos(angles), net.Sin(angles)
+
+    def project(x, k, n):
+        return net.MatMul(x, net.weights(k, n, fan_in=k))
+
+    def norm(x):
+        rms = net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, 2.0), [-1]), 1e-6))
+        return net.Mul(net.Div(x, rms), 1 + net.weights(width, fan_in=64))
+
+    def rotate(x):
+        low, high = (net.Slice(x, [start], [start + size // 2], [3]) for start in (0, size // 2))
+        return net.Add(net.Mul(x, cos), net.Mul(net.Concat(net.Neg(high), low, axis=3), sin))
+
+    def repeat(x):
+        spread = net.Expand(net.Unsqueeze(x, [2]), [1, 1, heads // kv_heads, 1, 1])
+        return net.Reshape(spread, [0, heads, -1, size])
+
+    x, present = net.Gather(net.weights(vocabulary, width), ids), []
+    for layer in range(layers):
+        h = norm(x)
+        q, k, v = (
+            net.heads(project(h, width, n * size), n, size) for n in (heads, kv_heads, kv_heads)
+        )
+        k = net.Concat(pasts[2 * layer], rotate(k), axis=2)
+        v = net.Concat(pasts[2 * layer + 1], v, axis=2)
+        present += [k, v]
+        mixed = net.attend(rotate(q), repeat(k), repeat(v), size, mask, name=f"attention{layer}")
+        x = net.Add(x, project(mixed, width, width))
+        h = norm(x)
+        gate = project(h, width, inner)
+        hidden = net.Mul(net.Mul(gate, net.Sigmoid(gate)), project(h, width, inner))
+        x = net.Add(x, project(hidden, inner, width))
+    caches = {f"present.{index}": value for index, value in enumerate(present)}
+    return net.model(logits=project(norm(x), width, vocabulary), **caches)
 
 
 def reference_session(model) -> onnxruntime.InferenceSession:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from bench.npu import models
-from bench.npu.networks import encoder, reference_session
+from bench.npu.networks import encoder, llama, reference_session
 from bench.npu.roofline import Roofline, roofline
 from sluice.npu import Simulator
 
@@ -39,7 +38,9 @@ class Cost(NamedTuple):
     megabytes: float
 
     def __str__(self) -> str:
-        return f"{self.cpu_seconds:.2f} s CPU, {self.wall_seconds:.1f} s wall, {self.megabytes:.0f} MB"
+        return (
+            f"{self.cpu_seconds:.2f} s CPU, {self.wall_seconds:.1f} s wall, {self.megabytes:.0f} MB"
+        )
 
 
 def compile_in_process(model: Path, folder: Path, *flags: str) -> Cost:
@@ -52,7 +53,9 @@ def compile_in_process(model: Path, folder: Path, *flags: str) -> Cost:
     )
     command = [sys.executable, "-m", "sluice", "compile", model, "-o", folder, *flags]
     start = time.perf_counter()
-    cpu, peak = subprocess.check_output([sys.executable, "-c", measure, *map(os.fspath, command)]).split()
+    cpu, peak = subprocess.check_output(
+        [sys.executable, "-c", measure, *map(os.fspath, command)]
+    ).split()
     return Cost(float(cpu), time.perf_counter() - start, float(peak))
 
 
@@ -76,7 +79,7 @@ def report(case: str, level: int, figures: dict, bound: Roofline, cost: Cost) ->
     verdict = f"{'meets' if ratio <= target else 'MISSES'} {target:.2f}" if target else ""
     print(
         f"{case:<19} -O{level} {cycles:>9} cycles {ratio:6.3f} x roofline {verdict:<11}"
-        f" (Sluice's own: {cycles / figures['roofline_cycles']:.3f}) {traffic:5.2f} x bytes; {cost}",
+        f" (its own: {cycles / figures['roofline_cycles']:.3f}) {traffic:5.2f} x bytes; {cost}",
         flush=True,
     )
     return not target or ratio <= target
@@ -101,7 +104,9 @@ def measure_model(name: str, folder: Path, levels: list[int], scratch: Path) -> 
             one, two = (npu.figures([0] * PROMPT_TOKENS, tokens) for tokens in (1, 2))
             summed = ("cycles_total", "roofline_cycles", "dram_bytes_read", "dram_bytes_write")
             met &= report(f"{name} prefill", level, one, prefill, cost)
-            met &= report(f"{name} decode", level, {k: two[k] - one[k] for k in summed}, decode, cost)
+            met &= report(
+                f"{name} decode", level, {k: two[k] - one[k] for k in summed}, decode, cost
+            )
         else:
             met &= report(name, level, npu.figures(), bound, cost)
     return met
@@ -125,11 +130,14 @@ def scaling() -> bool:
     return costs[1].cpu_seconds <= 13 * costs[0].cpu_seconds
 
 
-def billion(folder: Path) -> bool:
-    model = models.billion_llama(folder)
+def billion() -> bool:
+    """1.1 billion random parameters, in the sizes of TinyLlama."""
+    sizes = {"layers": 22, "heads": 32, "kv_heads": 4, "size": 64, "inner": 5632}
     with tempfile.TemporaryDirectory() as scratch:
-        cost = compile_in_process(model, Path(scratch), "--context=2048")
-        figures = Simulator(scratch).figures([0] * 2000, 2)
+        model, out = Path(scratch) / "model.onnx", Path(scratch) / "out"
+        onnx.save(llama(**sizes, vocabulary=32000, weights_file=model.with_suffix(".data")), model)
+        cost = compile_in_process(model, out, "--context=2048")
+        figures = Simulator(out).figures([0] * 2000, 2)
     ratio = figures["cycles_total"] / figures["roofline_cycles"]
     print(f"1.1 B parameters, 2,048 tokens: {cost}; 2,000 tokens take {ratio:.3f} x roofline")
     return cost.wall_seconds <= 60 and cost.megabytes <= 8192

@@ -228,6 +228,7 @@ class GraphWalk {
     const Ref x = operand(node, 0);
     if (const std::optional<View> view = apply_view(*node, x.view)) return x.with(*view);
     const Ref copy = writer_.dense_copy(x, shape_of(node).back());
+    ir_.tensors[copy.tensor].given_format = ir_.tensors[x.tensor].given_format;
     return copy.with(View::dense(shape_of(node)));
   }
 

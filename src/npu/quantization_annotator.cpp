@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/shapes.h"
+#include "npu/import/sources.h"
 #include "npu/quantize/number_types.h"
 #include "npu/spm_allocator.h"
 #include "support/error.h"
@@ -16,11 +18,34 @@ bool needs_scale(const IrTensor& tensor) {
   return !tensor.format.is_float() && !tensor.integral && !tensor.given_format;
 }
 
-// The view's elements as a new tensor lays them out: in the order in which they lie now.
-std::pair<View, View> stored_and_seen(const View& view) {
-  const std::vector<int> order = view.storage_order();
-  const View stored = view.permuted(order);
-  return {stored, View::dense(stored.shape).permuted(inverse_permutation(order))};
+// A constant vector, repeated along the other axes of `shape`.
+Ref add_vector(Ir& ir, std::string name, const std::vector<float>& values, const Ints& shape) {
+  const TensorId id = ir.add({.name = std::move(name),
+                              .kind = IrTensor::Kind::kConstant,
+                              .cols = std::ssize(values),
+                              .data = Tensor::of({std::ssize(values)}, values)});
+  return {id, broadcast_view(View::dense({std::ssize(values)}), shape)};
+}
+
+void make_smoothing_layer(Ir& ir, Layer& layer, const Smoothing& smoothing) {
+  std::vector<float> slopes, intercepts;
+  for (size_t i = 0; i < smoothing.factors.size(); ++i) {
+    slopes.push_back(1 / smoothing.factors[i]);
+    intercepts.push_back(-smoothing.centers[i] / smoothing.factors[i]);
+  }
+  const Ints shape = layer.inputs[0].view.shape;
+  layer.opcode = cmdq::Opcode::kMulAdd;
+  layer.inputs.push_back(add_vector(ir, layer.name + "#slopes", slopes, shape));
+  layer.inputs.push_back(add_vector(ir, layer.name + "#intercepts", intercepts, shape));
+}
+
+void add_to_bias(Ir& ir, Layer& layer, std::vector<float> offsets) {
+  layer.inputs.resize(3);
+  if (const Ref& bias = layer.inputs[2]) {
+    const std::vector<float> values = ir.tensors[bias.tensor].data.to_vector<float>();
+    for (int64_t i = 0; i < std::ssize(offsets); ++i) offsets[i] += values[bias.view.locate(i)];
+  }
+  layer.inputs[2] = add_vector(ir, layer.name + "#bias", offsets, {std::ssize(offsets)});
 }
 
 }  // namespace
@@ -55,9 +80,11 @@ void QuantizationAnnotator::run(Ir& ir) {
   const std::vector<Layer> originals = std::exchange(ir.layers, {});
   size_t caches = 0;
   for (Layer layer : originals) {
-    const std::vector<float> smoothing = wants_smoothing(ir, layer, producers)
-                                             ? smoothing_for(ir, layer.inputs[0])
-                                             : std::vector<float>();
+    const Ref& first = layer.inputs[0];
+    const Smoothing smoothing =
+        wants_smoothing(ir, layer, producers)
+            ? smoothing_for(statistics_of(ir, {first.tensor}), first.view.shape.back())
+            : Smoothing();
     for (size_t i = 0; i < layer.inputs.size(); ++i) {
       if (is_multiplied(layer, i))
         layer.inputs[i] = converted(ir, layer, layer.inputs[i], smoothing);
@@ -113,74 +140,45 @@ void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
   if (seen) layer.activation_error = seen->values.relative_error(output.format);
 }
 
-// Each channel is divided by the square root of its range, which leaves half of the unevenness to
-// the activations and hands half to the weights.
-std::vector<float> QuantizationAnnotator::smoothing_for(const Ir& ir, const Ref& input) {
-  std::vector<float> factors(input.view.shape.back(), 1);
-  const Statistics* seen = statistics_of(ir, {input.tensor});
-  if (!seen || seen->channel_high.size() != factors.size()) return factors;
-  const float floor = std::max({seen->values.high(), -seen->values.low(), 1e-20f}) / 1024;
-  for (size_t i = 0; i < factors.size(); ++i) {
-    factors[i] = std::sqrt(std::max({seen->channel_high[i], -seen->channel_low[i], floor}));
-  }
-  return factors;
-}
-
 Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& input,
-                                     const std::vector<float>& smoothing) {
+                                     const Smoothing& smoothing) {
   const cmdq::Type type = type_of_width(reader.activation_bits);
   const IrTensor& source = ir.tensors[input.tensor];
   const bool usable =
       source.format.type == type || (cmdq::is_float(type) && source.format.is_float());
-  if (source.given_format || (usable && smoothing.empty())) return input;
+  if (source.given_format || (usable && !smoothing)) return input;
   const auto [known, is_new] =
-      conversions_.try_emplace({input.tensor, input.view, type, smoothing.empty()});
+      conversions_.try_emplace({input.tensor, input.view, type, bool(smoothing)});
   if (!is_new) return known->second;
 
-  const auto [stored, seen] = smoothing.empty()
-                                  ? stored_and_seen(input.view)
-                                  : std::pair(input.view, View::dense(input.view.shape));
-  Layer layer{
-      .name = reader.name + "#quantize", .op_type = "QUANTIZE", .inputs = {input.with(stored)}};
+  // The result lies as its source does, so that the conversion reads it in place.
+  const std::vector<int> order =
+      smoothing ? graph::axis_range(0, input.view.rank()) : input.view.storage_order();
+  const View stored = input.view.permuted(order);
+  Layer layer{.name = reader.name + "#quantize",
+              .op_type = "QUANTIZE",
+              .inputs = {input.with(stored)},
+              .column_axes = smoothing ? 1 : stored.axes_within(source.cols),
+              .activation_bits = reader.activation_bits};
   while (names_[layer.name]++ > 0) layer.name += '\'';
-  while (layer.column_axes < stored.rank() && smoothing.empty() && !stored.repeats() &&
-         stored.strides[stored.rank() - 1 - layer.column_axes] < source.cols) {
-    ++layer.column_axes;
-  }
-  layer.activation_bits = reader.activation_bits;
-  Format format = calibrated(ir, input, type);
-  const Statistics* statistics =
-      source.is_constant() || format.is_float() ? nullptr : statistics_of(ir, {input.tensor});
-  if (statistics && smoothing.empty())
-    layer.activation_error = statistics->values.relative_error(format);
-  if (!smoothing.empty()) {
-    std::vector<float> inverses;
-    float low = 0, high = 0;
-    const bool by_channel = statistics && statistics->channel_high.size() == smoothing.size();
-    for (size_t i = 0; i < smoothing.size(); ++i) {
-      inverses.push_back(1 / smoothing[i]);
-      if (!by_channel) continue;
-      low = std::min(low, statistics->channel_low[i] * inverses[i]);
-      high = std::max(high, statistics->channel_high[i] * inverses[i]);
-    }
-    if (by_channel) format = format_covering(type, low, high);
-    View along_rows{0, stored.shape, Ints(stored.rank())};
-    along_rows.strides.back() = 1;
-    layer.opcode = cmdq::Opcode::kMul;
-    layer.inputs.push_back({ir.add({.name = layer.name + "#smoothing",
-                                    .kind = IrTensor::Kind::kConstant,
-                                    .cols = std::ssize(inverses),
-                                    .data = Tensor::of({std::ssize(inverses)}, inverses)}),
-                            along_rows});
+  const Format format = smoothing ? format_covering(type, smoothing.low, smoothing.high)
+                                  : calibrated(ir, input, type);
+  if (smoothing) {
+    make_smoothing_layer(ir, layer, smoothing);
+  } else if (const Statistics* seen = calibration_.find(input.statistic);
+             seen && !format.is_float()) {
+    layer.activation_error = seen->values.relative_error(format);
   }
   const int64_t cols = product(std::span(stored.shape).last(layer.column_axes));
   layer.output =
       ir.add({.name = layer.name, .rows = stored.numel() / cols, .cols = cols, .format = format});
   ir.layers.push_back(layer);
-  return known->second = {layer.output, seen, input.statistic};
+  return known->second = {layer.output,
+                          View::dense(stored.shape).permuted(inverse_permutation(order)),
+                          input.statistic};
 }
 
-void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, std::vector<float> smoothing) {
+void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, const Smoothing& smoothing) {
   Ref& weights = layer.inputs[*ir.weights_of(layer)];
   const bool on_te = is_multiplied(layer, 0);
   const int64_t n = weights.view.shape[0], k = weights.view.numel() / n;
@@ -203,7 +201,7 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, std::vector<float
       pool_.pack(ir.tensors[weights.tensor], {.view = weights.view,
                                               .type = type_of_width(layer.weight_bits),
                                               .group_size = group,
-                                              .multipliers = std::move(smoothing),
+                                              .smoothing = smoothing,
                                               .channels_last = channels_last,
                                               .takes_zero_points = on_te});
   layer.weight_bits = cmdq::bits_of(packed.type);
@@ -228,6 +226,7 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, std::vector<float
              View::dense(shape)};
   layer.scales = add_matrix("#scales", packed.groups, n, {}, packed.scales);
   layer.zero_points = add_matrix("#zero_points", packed.groups, n, {}, packed.zero_points);
+  if (smoothing) add_to_bias(ir, layer, packed.offsets);
 }
 
 void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_t cache_index) {

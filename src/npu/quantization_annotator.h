@@ -26,9 +26,9 @@ class QuantizationAnnotator {
   const Statistics* statistics_of(const Ir& ir, const Ref& ref);
   Format calibrated(const Ir& ir, const Ref& ref, cmdq::Type type);
   void scale_output(Ir& ir, Layer& layer);
-  std::vector<float> smoothing_for(const Ir& ir, const Ref& input);
-  Ref converted(Ir& ir, const Layer& reader, const Ref& input, const std::vector<float>& smoothing);
-  void pack_weights(Ir& ir, Layer& layer, std::vector<float> smoothing);
+
+  Ref converted(Ir& ir, const Layer& reader, const Ref& input, const Smoothing& smoothing);
+  void pack_weights(Ir& ir, Layer& layer, const Smoothing& smoothing);
   void annotate_attention(const Ir& ir, Layer& layer, size_t cache_index);
   void place_constants(Ir& ir);
 

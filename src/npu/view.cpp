@@ -130,6 +130,14 @@ std::vector<int> View::storage_order() const {
   return order;
 }
 
+int View::axes_within(int64_t row) const {
+  int count = std::min(1, rank());
+  for (int axis = rank() - 2; axis >= 0 && !repeats(); --axis, ++count) {
+    if (shape[axis] == 1 || strides[axis] >= row) break;
+  }
+  return count;
+}
+
 std::vector<View> View::boxes(Range positions) const {
   std::vector<View> result;
   collect_boxes(coalesced(), positions, result);

@@ -48,6 +48,8 @@ struct View {
 
   // Its axes from the widest stride to the narrowest: the order in which it lies in memory.
   std::vector<int> storage_order() const;
+  // How many of its last axes, and at least one, stay within a row of this many elements.
+  int axes_within(int64_t row) const;
   // Boxes that hold, one after another, the elements at these row-major positions.
   std::vector<View> boxes(Range positions) const;
 

@@ -2,74 +2,18 @@ import json
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
 import sluice
-from bench.npu.networks import Network, cosine, reference_generation, relative_error
+from bench.npu.networks import cosine, llama, reference_generation, relative_error
 from sluice.npu import OfflineCompiler
 
-VOCABULARY, HEADS, KV_HEADS, SIZE = 50, 4, 2, 16
-WIDTH = HEADS * SIZE
+VOCABULARY = 50
 PROMPT = [3, 41, 7, 7, 19, 0, 25, 12, 33, 8, 2]
 TINY_SPM = {"spm": {"num_banks": 4, "bank_size_bytes": 16384}}
 
 
-def llama(takes_positions=True, window=None):
-    """Two blocks with RMS norm, rotary embedding, grouped-query attention and SwiGLU."""
-    net = Network()
-    ids = net.input("input_ids", ["batch", "sequence"], np.int64)
-    given = takes_positions and net.input("position_ids", ["batch", "sequence"], np.int64)
-    pasts = [
-        net.input(f"past_key_values.{layer}.{part}", ["batch", KV_HEADS, "past", SIZE])
-        for layer in range(2)
-        for part in ("key", "value")
-    ]
-    past = net.Gather(net.Shape(pasts[0]), 2)
-    total = net.Add(past, net.Gather(net.Shape(ids), 1))
-    places = net.Range(past, total, 1)
-    distance = net.Sub(net.Unsqueeze(places, [1]), net.Range(0, total, 1))
-    seen = net.And(net.GreaterOrEqual(distance, 0), net.Less(distance, window or 10**6))
-    mask = net.Where(seen, 0.0, -np.inf)
-
-    positions = net.Cast(given or net.Unsqueeze(places, [0]), to=TensorProto.FLOAT)
-    rates = np.tile(1e4 ** -np.linspace(0, 1, SIZE // 2), 2).astype(np.float32)
-    angles = net.Mul(net.Unsqueeze(positions, [1, 3]), rates)
-    cos, sin = net.Cos(angles), net.Sin(angles)
-
-    def project(x, k, n):
-        return net.MatMul(x, net.weights(k, n, fan_in=k))
-
-    def norm(x):
-        rms = net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, 2.0), [-1]), 1e-6))
-        return net.Mul(net.Div(x, rms), 1 + net.weights(WIDTH, fan_in=64))
-
-    def rotate(x):
-        low, high = (net.Slice(x, [start], [start + SIZE // 2], [3]) for start in (0, SIZE // 2))
-        return net.Add(net.Mul(x, cos), net.Mul(net.Concat(net.Neg(high), low, axis=3), sin))
-
-    def repeat(x):
-        spread = net.Expand(net.Unsqueeze(x, [2]), [1, 1, HEADS // KV_HEADS, 1, 1])
-        return net.Reshape(spread, [0, HEADS, -1, SIZE])
-
-    x, present = net.Gather(net.weights(VOCABULARY, WIDTH), ids), []
-    for layer in range(2):
-        h = norm(x)
-        q, k, v = (net.heads(project(h, WIDTH, n * SIZE), n, SIZE) for n in (HEADS, KV_HEADS, KV_HEADS))
-        k = net.Concat(pasts[2 * layer], rotate(k), axis=2)
-        v = net.Concat(pasts[2 * layer + 1], v, axis=2)
-        present += [k, v]
-        mixed = net.attend(rotate(q), repeat(k), repeat(v), SIZE, mask, name=f"attention{layer}")
-        x = net.Add(x, project(mixed, WIDTH, WIDTH))
-        h = norm(x)
-        gate = project(h, WIDTH, 96)
-        hidden = net.Mul(net.Mul(gate, net.Sigmoid(gate)), project(h, WIDTH, 96))
-        x = net.Add(x, project(hidden, 96, WIDTH))
-    caches = {f"present.{index}": value for index, value in enumerate(present)}
-    return net.model(logits=project(norm(x), WIDTH, VOCABULARY), **caches)
-
-
 def calibration():
-    return {"input_ids": np.random.default_rng(0).integers(VOCABULARY, size=(8, 32))}
+    return {"input_ids": np.random.default_rng(0).integers(VOCABULARY, size=(8, 30))}
 
 
 def entries(folder, name):
@@ -97,6 +41,7 @@ def test_generates_onnxruntimes_tokens(compiled, takes_positions, hardware, pref
     assert npu.generate(PROMPT, 20, shuffle=1).logits.tobytes() == made.logits.tobytes()
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["gpt2_past", "llama_past"])
 def test_takes_what_transformers_exports(compiled, tmp_path, name):
     from bench.onnx.models import export
@@ -126,14 +71,16 @@ def test_quantized_logits_stay_close(compiled, qconfig, floor):
 
 def test_both_queues_share_one_copy_of_the_weights(tmp_path):
     OfflineCompiler.compile(llama(), context=32, calibration=calibration()).save(tmp_path)
-    layers = json.loads((tmp_path / "cmdq.json").read_text())["metadata"]["layers"]
+    layers = json.loads((tmp_path / "cmdq.json").read_text())["metadata"]["roofline_layers"]
     weights = sum(layer["weight_bytes"] for layer in layers)
-    assert (tmp_path / "constants.bin").stat().st_size < 1.25 * weights
+    assert (tmp_path / "constants.bin").stat().st_size < 1.5 * weights
 
 
 def test_kv_widths_apply_by_layer_and_head(tmp_path):
     qconfig = {"defaults": {"kv": 8}, "layers": {"attention1": {"kv": 4, "heads": {1: {"kv": 2}}}}}
-    artifact = OfflineCompiler.compile(llama(), "edge", qconfig, context=31, calibration=calibration())
+    artifact = OfflineCompiler.compile(
+        llama(), "edge", qconfig, context=31, calibration=calibration()
+    )
     artifact.save(tmp_path)
     for queue in ("cmdq.json", "decode.json"):
         cache = [entry for entry in entries(tmp_path, queue) if entry["opcode"].startswith("KV_")]

@@ -278,3 +278,13 @@ def test_quantized_values_stay_close(seed, tmp_path):
         seed, {"default": {"weight": weights, "activation": 8}}, tmp_path
     ):
         assert np.linalg.norm(output - expected) <= tolerance * np.linalg.norm(expected) + 1e-6
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::4])
+def test_other_widths_keep_their_order_and_stay_finite(seed, tmp_path):
+    weight, activation = [(16, 16), (2, 4), (4, 4)][seed % 3]
+    widths = {"weight": weight, "activation": activation, "group_size": 8}
+    for output, expected in simulate(seed, {"default": widths}, tmp_path):
+        assert np.isfinite(output).all()
+        if weight == 16:
+            assert np.linalg.norm(output - expected) <= 0.02 * np.linalg.norm(expected) + 1e-6

@@ -82,12 +82,7 @@ const Ref& LayerWriter::leader(const std::vector<Ref>& inputs) const {
 
 // The axes that lie within one row of the leader's tensor.
 int LayerWriter::column_axes_like(const Ref& leader, const std::vector<int>& order) const {
-  const View view = leader.view.permuted(order);
-  int count = std::min(1, view.rank());
-  for (int axis = view.rank() - 2; axis >= 0 && !view.repeats(); --axis, ++count) {
-    if (view.shape[axis] == 1 || view.strides[axis] >= ir_.tensors[leader.tensor].cols) break;
-  }
-  return count;
+  return leader.view.permuted(order).axes_within(ir_.tensors[leader.tensor].cols);
 }
 
 Ref LayerWriter::elementwise(Layer layer) {

@@ -23,10 +23,13 @@ double squared_error(std::span<const std::pair<float, double>> bins, const Forma
 }
 
 void add_channels(std::span<const float> values, size_t channels, Statistics& statistics) {
-  statistics.channel_low.resize(channels);
-  statistics.channel_high.resize(channels);
+  statistics.channel_low.resize(channels, INFINITY);
+  statistics.channel_high.resize(channels, -INFINITY);
+  statistics.channel_sum.resize(channels);
+  statistics.rows += static_cast<int64_t>(values.size() / channels);
   for (size_t row = 0; row < values.size(); row += channels) {
     for (size_t i = 0; i < channels; ++i) {
+      statistics.channel_sum[i] += values[row + i];
       statistics.channel_low[i] = std::min(statistics.channel_low[i], values[row + i]);
       statistics.channel_high[i] = std::max(statistics.channel_high[i], values[row + i]);
     }
@@ -49,6 +52,27 @@ Format format_covering(cmdq::Type type, float low, float high) {
   const double scale = last - first > 1e-30 ? (last - first) / steps : 1;
   return {type, static_cast<float>(scale),
           static_cast<int32_t>(cmdq::lowest(type) - std::lround(first / scale))};
+}
+
+// The square root leaves half of the unevenness to the activations and hands half to the weights.
+// Taking out the mean also keeps it from magnifying the weights' rounding errors.
+Smoothing smoothing_for(const Statistics* statistics, size_t channels) {
+  Smoothing smoothing{std::vector<float>(channels, 0), std::vector<float>(channels, 1)};
+  if (!statistics || statistics->channel_sum.size() != channels) return smoothing;
+  const float least =
+      std::max({statistics->values.high(), -statistics->values.low(), 1e-20f}) / 1024;
+  smoothing.low = smoothing.high = 0;
+  for (size_t i = 0; i < channels; ++i) {
+    const auto center = static_cast<float>(statistics->channel_sum[i] / statistics->rows);
+    const float low = statistics->channel_low[i] - center,
+                high = statistics->channel_high[i] - center;
+    if (!std::isfinite(high - low)) continue;
+    smoothing.centers[i] = center;
+    smoothing.factors[i] = std::sqrt(std::max({high, -low, least}));
+    smoothing.low = std::min(smoothing.low, low / smoothing.factors[i]);
+    smoothing.high = std::max(smoothing.high, high / smoothing.factors[i]);
+  }
+  return smoothing;
 }
 
 void Histogram::add(std::span<const float> values) {

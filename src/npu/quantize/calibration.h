@@ -36,8 +36,23 @@ class Histogram {
 struct Statistics {
   Histogram values;
   std::vector<float> channel_low, channel_high;  // Along the last axis.
-  std::vector<Histogram> heads;                  // Of the keys or values of attention.
+  std::vector<double> channel_sum;
+  int64_t rows = 0;
+  std::vector<Histogram> heads;  // Of the keys or values of attention.
 };
+
+// Evens out the channels of a product's input: x becomes (x - center) / factor, and the weights and
+// the bias make up for it. Empty for none.
+struct Smoothing {
+  std::vector<float> centers, factors;
+  float low = -1, high = 1;  // Of the result.
+
+  explicit operator bool() const { return !factors.empty(); }
+  auto operator<=>(const Smoothing&) const = default;
+};
+
+// With no statistics, one that changes nothing.
+Smoothing smoothing_for(const Statistics* statistics, size_t channels);
 
 // What the tensors of a model hold on sample inputs, by the keys of `statistic_keys`.
 class Calibration {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "cmdq/elements.h"
 #include "support/error.h"
@@ -32,6 +33,18 @@ float fold(std::span<const float> values, auto term, auto combine) {
   float total = 0;
   for (const float lane : lanes) total = combine(total, lane);
   return total;
+}
+
+// Scales one channel's weights, and gives what they would have made of the centers.
+float make_up_for(const Smoothing& smoothing, std::span<float> weights) {
+  double lanes[kLanes] = {};
+  for (size_t first = 0; first < weights.size(); first += kLanes) {
+    for (size_t i = first; i < std::min(first + kLanes, weights.size()); ++i) {
+      lanes[i - first] += weights[i] * smoothing.centers[i];
+      weights[i] *= smoothing.factors[i];
+    }
+  }
+  return static_cast<float>(std::accumulate(lanes, lanes + kLanes, 0.));
 }
 
 class GroupQuantizer {
@@ -188,7 +201,7 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
     reader.read(rows, block);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const std::span<float> values = std::span(block).subspan((row - rows.begin) * k, k);
-      for (size_t i = 0; i < request.multipliers.size(); ++i) values[i] *= request.multipliers[i];
+      if (request.smoothing) packed.offsets.push_back(make_up_for(request.smoothing, values));
       for (int64_t group = 0; quantizes && group < packed.groups; ++group) {
         const std::span<float> part = values.subspan(groups[group].begin, groups[group].size());
         const int64_t index = given ? given->index_of(reader.place(row, groups[group].begin)) : 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "npu/ir.h"
+#include "npu/quantize/calibration.h"
 
 namespace sluice::npu {
 
@@ -13,8 +14,8 @@ struct WeightRequest {
   View view;  // [N, K...]
   cmdq::Type type;
   int64_t group_size = 0;
-  std::vector<float> multipliers;  // Along K, applied first. Empty for none.
-  bool channels_last = false;      // Lay it out as [K, N].
+  Smoothing smoothing;         // Of the input.
+  bool channels_last = false;  // Lay it out as [K, N].
   bool takes_zero_points = true;
   auto operator<=>(const WeightRequest&) const = default;
 };
@@ -25,6 +26,7 @@ struct PackedWeights {
   int64_t group_size = 0, groups = 1;
   int64_t address = -1, scales = -1, zero_points = -1;
   double relative_error = 0;
+  std::vector<float> offsets;  // What smoothing moves to the bias.
 };
 
 // The image of DRAM's constants. What is asked for twice, as by a decoder's two queues, is stored

@@ -178,6 +178,7 @@ bool wants_smoothing(const Ir& ir, const Layer& layer, const std::vector<const L
   const Ref& input = layer.inputs[0];
   const IrTensor& tensor = ir.tensors[input.tensor];
   if (tensor.given_format || ir.tensors[layer.inputs[1].tensor].given_scales) return false;
+  if (layer.inputs.size() > 2 && !ir.tensors[layer.inputs[2].tensor].is_constant()) return false;
   const Layer* source = producers[input.tensor];
   if (source && source->kind == Kind::kGather) source = producers[source->inputs[0].tensor];
   return source && source->kind == Kind::kVector &&

@@ -1,0 +1,1 @@
+sluice_test(npu USES sluice_npu)
