@@ -12,7 +12,7 @@
 namespace sluice::npu {
 namespace {
 
-constexpr double kEntriesPerSecond = 60'000;
+constexpr double kEntriesPerSecond = 40'000;
 constexpr int kTrialsPerFamily = 120;  // Past this, a small model has nothing left to find.
 
 // Layers that look alike, as in the repeated blocks of a network, are tuned together.
@@ -52,7 +52,12 @@ class Climb {
       const LayerTuning tuning = changed(trial.layers[family[0]], back_end_.ir.layers[family[0]]);
       for (const int layer : family) trial.layers[layer] = tuning;
     }
-    if (trial != best_ && std::ranges::count(rejected_, trial) == 0) consider(trial);
+    if (trial == best_ || std::ranges::count(rejected_, trial) > 0) return;
+    try {
+      consider(trial);
+    } catch (const InputError&) {  // Its tiles don't fit.
+      rejected_.push_back(trial);
+    }
   }
 
  private:
@@ -60,8 +65,8 @@ class Climb {
   size_t below(size_t limit) { return random_() % limit; }
 
   size_t pick_family() {
-    const auto point = static_cast<int64_t>(below(summed_losses_.back()));
-    return std::ranges::upper_bound(summed_losses_, point) - summed_losses_.begin();
+    const auto point = static_cast<int64_t>(below(summed_weights_.back()));
+    return std::ranges::upper_bound(summed_weights_, point) - summed_weights_.begin();
   }
 
   LayerTuning changed(LayerTuning tuning, const Layer& layer) {
@@ -86,7 +91,7 @@ class Climb {
   void consider(const Strategy& trial) {
     const Plan plan = back_end_.plan(trial);
     entries_planned_ += std::ssize(plan.allocation.entries);
-    if (!summed_losses_.empty() && plan.schedule.cycles >= least_cycles_) {
+    if (!summed_weights_.empty() && plan.schedule.cycles >= least_cycles_) {
       rejected_.push_back(trial);
       return;
     }
@@ -95,11 +100,11 @@ class Climb {
     best_ = trial;
     least_cycles_ = plan.schedule.cycles;
     rejected_.clear();
-    find_losses(plan);
+    weigh_families(plan);
   }
 
   // Changes go mostly to the layers that keep engines busy for the longest.
-  void find_losses(const Plan& plan) {
+  void weigh_families(const Plan& plan) {
     Ints busy(back_end_.ir.layers.size());
     for (size_t id = 0; id < plan.schedule.slots.size(); ++id) {
       const cmdq::Entry& entry = plan.allocation.entries[id];
@@ -107,11 +112,11 @@ class Climb {
       busy[entry.layer] +=
           (slot.end - slot.start) / back_end_.costs.units(cmdq::engine_of(entry.opcode));
     }
-    summed_losses_.clear();
+    summed_weights_.clear();
     int64_t total = 0;
     for (const std::vector<int>& family : families_) {
       for (const int layer : family) total += busy[layer];
-      summed_losses_.push_back(total += 1 + least_cycles_ / 2 / std::ssize(families_));
+      summed_weights_.push_back(total += 1 + least_cycles_ / 2 / std::ssize(families_));
     }
   }
 
@@ -121,7 +126,7 @@ class Climb {
   Strategy best_;
   int64_t least_cycles_ = 0, entries_planned_ = 0;
   std::vector<Strategy> rejected_;  // Since the last gain.
-  Ints summed_losses_;              // By family.
+  Ints summed_weights_;             // By family.
 };
 
 }  // namespace

@@ -83,12 +83,11 @@ def test_a_mistake_is_named_and_writes_nothing(cli, model_file, tmp_path, flags,
 
 
 @pytest.mark.parametrize("level", [1, 2])
-def test_the_same_input_gives_the_same_bytes(model, tmp_path, level):
-    options = {"calibration": {"x": X[None]}, "optimization": level, "search_seconds": 30}
+def test_the_same_input_gives_the_same_bytes(tmp_path, level):
+    model = encoder(tokens=96, width=128, heads=1)
+    options = {"calibration": {"x": X[None]}, "optimization": level, "search_seconds": 60}
     small = {"bank_size_bytes": 1 << 16}
     onnx.save(model, tmp_path / "model.onnx")
-    if level == 2:
-        options["search_seconds"] = 1
     OfflineCompiler.compile(model, small, **options).save(tmp_path / "a", dump=True)
     OfflineCompiler.compile(tmp_path / "model.onnx", small, **options).save(
         tmp_path / "b", dump=True

@@ -203,12 +203,11 @@ Ref LayerWriter::windowed(Opcode opcode, const Ref& x, const Ref& weights, const
   if (!weights) return add(std::move(layer), stored, kChannelsLast, 1);
 
   layer.inputs[1].view = weights.view.permuted(kChannelsLast);
-  const auto widest_padding = [&](int i) {
-    return std::max(window.pad_before[i], window.pad_after[i]);
+  const auto reaches_past_padding = [&](int i) {
+    return std::max(window.pad_before[i], window.pad_after[i]) <
+           graph::window_span(window, i).value();
   };
-  const bool always_sees_input =
-      widest_padding(0) < window.kernel[0] * window.dilations[0] - window.dilations[0] + 1 &&
-      widest_padding(1) < window.kernel[1] * window.dilations[1] - window.dilations[1] + 1;
+  const bool always_sees_input = reaches_past_padding(0) && reaches_past_padding(1);
   const bool depthwise = window.groups > 1 && window.groups == image.shape[3] &&
                          window.groups == stored[3] && always_sees_input;
   if (!depthwise) {

@@ -19,6 +19,11 @@ Value as_float(Value x) { return cast(x, DType::kFloat32); }
 
 Value truncated(Value x) { return where(lt(x, 0), -unary(Op::kFloor, -x), unary(Op::kFloor, x)); }
 
+bool is_truncated(Value x) {
+  return x->op == Op::kWhere && x->operands[2]->op == Op::kFloor &&
+         x->operands[1]->op == Op::kNeg && x->operands[1]->operands[0]->op == Op::kFloor;
+}
+
 Value padded_by_concat(Value x, const Padding& padding, const Shape& result) {
   for (int axis = 0; axis < x.rank(); ++axis) {
     const int64_t size = x.size(axis).value(), before = padding.before[axis].value();
@@ -112,10 +117,7 @@ class Legalizer {
       case Op::kDiv: return on_floats ? Value() : cast(as_float(x) / as_float(in[1]), x.dtype());
       case Op::kRem: return x - (on_floats ? truncated(x / in[1]) : x / in[1]) * in[1];
       case Op::kCast: {  // A VE rounds to the nearest integer, where a cast truncates.
-        const bool is_whole = x->op == Op::kWhere && x->operands[2]->op == Op::kFloor &&
-                              x->operands[1]->op == Op::kNeg &&
-                              x->operands[1]->operands[0]->op == Op::kFloor;
-        const bool rounds = on_floats && is_integer(node.type.dtype) && !is_whole;
+        const bool rounds = on_floats && is_integer(node.type.dtype) && !is_truncated(x);
         return rounds ? cast(truncated(x), node.type.dtype) : Value();
       }
       case Op::kPad: return padded_by_concat(x, node.get<Padding>(), shape);

@@ -249,7 +249,8 @@ void lower_copy(TileBuilder& builder) {
       copy_or_convert(builder, input, rect, out);
       builder.commit({rect.rows.shifted(row), rect.cols.shifted(col)}, out);
     }
-    (layer.joins_rows ? row += all.rows.size() : col += all.cols.size());
+    row += layer.joins_rows ? all.rows.size() : 0;
+    col += layer.joins_rows ? 0 : all.cols.size();
   }
 }
 

@@ -220,25 +220,34 @@ void TileBuilder::load_box(TensorId id, const View& from, const Operand& buffer,
   transfer(id, staging, staged.permuted(inverse_permutation(order)), buffer, to);
 }
 
-void TileBuilder::copy_box(TensorId id, View from, const Operand& buffer, View to) {
-  if (in_dram(id)) return load_box(id, from, buffer, to);
-  // An axis that runs on over the ends of rows would take a copy for each. Make it two axes.
+// An axis that runs on over the ends of rows would take a copy for each row, if tiles are narrower
+// than rows. This copies its whole rows as two axes, and says whether there was such an axis.
+bool TileBuilder::copy_wrapped_box(TensorId id, const View& from, const Operand& buffer,
+                                   const View& to) {
   const int64_t cols = tensor(id).cols;
-  for (int axis = 0; axis < from.rank() && resident_[id].by_column_then_row.size() > 1; ++axis) {
+  for (int axis = 0; axis < from.rank(); ++axis) {
     const int64_t stride = from.strides[axis], size = from.shape[axis];
     if (stride == 0 || stride >= cols || cols % stride != 0 || size * stride < 3 * cols) continue;
     const int64_t per_row = cols / stride, head = (per_row - from.offset % cols / stride) % per_row;
     const Range rows{head, size - (size - head) % per_row};
     for (const Range part : {Range{0, head}, rows, Range{rows.end, size}}) {
-      Ints shape = from.sliced(axis, part).shape;
-      if (part.size() >= per_row)
-        shape.insert(shape.begin() + axis + 1, per_row), shape[axis] /= per_row;
       if (part.size() == 0) continue;
+      Ints shape = from.sliced(axis, part).shape;
+      if (part.size() >= per_row) {
+        shape[axis] /= per_row;
+        shape.insert(shape.begin() + axis + 1, per_row);
+      }
       copy_box(id, *from.sliced(axis, part).reshaped(shape), buffer,
                *to.sliced(axis, part).reshaped(shape));
     }
-    return;
+    return true;
   }
+  return false;
+}
+
+void TileBuilder::copy_box(TensorId id, View from, const Operand& buffer, View to) {
+  if (in_dram(id)) return load_box(id, from, buffer, to);
+  if (resident_[id].by_column_then_row.size() > 1 && copy_wrapped_box(id, from, buffer, to)) return;
   for (;;) {
     const Overlap part = overlap(id, from);
     if (part.axis < 0) return transfer(id, operand(id, part.buffer), part.view, buffer, to);

@@ -89,6 +89,7 @@ class TileBuilder {
 
   Overlap overlap(TensorId id, const View& box) const;
   void copy_box(TensorId id, View from, const cmdq::Operand& buffer, View to);
+  bool copy_wrapped_box(TensorId id, const View& from, const cmdq::Operand& buffer, const View& to);
   void load_box(TensorId id, const View& from, const cmdq::Operand& buffer, const View& to);
   void transfer(TensorId id, const cmdq::Operand& source, View from, const cmdq::Operand& target,
                 View to);
