@@ -103,6 +103,9 @@ class SLUICE_API Tensor {
   // Data that is not aligned for `dtype` is copied. Don't write to a view of read-only memory.
   static Tensor view(DType dtype, Dims shape, const void* data,
                      std::shared_ptr<const void> owner = nullptr);
+  // As view, but it never copies. Whoever reads its elements, not just its bytes, calls aligned().
+  static Tensor unaligned_view(DType dtype, Dims shape, const void* data,
+                               std::shared_ptr<const void> owner);
   static Tensor copy_of(DType dtype, Dims shape, std::span<const std::byte> bytes);
   template <class T>
   static Tensor of(Dims shape, const std::vector<T>& values) {
@@ -142,6 +145,8 @@ class SLUICE_API Tensor {
   // Shares the elements.
   Tensor reshape(Dims shape) const;
   Tensor clone() const;
+  // Shares the elements, unless they are not aligned.
+  Tensor aligned() const;
 
  private:
   void expect(DType dtype) const;

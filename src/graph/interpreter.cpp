@@ -75,7 +75,7 @@ Tensor evaluate(const Node& node, std::span<const Tensor> in, Symbols symbols) {
   const DType dtype = node.type.dtype;
   const Ints shape = evaluate(node.type.shape, symbols);
   switch (node.op) {
-    case Op::kConstant: return node.get<Literal>().tensor;
+    case Op::kConstant: return node.get<Literal>().tensor.aligned();
     case Op::kFull: return filled(dtype, shape, node.get<Fill>().value, symbols);
     case Op::kIota: return counted(shape, node.get<Axis>().axis);
     case Op::kCast: return in[0].cast(dtype);

@@ -61,7 +61,8 @@ Tensor KnownValues::tensor(Value value) {
     if (product(node.shape()).value() > kMaxEvaluatedElements || mentions_symbols(*node))
       fail("{} is too large or too open to compute while importing", node.type());
     std::vector<Tensor> operands;
-    for (const Value operand : node->operands) operands.push_back(tensors_.at(operand->id));
+    for (const Value operand : node->operands)
+      operands.push_back(tensors_.at(operand->id).aligned());
     tensors_[id] = evaluate(*node, operands);
   }
   return tensors_.at(value->id);
@@ -115,8 +116,9 @@ void KnownValues::learn(const Node& node) {
     tensors_[node.id] = node.get<Literal>().tensor;
     return;
   }
-  // A Dequantize is never folded, so that a quantized weight keeps its scales.
-  if (node.op == Op::kInput || node.op == Op::kDequantize || !is_tracked(node.type)) return;
+  // Whole layers can be costly, and a quantized weight must keep its Dequantize.
+  const bool is_layer = info(node.op).form == Form::kComposite && node.op != Op::kTake;
+  if (node.op == Op::kInput || is_layer || !is_tracked(node.type)) return;
 
   std::vector<Tensor> operands;
   for (const Value operand : node.operands) {

@@ -5,6 +5,7 @@
 
 #include <climits>
 #include <functional>
+#include <unordered_set>
 
 #include "onnx/check.h"
 #include "onnx/errors.h"
@@ -98,11 +99,13 @@ class ModelReader {
   ModelReader(Borrowed file, std::vector<std::filesystem::path> folders)
       : file_(std::move(file)), weights_(std::move(folders)) {}
 
-  Model read() {
+  Model read(Factors factors) {
     parse();
     Model model{.body = read_body(proto_.graph()), .opset = default_opset(proto_, kNewestOpset)};
-    for (const auto& [tensor, raw_data] : initializers_)
-      add_initializer(model.body, tensor.name(), tensor, raw_data);
+    for (const auto& [tensor, raw_data] : initializers_) {
+      const bool stays = factors == Factors::kAsTheyLie && !not_factors_.contains(tensor.name());
+      add_initializer(model.body, tensor.name(), tensor, raw_data, stays);
+    }
     for (const auto& function : proto_.functions()) {
       model.functions[qualified_op(function.domain(), function.name(), function.overload())] =
           read_function(function, model.opset);
@@ -164,6 +167,7 @@ class ModelReader {
     Body body;
     for (const auto& input : proto.input()) body.inputs.push_back(input.name());
     for (const auto& output : proto.output()) body.outputs.push_back(output.name());
+    not_factors_.insert(body.outputs.begin(), body.outputs.end());
     for (const auto& dense : proto.initializer()) add_initializer(body, dense.name(), dense);
     for (const auto& sparse : proto.sparse_initializer())
       add_initializer(body, sparse.values().name(), sparse);
@@ -181,6 +185,11 @@ class ModelReader {
   }
 
   NodeDef read_node(const ::onnx::NodeProto& proto) {
+    const std::string& op = proto.op_type();
+    const bool has_factor = op == "MatMul" || op == "Gemm" || op == "Conv" || op == "ConvTranspose";
+    for (int i = 0; i < proto.input_size(); ++i) {
+      if (!has_factor || i != 1) not_factors_.insert(proto.input(i));
+    }
     const bool use_output_name = proto.name().empty() && proto.output_size() > 0;
     return {.name = use_output_name ? proto.output(0) : proto.name(),
             .op = qualified_op(proto.domain(), proto.op_type(), proto.overload()),
@@ -219,6 +228,7 @@ class ModelReader {
   ::onnx::ModelProto proto_;
   std::vector<std::pair<::onnx::TensorProto, std::optional<Borrowed>>> initializers_;
   std::vector<std::string> unsupported_;
+  std::unordered_set<std::string> not_factors_;  // Names with some use besides as a weight.
 };
 
 Borrowed own_bytes(std::string bytes) {
@@ -236,7 +246,7 @@ Borrowed open_model_file(const std::filesystem::path& path) {
 
 }  // namespace
 
-Model load_model(const std::filesystem::path& path) {
+Model load_model(const std::filesystem::path& path, Factors factors) {
   Borrowed file = open_model_file(path);
   // A model hub links both the model and its data into a second folder.
   std::error_code ignored;
@@ -244,7 +254,7 @@ Model load_model(const std::filesystem::path& path) {
   if (const auto real = std::filesystem::canonical(path, ignored); !real.empty())
     folders.push_back(real.parent_path());
   try {
-    return ModelReader(std::move(file), std::move(folders)).read();
+    return ModelReader(std::move(file), std::move(folders)).read(factors);
   } catch (const InputError&) {
     rethrow_within("can't load " + path.string());
   }
@@ -253,7 +263,7 @@ Model load_model(const std::filesystem::path& path) {
 Model parse_model(std::string bytes, const std::filesystem::path& folder) try {
   std::vector<std::filesystem::path> folders;
   if (!folder.empty()) folders.push_back(weakly_canonical(absolute(folder)));
-  return ModelReader(own_bytes(std::move(bytes)), std::move(folders)).read();
+  return ModelReader(own_bytes(std::move(bytes)), std::move(folders)).read(Factors::kAligned);
 } catch (const InputError&) {
   rethrow_within("can't load the model");
 }

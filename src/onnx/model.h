@@ -93,9 +93,13 @@ struct Model {
   const Port& input(const std::string& name) const;
 };
 
+// Weights inside a model file are rarely aligned, and are then copied. A back end whose libraries
+// copy the weights of products and convolutions anyway may have those as unaligned views instead.
+enum class Factors { kAligned, kAsTheyLie };
+
 // Weights are mapped, not read. A bad file is an InputError that names the cause; a model that
 // Sluice can't run is an UnsupportedError that lists every op at fault.
-Model load_model(const std::filesystem::path& path);
+Model load_model(const std::filesystem::path& path, Factors factors = Factors::kAligned);
 // From a serialized ModelProto. External data, if there is any, lies in `folder`.
 Model parse_model(std::string bytes, const std::filesystem::path& folder = {});
 

@@ -13,6 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int64_t kLeastUnalignedElements = 4096;  // Passes read smaller constants directly.
 constexpr int64_t kMaxSparseElements = int64_t{1} << 28;
 
 // Each entry of a typed field holds `width` bytes. So int32_data gives float16's bit patterns.
@@ -63,8 +64,8 @@ bool climbs_out(const fs::path& relative) {
 
 }  // namespace
 
-Weight WeightReader::read(const ::onnx::TensorProto& proto,
-                          const std::optional<Borrowed>& raw_data) try {
+Weight WeightReader::read(const ::onnx::TensorProto& proto, const std::optional<Borrowed>& raw_data,
+                          bool may_be_unaligned) try {
   const ElementType type = element_type(proto.data_type());
   if (proto.dims_size() > kMaxRank) fail("it has more than {} axes", kMaxRank);
   const Tensor::Dims shape(proto.dims().begin(), proto.dims().end());
@@ -84,7 +85,8 @@ Weight WeightReader::read(const ::onnx::TensorProto& proto,
   } else if (type.dtype == DType::kBool) {  // Any byte but zero is true.
     tensor = Tensor::view(DType::kUInt8, shape, data.bytes.data()).cast(DType::kBool);
   } else {
-    tensor = Tensor::view(type.dtype, shape, data.bytes.data(), data.owner);
+    tensor = Tensor::unaligned_view(type.dtype, shape, data.bytes.data(), data.owner);
+    if (!may_be_unaligned || count < kLeastUnalignedElements) tensor = tensor.aligned();
   }
   if (static_cast<const void*>(tensor.data()) != data.bytes.data())
     MappedFile::release(data.bytes.data(), length);

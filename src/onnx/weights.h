@@ -24,7 +24,8 @@ class WeightReader {
       : folders_(std::move(folders)) {}
 
   // `raw_data` stands for the field of that name, if it was left in the file.
-  Weight read(const ::onnx::TensorProto& proto, const std::optional<Borrowed>& raw_data = {});
+  Weight read(const ::onnx::TensorProto& proto, const std::optional<Borrowed>& raw_data = {},
+              bool may_be_unaligned = false);
   Weight read(const ::onnx::SparseTensorProto& proto);
 
  private:

@@ -113,7 +113,7 @@ class Session::State {
 };
 
 Session::Session(const std::filesystem::path& model, const std::string& device)
-    : Session(std::make_shared<State>(load_model(model), device)) {}
+    : Session(std::make_shared<State>(load_model(model, Factors::kAsTheyLie), device)) {}
 
 Session Session::from_bytes(std::string model, const std::string& device,
                             const std::filesystem::path& folder) {

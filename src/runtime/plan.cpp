@@ -87,6 +87,13 @@ void Plan::find_lifetimes() {
 }
 
 void Plan::load_constants() {
+  // Libraries take a weight wherever a mapped file has it. Kernels need its elements aligned.
+  for (const auto& [step, kernel] : kernels_) {
+    for (const loop::Buffer* buffer : kernel.code.buffers) {
+      auto& constant = program().buffers[buffer->storage->id]->constant;
+      if (constant) constant = constant->aligned();
+    }
+  }
   for (const auto& buffer : program().buffers) {
     Storage& storage = storages_[buffer->id];
     if (storage.source != Source::kConstant) continue;

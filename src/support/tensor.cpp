@@ -75,13 +75,18 @@ Tensor::Tensor(DType dtype, Dims shape)
 }
 
 Tensor Tensor::view(DType dtype, Dims shape, const void* data, std::shared_ptr<const void> owner) {
+  return unaligned_view(dtype, std::move(shape), data, std::move(owner)).aligned();
+}
+
+Tensor Tensor::unaligned_view(DType dtype, Dims shape, const void* data,
+                              std::shared_ptr<const void> owner) {
   Tensor tensor;
   tensor.dtype_ = dtype;
   tensor.numel_ = checked_numel(shape);
   tensor.shape_ = std::move(shape);
   tensor.data_ = static_cast<std::byte*>(const_cast<void*>(data));
   tensor.owner_ = std::move(owner);
-  return reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0 ? tensor : tensor.clone();
+  return tensor;
 }
 
 Tensor Tensor::copy_of(DType dtype, Dims shape, std::span<const std::byte> bytes) {
@@ -111,10 +116,14 @@ Tensor Tensor::reshape(Dims shape) const {
   if (checked_numel(shape) != numel_) {
     fail("can't reshape [{}] to [{}]", fmt::join(shape_, ", "), fmt::join(shape, ", "));
   }
-  return view(dtype_, std::move(shape), data_, owner_);
+  return unaligned_view(dtype_, std::move(shape), data_, owner_);
 }
 
 Tensor Tensor::clone() const { return copy_of(dtype_, shape_, bytes()); }
+
+Tensor Tensor::aligned() const {
+  return reinterpret_cast<uintptr_t>(data_) % size_of(dtype_) == 0 ? *this : clone();
+}
 
 void Tensor::expect(DType dtype) const {
   if (dtype != dtype_) fail("the tensor holds {}, not {}", dtype_, dtype);
