@@ -68,13 +68,19 @@ void check_port(const Port& port, int64_t dram_bytes) {
     fail("'{}' lies past the program's {} bytes of DRAM", port.name, dram_bytes);
 }
 
-void check_phase(const Phase& phase, const Hardware& hardware, int64_t dram_bytes) {
+void check_phase(const Phase& phase, const Program& program) {
+  const int64_t dram_bytes = program.dram_bytes,
+                tokens = program.decoder ? program.decoder->max_tokens : 0;
   const Queue& queue = phase.queue;
-  check(queue, hardware);
+  check(queue, program.hardware);
   for (const auto* ports : {&phase.inputs, &phase.outputs})
     for (const Port& port : *ports) check_port(port, dram_bytes);
   for (EntryId id = 0; id < std::ssize(queue.entries); ++id) {
     if (engine_of(queue.entries[id].opcode) != Engine::kDma) continue;
+    const auto* cache = std::get_if<CacheTransfer>(&queue.entries[id].command);
+    if (cache && cache->at_position && cache->t_max < tokens)
+      fail("{} has room for {} of the decoder's {} tokens", entry_label(queue, id), cache->t_max,
+           tokens);
     for (const Access& access : accesses_of(queue.entries[id], queue.max_position)) {
       if (access.operand.bank != kDram || access.end() <= dram_bytes) continue;
       fail("{} reaches DRAM address {}, past the program's {} bytes", entry_label(queue, id),
@@ -101,10 +107,10 @@ void check(const Queue& queue, const Hardware& hardware) {
 void check(const Program& program) {
   if (std::ssize(program.constants) > program.dram_bytes)
     fail("the constants are larger than the program's {} bytes of DRAM", program.dram_bytes);
-  check_phase(program.main, program.hardware, program.dram_bytes);
+  check_phase(program.main, program);
   if (!program.decoder) return;
   try {
-    check_phase(program.decoder->decode, program.hardware, program.dram_bytes);
+    check_phase(program.decoder->decode, program);
   } catch (const InputError& mistake) {
     fail("the decode queue: {}", mistake.what());
   }

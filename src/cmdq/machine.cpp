@@ -10,13 +10,16 @@
 namespace sluice::cmdq {
 namespace {
 
-const Program& with_values(const Program& program) {
+Memory loaded_memory(const Program& program) {
   if (!program.why_no_values.empty()) fail("{}", program.why_no_values);
-  return program;
+  Memory memory(program.hardware, program.dram_bytes);
+  std::ranges::copy(program.constants, memory.of({.bank = kDram}));
+  return memory;
 }
 
 std::string port_names(const std::vector<Port>& ports) {
   std::vector<std::string> names;
+  names.reserve(ports.size());
   for (const Port& port : ports) names.push_back(fmt::format("'{}'", port.name));
   return names.empty() ? "none" : fmt::to_string(fmt::join(names, ", "));
 }
@@ -56,11 +59,7 @@ std::vector<DecoderRun> plan_generation(const Program& program, std::span<const 
 }
 
 Machine::Machine(const Program& program, std::optional<uint64_t> shuffle)
-    : program_(with_values(program)),
-      shuffle_(shuffle),
-      memory_(program.hardware, program.dram_bytes) {
-  std::ranges::copy(program.constants, memory_.of({.bank = kDram}));
-}
+    : program_(program), shuffle_(shuffle), memory_(loaded_memory(program)) {}
 
 void Machine::run_queue(const Queue& queue, Step step) {
   const Dependencies graph(queue);

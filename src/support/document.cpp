@@ -19,9 +19,8 @@ template <class Number>
 std::optional<Number> parse_whole_text(std::string_view text, auto... base) {
   Number value{};
   if (text.starts_with('+')) text.remove_prefix(1);
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value, base...);
-  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value, base...);
+  return error == std::errc() && stop == text.end() ? std::optional(value) : std::nullopt;
 }
 
 std::string without_underscores(std::string_view text) {
