@@ -21,14 +21,7 @@ class AccessList {
     add("spm", transfer.spm, transfer.shape, !stores);
     add("index", transfer.index, {transfer.shape[0]});
     add("dram", transfer.dram, transfer.shape, stores);
-    Access& dram = accesses_.back();
-    if (transfer.index) dram.shape.set(0, transfer.table_rows);
-    if (transfer.position_bytes) {
-      const int64_t bytes =
-          dram.end() - dram.operand.offset + transfer.position_bytes * max_position_;
-      dram.operand = {.bank = kDram, .offset = dram.operand.offset, .strides = {1}};
-      dram.shape = {bytes};
-    }
+    if (transfer.index) accesses_.back().shape.set(0, transfer.table_rows);
   }
 
   void operator()(const CacheTransfer& cache) {

@@ -105,10 +105,6 @@ int32_t load_integer(const std::byte* data, Type type, int64_t index) {
   return value;
 }
 
-void store_integer(std::byte* data, Type type, int64_t index, int32_t value) {
-  visit_format(type, [&](auto format) { format.store(data, index, value); });
-}
-
 void copy_elements(const std::byte* from_memory, const Operand& from, std::byte* to_memory,
                    const Operand& to, const Dims& shape) {
   const Runs runs(shape, from, to);

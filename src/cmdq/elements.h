@@ -9,7 +9,6 @@
 namespace sluice::cmdq {
 
 int32_t load_integer(const std::byte* data, Type type, int64_t index);
-void store_integer(std::byte* data, Type type, int64_t index, int32_t value);
 
 // Copies bits from one view to another of the same type.
 void copy_elements(const std::byte* from_memory, const Operand& from, std::byte* to_memory,

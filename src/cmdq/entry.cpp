@@ -13,10 +13,6 @@ void pin_strides(Operand& operand, const Dims& shape) {
 
 // Each of these moves a command to the step's position and cuts it to `live` tokens of its chunk.
 
-void resolve_command(Transfer& transfer, Opcode, Step step, int64_t) {
-  transfer.dram.offset += std::exchange(transfer.position_bytes, 0) * step.position;
-}
-
 void resolve_command(CacheTransfer& cache, Opcode, Step step, int64_t live) {
   if (std::exchange(cache.at_position, false)) {
     live = step.tokens - cache.t_start;
@@ -65,11 +61,9 @@ Dims weight_strides(const Product& product, Opcode opcode) {
 }
 
 bool follows_position(const Entry& entry) {
-  const auto* transfer = std::get_if<Transfer>(&entry.command);
   const auto* cache = std::get_if<CacheTransfer>(&entry.command);
   const auto* vector = std::get_if<Vector>(&entry.command);
-  return entry.chunk_start >= 0 || (transfer && transfer->position_bytes != 0) ||
-         (cache && cache->at_position) || (vector && vector->at_position);
+  return entry.chunk_start >= 0 || (cache && cache->at_position) || (vector && vector->at_position);
 }
 
 bool is_skipped(const Entry& entry, Step step) {

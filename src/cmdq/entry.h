@@ -65,8 +65,7 @@ struct Transfer {
   // A gather takes row i from row index[i] of a table. Negative indices count from its end.
   Operand index;  // [shape[0]], int32
   int64_t table_rows = 0;
-  int64_t stride_bytes = 0;    // Of a plain 1.0 file. It gives no row length, so nothing uses it.
-  int64_t position_bytes = 0;  // The DRAM address moves on this far for each token of position.
+  int64_t stride_bytes = 0;  // Of a plain 1.0 file. It gives no row length, so nothing uses it.
   bool operator==(const Transfer&) const = default;
 };
 

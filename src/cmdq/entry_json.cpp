@@ -124,7 +124,6 @@ void describe_command(auto& io, auto& entry, Is<Transfer> auto& transfer) {
   leading_operand(io, "qbits", SLUICE_KEYS("spm"), transfer.spm);
   describe_operand(io, SLUICE_KEYS("dram"), transfer.dram, transfer.spm.type);
   io.optional("stride_bytes", transfer.stride_bytes);
-  io.optional("position_bytes", transfer.position_bytes);
   if (entry.opcode == Opcode::kGather) {
     spm_operand(io, SLUICE_KEYS("index"), transfer.index, Type::kInt32);
     io.required("table_rows", transfer.table_rows);

@@ -103,7 +103,6 @@ void Machine::write_step_inputs(const Phase& phase, Step step, std::span<const i
       if (port.name == decoder.position_ids)
         values[i] = step.position + std::min(i, step.tokens - 1);
       if (port.name == decoder.last_index) values[i] = step.tokens - 1;
-      if (port.name == decoder.mask) values[i] = 1;
     }
     memory_.write(port.data, shape, values.data());
   }

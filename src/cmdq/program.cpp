@@ -30,7 +30,6 @@ void describe_decoder(auto& io, auto& decoder) {
   io.required("vocabulary", decoder.vocabulary);
   io.required("token_ids", decoder.token_ids);
   io.optional("position_ids", decoder.position_ids);
-  io.optional("mask", decoder.mask);
   io.optional("last_index", decoder.last_index);
   io.required("logits", decoder.logits);
 }

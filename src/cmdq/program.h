@@ -42,7 +42,6 @@ struct Decoder {
   // Names of ports. The host fills those that a phase has.
   std::string token_ids;     // The tokens of this run.
   std::string position_ids;  // The position, the position + 1, ...; padding repeats the last.
-  std::string mask;          // Ones.
   std::string last_index;    // One element: which token of this run is the last real one.
   std::string logits;        // An output: a row for each token, or for the last real one alone.
   bool operator==(const Decoder&) const = default;

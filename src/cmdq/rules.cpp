@@ -62,8 +62,6 @@ struct CommandRules {
     need_operand("spm", transfer.spm);
     need_same_type(transfer.dram, transfer.spm);
     if (transfer.dram.bank != kDram) fail("its DRAM side is in SPM");
-    if (transfer.position_bytes < 0 || transfer.position_bytes > kMaxCommandElements)
-      fail("position_bytes is outside 0 to 2^31 - 1");
     if (bool(transfer.index) != (entry.opcode == Opcode::kGather))
       fail("a gather, and only a gather, has an index");
     if (!transfer.index) return;

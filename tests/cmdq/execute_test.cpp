@@ -175,7 +175,8 @@ TEST_F(Execute, BroadcastsAndKeepsIndicesExact) {
   EXPECT_THAT(apply(Opcode::kAdd, {.shape = {2, 2}, .in = put({1, 2, 3, 4}), .in2 = column}),
               ElementsAre(11, 12, 23, 24));
   const Operand index = in_bank(2, 0, Type::kInt32);
-  store_integer(memory_.of(index), Type::kInt32, 0, 2'000'000'001);
+  const double large = 2'000'000'001;
+  memory_.write(index, {1}, &large);
   run(Opcode::kAdd, Vector{.shape = {1}, .in = index, .out = index, .beta = 2});
   EXPECT_EQ(load_integer(memory_.of(index), Type::kInt32, 0), 2'000'000'003);
 }

@@ -23,7 +23,7 @@ Queue every_field() {
   Queue queue = queue_of({
       barrier({1, 2}),
       entry_of(Opcode::kGather,
-               Transfer{Role::kEmbedding, {2, 3}, dram, some(), some(Type::kInt32), 9, 8, 7}, {0}),
+               Transfer{Role::kEmbedding, {2, 3}, dram, some(), some(Type::kInt32), 9, 8}, {0}),
       {.opcode = Opcode::kKvStore,
        .command = CacheTransfer{Role::kV, 1, 2, 3, 4, 5, 6, 7, some(), true, 8},
        .head = 3},
@@ -114,7 +114,7 @@ class Folder : public testing::Test {
  protected:
   Folder() {
     program_.main = {every_field(), {{"x", "int64", {1, 2}}}, {{"y", "float32", {}}}};
-    program_.decoder = Decoder{program_.main, 8, 100, "ids", "positions", "mask", "last", "y"};
+    program_.decoder = Decoder{program_.main, 8, 100, "ids", "positions", "last", "y"};
     program_.constants = {std::byte{1}, std::byte{0}};
     program_.dram_bytes = int64_t{1} << 40;
     program_.why_no_values = "no calibration";
