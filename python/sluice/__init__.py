@@ -15,6 +15,7 @@ _HOME_OF = {
     "UnsupportedError": "_native",
     "explain": "backend.explain",
     "register_lowering": "backend.lowerings",
+    "client": "share",
 }
 _SUBMODULES = ("npu", "onnx")
 

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "share/feedback.h"
+#include "share/linger.h"
+
+namespace sluice::share {
+
+// Whether a client is busy, and how its work is coming along. It is told the time and takes no
+// lock.
+class Activity {
+ public:
+  explicit Activity(double target_slowdown) : feedback_(target_slowdown) {}
+
+  // An operation is about to be issued. True if that makes the client busy.
+  bool begin(Nanos time);
+  // It has been issued. An unknown duration is zero.
+  void issue(Nanos time, Nanos predicted);
+  // `count` operations of that predicted total have finished, at `finished` or later.
+  void retire(size_t count, Nanos predicted, Nanos finished, Nanos time);
+  // True if the client has just become idle.
+  bool expire(Nanos time);
+
+  bool busy() const { return busy_; }
+  size_t pending() const { return pending_; }
+  Nanos in_flight() const { return in_flight_; }
+  Nanos last_issue() const { return last_issue_; }
+  Nanos expected_drain() const { return expected_drain_; }
+  Nanos idle_at() const { return drained_ + linger_.duration(); }
+  // When the next sign of progress should have come.
+  Nanos due() const { return std::max(expected_drain_, last_progress_); }
+  bool backlogged(Nanos time) const;
+  Nanos busy_total(Nanos time) const;
+  const Feedback& feedback() const { return feedback_; }
+
+ private:
+  void end_stretch(Nanos finished, Nanos time);
+
+  Linger linger_;
+  Feedback feedback_;
+  bool busy_ = false;
+  size_t pending_ = 0;
+  Nanos in_flight_{};
+  Nanos busy_before_stretch_{};
+  Nanos stretch_start_{};
+  Nanos stretch_work_{};
+  Nanos last_issue_{};
+  Nanos last_progress_{};
+  Nanos expected_drain_{};
+  Nanos last_backlog_{};
+  Nanos drained_{};
+};
+
+}  // namespace sluice::share

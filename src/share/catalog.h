@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <string_view>
+#include <unordered_map>
+
+#include "share/profile.h"
+#include "share/profile_file.h"
+
+namespace sluice::share {
+
+// The profiles of one client's operations. They never move. It takes no lock.
+class Catalog {
+ public:
+  // Further launch shapes share one profile, whose duration stays unknown.
+  static constexpr size_t kMostShapes = 1 << 15;
+
+  Catalog(const SavedKernels& saved, int sm_count) : saved_(saved), sm_count_(sm_count) {}
+
+  // Null if the operation still has to be described and added.
+  Profile* find(uint64_t key);
+  Profile& add(uint64_t key, Profile described);
+  // For a handle that the driver may reuse.
+  void unlearn(uint64_t key);
+
+  void learn(Profile& profile, Nanos timing);
+  const std::array<const Profile*, 3>& longest() const { return longest_; }
+  void export_to(SavedKernels& saved) const;
+
+ private:
+  const SavedKernels& saved_;
+  int sm_count_;
+  std::deque<Profile> profiles_;
+  std::unordered_map<uint64_t, Profile*> by_key_;
+  std::unordered_map<std::string_view, Profile*> by_id_;
+  Profile overflow_;
+  std::array<const Profile*, 3> longest_{};
+};
+
+}  // namespace sluice::share

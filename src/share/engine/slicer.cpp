@@ -1,0 +1,229 @@
+#include "share/engine/slicer.h"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_map>
+
+#include "share/cut.h"
+
+namespace sluice::share {
+namespace {
+
+constexpr double kLeastFlops = 2e9;
+constexpr size_t kMostPlans = 4096;
+constexpr double kRoomyShare = 0.75;  // Of the SMs.
+
+struct Plan {
+  std::optional<Cut> cut;
+  std::optional<Algorithm> pinned;
+  Work whole;             // The first thing that the whole would launch.
+  Work piece;             // The same for the first slice, or for the whole if it isn't cut.
+  bool is_final = false;  // Rests on a measured duration, or can't be cut at all.
+};
+
+class Plans {
+ public:
+  std::shared_ptr<const Plan> find(uint64_t key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = table_.find(key);
+    return found == table_.end() ? nullptr : found->second;
+  }
+  std::shared_ptr<const Plan> put(uint64_t key, Plan plan) {
+    const std::lock_guard lock(mutex_);
+    if (table_.size() >= kMostPlans) table_.clear();
+    return table_[key] = std::make_shared<const Plan>(std::move(plan));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<const Plan>> table_;
+};
+
+Plans& plans() {
+  static auto* const instance = new Plans;
+  return *instance;
+}
+
+uint64_t plan_key(const ProductCall& call, const Client& client) {
+  const Product& product = call.product;
+  uint64_t key = mix(mix(call.variant, reinterpret_cast<uint64_t>(call.name)),
+                     reinterpret_cast<uint64_t>(&client));
+  for (const int64_t size : {product.m, product.n, product.k, product.batch}) key = mix(key, size);
+  for (const Operand& operand : {product.a, product.b, product.c, product.d}) {
+    const int alignment = std::countr_zero(reinterpret_cast<uint64_t>(operand.data) | 256);
+    for (const int64_t fact : {operand.row_step, operand.column_step, operand.batch_step}) {
+      key = mix(mix(key, fact), alignment);
+    }
+  }
+  return key;
+}
+
+Caller caller_for(const ProductCall& call, const Product& piece) {
+  return {call.name, Kind::kLibraryCall, piece.cost()};
+}
+
+int run_piece(const ProductCall& call, const ProductRunner& run, const Product& piece) {
+  const LibraryCall operation(caller_for(call, piece));
+  return run(piece);
+}
+
+ProductRunner runner_for(const ProductCall& call, const std::optional<Algorithm>& pinned) {
+  if (!pinned) return call.run;
+  return [&call, pinned](const Product& slice) { return call.run_pinned(slice, *pinned); };
+}
+
+// What `run` would launch. Nothing if it would fail.
+std::vector<Work> rehearse(const ProductRunner& run, const Product& product) {
+  Rehearsal rehearsal;
+  return run(product) == 0 ? rehearsal.end() : std::vector<Work>();
+}
+
+// Until it has been timed: the speed of tensor cores at their best.
+Nanos estimate(const Product& product, const Gpu& gpu) {
+  const double flops_per_sm = 11e12 / static_cast<double>(product.a.element_size);
+  return scaled(1s, product.cost().flops / (flops_per_sm * gpu.sm_count));
+}
+
+// How these kernels divide K depends on the size of the output.
+bool splits_k(const std::string& kernel) {
+  constexpr std::string_view kMarks[] = {"splitK",   "split_k", "splitk",      "streamK",
+                                         "stream_k", "streamk", "segment_k_on"};
+  return std::any_of(std::begin(kMarks), std::end(kMarks),
+                     [&](std::string_view mark) { return kernel.find(mark) != kernel.npos; });
+}
+
+const Work* main_kernel(const std::vector<Work>& launches) {
+  const auto found = std::find_if(launches.begin(), launches.end(),
+                                  [](const Work& work) { return work.kind == Kind::kKernel; });
+  return found == launches.end() ? nullptr : &*found;
+}
+
+// Split-K shows as a second kernel, or as more blocks along z than there are matrices.
+bool is_one_pass(const std::vector<Work>& launches, const Product& product) {
+  const auto is_kernel = [](const Work& work) { return work.kind == Kind::kKernel; };
+  return std::count_if(launches.begin(), launches.end(), is_kernel) == 1 &&
+         main_kernel(launches)->grid[2] <= product.batch;
+}
+
+std::optional<Algorithm> algorithm_behind(const ProductCall& call, const Work& kernel) {
+  for (const Algorithm& algorithm : call.algorithms()) {
+    const std::vector<Work> launches = rehearse(runner_for(call, algorithm), call.product);
+    if (is_one_pass(launches, call.product) && main_kernel(launches)->handle == kernel.handle)
+      return algorithm;
+  }
+  return std::nullopt;
+}
+
+Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos duration,
+               Client& client) {
+  Plan plan{.whole = whole.front(), .piece = whole.front(), .is_final = true};
+  const Work* kernel = main_kernel(whole);
+  if (!kernel) return plan;
+  const KernelFacts facts = inspect_kernel(*kernel);
+  const bool exact = client.settings().slicing == Slicing::kExact;
+  // One such kernel adds up each element in the same order, whatever the size of the output.
+  const bool keeps_k_whole = is_one_pass(whole, call.product) && !splits_k(facts.name);
+
+  const int sm_count = client.gpu().sm_count;
+  const CutGoal goal{
+      .whole = duration,
+      .slice = client.settings().gate_interval,
+      .wave = int64_t{sm_count} * facts.blocks_per_sm,
+      .roomy_wave = client.gpu().under_mps ? static_cast<int64_t>(kRoomyShare * sm_count) : 0};
+  const auto cut_for = [&](const ProductRunner& run, bool same_bits) {
+    return choose_cut(call.product, goal, [&](const Product& part) -> std::optional<int64_t> {
+      const std::vector<Work> launches = rehearse(run, part);
+      const Work* main = main_kernel(launches);
+      if (!main) return std::nullopt;
+      if (same_bits && (main->handle != kernel->handle || !is_one_pass(launches, part))) {
+        return std::nullopt;
+      }
+      return main->blocks();
+    });
+  };
+
+  if (keeps_k_whole && call.algorithms && is_worth_cutting(goal)) {
+    plan.pinned = algorithm_behind(call, *kernel);
+  }
+  if (plan.pinned) plan.cut = cut_for(runner_for(call, plan.pinned), true);
+  if (!plan.cut) plan.pinned.reset();
+  if (!plan.cut && (keeps_k_whole || !exact)) plan.cut = cut_for(call.run, exact);
+  if (plan.cut) {
+    plan.piece = rehearse(runner_for(call, plan.pinned), plan.cut->slice(call.product, 0))[0];
+  }
+  plan.is_final = exact && !keeps_k_whole;
+
+  const Product& product = call.product;
+  log::debug("{} {}x{}x{}x{} takes {:.0f} us in {} launches of {} ({} blocks): {} slices of {}{}",
+             call.name, product.m, product.n, product.k, product.batch, seconds(duration) * 1e6,
+             whole.size(), facts.name, kernel->blocks(), plan.cut ? plan.cut->slices : 0,
+             plan.cut ? plan.cut->width : 0, plan.pinned ? ", pinned" : "");
+  return plan;
+}
+
+// The whole's duration as the plan's pieces have shown it, once they have.
+std::optional<Nanos> measured(const ProductCall& call, const Plan& plan, Client& client) {
+  const Product piece = plan.cut ? plan.cut->slice(call.product, 0) : call.product;
+  const Caller caller = caller_for(call, piece);
+  const Profile profile = client.profile_of(plan.piece, &caller);
+  if (!profile.is_settled()) return std::nullopt;
+  return scaled(profile.demand.duration, call.product.cost().flops / caller.cost.flops);
+}
+
+// Null to run the product whole. `status` is set if it has run already.
+std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client,
+                                     std::optional<int>& status) {
+  const uint64_t key = plan_key(call, client);
+  std::shared_ptr<const Plan> plan = plans().find(key);
+  std::optional<Nanos> duration;
+  if (plan && !plan->is_final) duration = measured(call, *plan, client);
+  if (plan && !plan->cut && !duration) return nullptr;
+
+  // Asked each time, since a new workspace or math mode can change the library's choice.
+  Rehearsal rehearsal;
+  const int result = call.run(call.product);
+  const std::vector<Work> whole = rehearsal.end();
+  if (whole.empty()) status = result;  // Refused, or done by a way that we can't see.
+  if (whole.empty() || result != 0) return nullptr;
+
+  if (plan && key_of(plan->whole, nullptr) == key_of(whole.front(), nullptr)) {
+    if (!duration) return plan;
+  } else {
+    duration = measured(call, {.piece = whole.front()}, client);
+  }
+  Plan fresh =
+      make_plan(call, whole, duration.value_or(estimate(call.product, client.gpu())), client);
+  fresh.is_final |= duration.has_value();
+  return plans().put(key, std::move(fresh));
+}
+
+}  // namespace
+
+bool may_slice(const Product& product) {
+  return product.m > 0 && product.n > 0 && product.k > 0 && product.cost().flops >= kLeastFlops &&
+         product.a.element_size > 0 && product.b.element_size > 0 && product.d.element_size > 0 &&
+         Rehearsal::is_safe();
+}
+
+int run_product(const ProductCall& call) {
+  std::shared_ptr<const Plan> plan;
+  std::optional<int> status;
+  attempt([&](Process&) {
+    CUstream stream = destination(call.stream ? call.stream : CU_STREAM_LEGACY);
+    Client* client = client_of(stream);
+    if (client && client->wants_slices(stream)) plan = plan_for(call, *client, status);
+  });
+  if (status) return *status;
+  if (!plan || !plan->cut) return run_piece(call, call.run, call.product);
+
+  const ProductRunner run = runner_for(call, plan->pinned);
+  for (int64_t index = 0; index < plan->cut->slices; ++index) {
+    const Product slice = plan->cut->slice(call.product, index);
+    if (const int failure = run_piece(call, run, slice)) {
+      return failure;
+    }
+  }
+  return 0;
+}
+
+}  // namespace sluice::share

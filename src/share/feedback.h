@@ -1,0 +1,42 @@
+#pragma once
+
+#include "share/policy.h"
+
+namespace sluice::share {
+
+// A client's time from a launch on an empty queue until the queue is empty again.
+struct Stretch {
+  Nanos length;
+  Nanos work;   // The predicted GPU time of its operations.
+  Nanos tail;   // From its last launch to its end: all that a launch-bound client waits for.
+  Nanos delay;  // How much later it ended than predicted.
+
+  Stretch& operator+=(const Stretch& other);
+};
+
+// Steers a client's latitude toward a target slowdown. A wrong step up shows in tail latency, so it
+// steps up only on evidence that it is safe, and waits longer after each one that it takes back.
+class Feedback {
+ public:
+  explicit Feedback(double target) : target_(target) {}
+
+  void observe(const Stretch& stretch, Nanos time);
+  // For when there is nothing to measure, as when the queue never empties.
+  void close() { latitude_ = Latitude::kNone; }
+
+  Latitude latitude() const { return latitude_; }
+  double slowdown() const { return slowdown_; }
+
+ private:
+  void step_down(Nanos time);
+  void step_up(Nanos time);
+
+  double target_;
+  Latitude latitude_ = Latitude::kNone;
+  double slowdown_ = 0;
+  Stretch window_{};
+  Nanos retry_at_{};
+  Nanos backoff_ = 100ms;
+};
+
+}  // namespace sluice::share

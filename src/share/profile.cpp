@@ -1,0 +1,32 @@
+#include "share/profile.h"
+
+#include <algorithm>
+
+namespace sluice::share {
+
+Bound Cost::bound() const {
+  // Data-centre GPUs do 20 (fp32) to 250 (tensor cores) operations in the time of one byte.
+  constexpr double kRidge = 60;
+  if (bytes <= 0) return Bound::kUnknown;
+  return flops > kRidge * bytes ? Bound::kCompute : Bound::kMemory;
+}
+
+bool Profile::wants_timing() {
+  constexpr uint64_t kPeriod = 127;
+  // The first use may load the kernel, and there may be no second.
+  const uint64_t earlier = uses_++;
+  return earlier > 0 && (earlier <= kFirstTimings || earlier % kPeriod == 0);
+}
+
+void Profile::learn(Nanos timing) {
+  recent_[timings_++ % recent_.size()] = std::max(timing, 1ns);
+  const auto count = std::min<uint64_t>(timings_, recent_.size());
+  demand.duration = *std::min_element(recent_.begin(), recent_.begin() + count);
+}
+
+void Profile::unlearn() {
+  uses_ = timings_ = 0;
+  demand.duration = 0ns;
+}
+
+}  // namespace sluice::share

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "share/policy.h"
+
+namespace sluice::share {
+
+enum class Kind : uint8_t { kKernel, kLibraryCall, kCollective, kGraph, kCopy, kMemset };
+
+// Arithmetic and traffic, where a library's arguments or a compiler tell them.
+struct Cost {
+  double flops = 0;
+  double bytes = 0;
+
+  Cost& operator+=(const Cost& other) {
+    flops += other.flops;
+    bytes += other.bytes;
+    return *this;
+  }
+  Bound bound() const;
+};
+
+// What is known of one operation in one launch shape.
+struct Profile {
+  std::string id;  // The same from run to run, but for graphs.
+  Kind kind = Kind::kKernel;
+  Cost cost;
+  int sm_needed = 0;
+  Demand demand;
+
+  // Counts a use, and says whether to time it.
+  bool wants_timing();
+  // Sharing only ever lengthens a timing, so the estimate is the least of the recent ones.
+  void learn(Nanos timing);
+  void unlearn();
+  bool is_settled() const { return timings_ >= kFirstTimings; }
+
+ private:
+  static constexpr uint64_t kFirstTimings = 3;
+
+  uint64_t uses_ = 0;
+  uint64_t timings_ = 0;
+  std::array<Nanos, 4> recent_{};
+};
+
+}  // namespace sluice::share

@@ -1,0 +1,68 @@
+#include "share/profile_file.h"
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+
+#include <vector>
+
+#include "share/file_lock.h"
+#include "support/document.h"
+#include "support/files.h"
+
+namespace sluice::share {
+namespace {
+
+constexpr int kProfileVersion = 1;
+constexpr double kLongestMilliseconds = 1e9;
+constexpr std::string_view kProfileTypes[] = {"compute", "memory"};
+
+SavedKernel read_kernel(const Value& entry) {
+  const double milliseconds = entry["duration_ms"].number();
+  if (!(milliseconds >= 0 && milliseconds <= kLongestMilliseconds)) {
+    entry["duration_ms"].refuse("expected a duration from 0 to 1e9 ms");
+  }
+  const bool compute = entry["profile_type"].choice(kProfileTypes) == 0;
+  return {.duration = std::chrono::round<Nanos>(milliseconds * 1.0ms),
+          .sm_needed = static_cast<int>(entry["sm_needed"].integer(0, 1 << 30)),
+          .bound = compute ? Bound::kCompute : Bound::kMemory};
+}
+
+}  // namespace
+
+SavedKernels load_profile(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!exists(path, ignored) || file_size(path, ignored) == 0) return {};
+
+  const Document document = Document::read_json(path);
+  const Value root = document.root();
+  if (root["version"] && root["version"].integer(1) > kProfileVersion) {
+    root["version"].refuse("this profile is from a newer Sluice");
+  }
+  if (!root["kernels"].is_array()) root["kernels"].refuse("expected a list of kernels");
+
+  SavedKernels kernels;
+  for (const Value& entry : root["kernels"].items()) {
+    kernels[std::string(entry["kernel_id"].text())] = read_kernel(entry);
+  }
+  return kernels;
+}
+
+void save_profile(const std::filesystem::path& path, SavedKernels kernels) {
+  // The folder's lock, since the file itself is replaced. Without it we may lose a sibling's news.
+  const Descriptor folder(open(absolute(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC));
+  const FileLock lock(folder, 1s);
+  kernels.merge(load_profile(path));
+
+  std::vector<std::string> entries;
+  entries.reserve(kernels.size());
+  for (const auto& [id, kernel] : kernels) {
+    entries.push_back(fmt::format(
+        R"(    {{"kernel_id": {}, "duration_ms": {}, "sm_needed": {}, "profile_type": "{}"}})",
+        json_quoted(id), static_cast<double>(kernel.duration.count()) / 1e6, kernel.sm_needed,
+        kProfileTypes[kernel.bound != Bound::kCompute]));
+  }
+  write_file_atomically(path, fmt::format("{{\n  \"version\": {},\n  \"kernels\": [\n{}\n  ]\n}}\n",
+                                          kProfileVersion, fmt::join(entries, ",\n")));
+}
+
+}  // namespace sluice::share

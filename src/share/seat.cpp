@@ -1,0 +1,107 @@
+#include "share/seat.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace sluice::share {
+namespace {
+
+constexpr Nanos kWatchPeriod = 5ms;
+constexpr Nanos kShareTurn = 10ms;
+
+}  // namespace
+
+Seat::Seat(std::unique_ptr<Roster> roster, const Settings& settings, uint64_t domain)
+    : roster_(std::move(roster)), slot_(roster_->claim()), settings_(settings), domain_(domain) {
+  slot_.name.store(settings.name);
+  slot_.pid = getpid();
+  slot_.memory_cap = settings.memory_cap;
+  watch();
+  watchdog_.start("sluice-watchdog", [this] {
+    watch();
+    return kWatchPeriod;
+  });
+}
+
+void Seat::set_busy(bool busy, Nanos time) {
+  slot_.due = time;
+  slot_.busy = busy;
+  roster_->move_gates(time);
+}
+
+void Seat::set_backlogged(bool backlogged, Nanos time) {
+  if (backlogged && !slot_.backlogged) {
+    Nanos least = Nanos::max();
+    for (const Slot& other : roster_->slots()) {
+      if (other.backlogged && other.priority == settings_.priority &&
+          Roster::is_live(other, time)) {
+        least = std::min(least, other.served.load());
+      }
+    }
+    if (least != Nanos::max()) {
+      least = std::clamp(least, 0ns, Nanos::max() / 4);
+      slot_.served = std::clamp(slot_.served.load(), least, least + kTurn);
+    }
+  }
+  slot_.backlogged = backlogged;
+}
+
+void Seat::leave() {
+  watchdog_.stop();
+  company_ = 0;
+  slot_.client = 0;
+  roster_->move_gates(now());
+}
+
+void Seat::watch() {
+  const Nanos time = now();
+  const Nanos elapsed = std::min(time - std::exchange(last_watch_, time), Roster::kStaleAfter);
+  const bool held = slot_.is_held();
+  if (held) slot_.held_time = slot_.held_time.load() + elapsed;
+  if (slot_.backlogged && !held) {
+    slot_.served = std::clamp(slot_.served.load(), 0ns, Nanos::max() / 4) + elapsed;
+  }
+  slot_.exempt = takes_min_share(elapsed, held) || time < open_until_.load();
+
+  if (time < stay_until_.load()) {
+    publish_identity();
+    roster_->beat(time);
+  } else {
+    slot_.client = 0;
+  }
+  survey(time);
+  roster_->move_gates(time);
+}
+
+// Each time, so that a damaged file heals.
+void Seat::publish_identity() {
+  slot_.priority = settings_.priority;
+  slot_.domain = domain_;
+  slot_.client = settings_.client;
+}
+
+void Seat::survey(Nanos time) {
+  const Standing ours{.domain = domain_, .priority = settings_.priority};
+  uint8_t company = 0;
+  for (const Slot& other : roster_->slots()) {
+    if (other.client == settings_.client || !Roster::is_live(other, time)) continue;
+    const Standing theirs{.domain = other.domain, .priority = other.priority};
+    if (theirs.priority < ours.priority) company |= kHigher;
+    if (theirs.priority > ours.priority) company |= kLower;
+    if (take_turns(ours, theirs)) company |= kEqual;
+  }
+  company_ = company;
+}
+
+// Being held earns credit at the minimum share's rate, and running spends it.
+bool Seat::takes_min_share(Nanos elapsed, bool held) {
+  credit_ += scaled(elapsed, held ? settings_.min_share : settings_.min_share - 1);
+  if (credit_ >= kShareTurn) spending_credit_ = true;
+  if (credit_ <= 0ns) spending_credit_ = false;
+  if (!held) credit_ = std::max(credit_, -kWatchPeriod);
+  return spending_credit_;
+}
+
+}  // namespace sluice::share

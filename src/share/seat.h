@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "share/roster.h"
+#include "share/settings.h"
+#include "share/worker.h"
+
+namespace sluice::share {
+
+// A client's place on one GPU: its slot, and the watchdog that keeps the slot live and the gates
+// honest. The watchdog makes no CUDA call and takes no lock, so nothing can stall it.
+class Seat {
+ public:
+  Seat(std::unique_ptr<Roster> roster, const Settings& settings, uint64_t domain);
+
+  Slot& slot() { return slot_; }
+  Roster& roster() { return *roster_; }
+
+  // Whether another live client is higher, takes turns with us, or is lower. A few milliseconds
+  // old.
+  bool has_higher() const { return company_.load(std::memory_order_relaxed) & kHigher; }
+  bool has_equal() const { return company_.load(std::memory_order_relaxed) & kEqual; }
+  bool has_lower() const { return company_.load(std::memory_order_relaxed) & kLower; }
+
+  void set_busy(bool busy, Nanos time);
+  // A client that joins a backlog gets no credit for the time that it was away.
+  void set_backlogged(bool backlogged, Nanos time);
+  // Lets our work through until then, whatever the others are doing. Safe in a signal handler.
+  void open_until(Nanos time) { open_until_ = time; }
+  // From then on the others count us as gone.
+  void stay_until(Nanos time) { stay_until_ = time; }
+  // Opens our gates for good and stops the watchdog.
+  void leave();
+
+ private:
+  enum Company : uint8_t { kHigher = 1, kEqual = 2, kLower = 4 };
+
+  void watch();
+  void publish_identity();
+  void survey(Nanos time);
+  bool takes_min_share(Nanos elapsed, bool held);
+
+  std::unique_ptr<Roster> roster_;
+  Slot& slot_;
+  const Settings& settings_;
+  uint64_t domain_;
+  std::atomic<uint8_t> company_ = 0;
+  std::atomic<Nanos> open_until_{};
+  std::atomic<Nanos> stay_until_ = Nanos::max();
+  Nanos last_watch_ = now();
+  Nanos credit_{};
+  bool spending_credit_ = false;
+  Worker watchdog_;
+};
+
+}  // namespace sluice::share

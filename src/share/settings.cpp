@@ -1,0 +1,136 @@
+#include "share/settings.h"
+
+#include <unistd.h>
+
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <functional>
+
+#include "support/error.h"
+
+namespace sluice::share {
+namespace {
+
+struct Quantity {
+  double amount = -1;  // Negative if the text doesn't start with a number.
+  std::string unit;    // In lower case.
+};
+
+Quantity split_quantity(std::string_view text) {
+  Quantity quantity;
+  const char* rest = std::from_chars(text.begin(), text.end(), quantity.amount).ptr;
+  if (!std::isfinite(quantity.amount)) quantity.amount = -1;
+  for (const char letter : std::string_view(rest, text.end())) {
+    if (letter != ' ') quantity.unit += static_cast<char>(std::tolower(letter));
+  }
+  return quantity;
+}
+
+int parse_priority(std::string_view text) {
+  if (text == "high") return kHighestPriority;
+  if (text == "low") return kLowestPriority;
+  if (text.size() != 1 || text[0] < '0' || text[0] > '7') fail("high, low or 0 to 7");
+  return text[0] - '0';
+}
+
+uint64_t parse_bytes(std::string_view text) {
+  const auto [amount, unit] = split_quantity(text);
+  const size_t power = unit.empty() ? unit.npos : std::string_view("kmgt").find(unit[0]);
+  const std::string rest = unit.substr(power == unit.npos ? 0 : 1);
+  const double bytes = std::ldexp(amount, power == unit.npos ? 0 : 10 * (power + 1));
+  const bool known_unit = rest.empty() || rest == "b" || rest == "i" || rest == "ib";
+  // A bare "20" is far more likely a forgotten unit than twenty bytes.
+  if (!known_unit || bytes < 1024 || bytes > 0x1p60) fail("a size such as 20G or 512M");
+  return static_cast<uint64_t>(bytes);
+}
+
+double parse_percentage(std::string_view text, int most) {
+  const auto [amount, unit] = split_quantity(text);
+  if ((unit != "%" && !(unit.empty() && amount == 0)) || amount < 0 || amount > most) {
+    fail("a percentage from 0% to {}%", most);
+  }
+  return amount / 100;
+}
+
+Nanos parse_interval(std::string_view text) {
+  const auto [amount, unit] = split_quantity(text);
+  if ((unit != "us" && unit != "ms") || amount <= 0 || amount > 1e6) {
+    fail("a time such as 100us or 1ms");
+  }
+  return scaled(unit == "us" ? Nanos(1us) : Nanos(1ms), amount);
+}
+
+Slicing parse_slicing(std::string_view text) {
+  if (text == "exact") return Slicing::kExact;
+  if (text == "always") return Slicing::kAlways;
+  if (text != "off") fail("exact, always or off");
+  return Slicing::kOff;
+}
+
+using Text = std::string_view;
+
+constexpr Option kOptions[] = {
+    {"--priority", "SLUICE_PRIORITY", "low", "high, low, or 0 (high) to 7 (low)",
+     [](Text text, Settings& into) { into.priority = parse_priority(text); }},
+    {"--name", "SLUICE_NAME", "", "What `sluice top` and traces call this client",
+     [](Text text, Settings& into) { into.name = text; }},
+    {"--memory", "SLUICE_MEMORY", "", "The most memory that it may allocate on a GPU, such as 20G",
+     [](Text text, Settings& into) { into.memory_cap = parse_bytes(text); }},
+    {"--trace", "SLUICE_TRACE", "", "A Perfetto timeline to add its operations to",
+     [](Text text, Settings& into) { into.trace = text; }},
+    {"--profile", "SLUICE_PROFILE", "", "A file to load learned durations from and save them to",
+     [](Text text, Settings& into) { into.profile = text; }},
+    {"--slowdown", "SLUICE_SLOWDOWN", "5%", "How much lower clients may slow this one",
+     [](Text text, Settings& into) { into.slowdown = parse_percentage(text, 1000); }},
+    {"--sm-threshold", "SLUICE_SM_THRESHOLD", "50%",
+     "Its kernels that need fewer SMs may run beside a higher client",
+     [](Text text, Settings& into) { into.sm_threshold = parse_percentage(text, 100); }},
+    {"--min-share", "SLUICE_MIN_SHARE", "0%", "The part of the time that it runs regardless",
+     [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
+    {"--slice", "SLUICE_SLICE", "exact", "When to cut its long products: exact, always or off",
+     [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
+    {"--gate-interval", "SLUICE_GATE_INTERVAL", "100us",
+     "How long it may run between two chances to yield",
+     [](Text text, Settings& into) { into.gate_interval = parse_interval(text); }},
+};
+
+std::string_view environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value ? value : "";
+}
+
+}  // namespace
+
+void Option::apply(std::string_view text, std::string_view source, Settings& into) const {
+  try {
+    parse(text, into);
+  } catch (const InputError& expected) {
+    fail("{}: expected {}, not '{}'", source, expected.what(), text);
+  }
+}
+
+std::span<const Option> options() { return kOptions; }
+
+bool started_as_client() { return !environment("SLUICE_PRIORITY").empty(); }
+
+Settings settings_from_environment() {
+  Settings settings;
+  for (const Option& option : kOptions) {
+    std::string_view text = environment(option.variable);
+    if (text.empty()) text = option.preset;
+    if (!text.empty()) option.apply(text, option.variable, settings);
+  }
+  const std::string_view client = environment(kClientVariable);
+  settings.client = client.empty() ? random_id() : std::hash<std::string_view>()(client) | 1;
+  if (settings.name.empty()) settings.name = program_invocation_short_name;
+  return settings;
+}
+
+uint64_t random_id() {
+  uint64_t id = 0;
+  if (getentropy(&id, sizeof id) != 0) fail_with_errno("can't draw a random number");
+  return id | 1;
+}
+
+}  // namespace sluice::share

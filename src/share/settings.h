@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "share/policy.h"
+
+namespace sluice::share {
+
+enum class Slicing : uint8_t { kExact, kAlways, kOff };
+
+// What `sluice run` was told. It reaches the library through the environment.
+struct Settings {
+  uint64_t client = 0;  // The same in all processes of one client.
+  int priority = kLowestPriority;
+  std::string name;
+  uint64_t memory_cap = 0;  // Bytes on each GPU, or zero for no cap.
+  std::string trace;
+  std::string profile;
+  double slowdown = 0;
+  double sm_threshold = 0;
+  double min_share = 0;
+  Slicing slicing = Slicing::kExact;
+  Nanos gate_interval{};
+};
+
+struct Option {
+  const char* flag;
+  const char* variable;
+  const char* preset;  // The default, or "" for none.
+  const char* help;
+  void (*parse)(std::string_view text, Settings& into);
+
+  // Throws an InputError that names `source`.
+  void apply(std::string_view text, std::string_view source, Settings& into) const;
+};
+
+std::span<const Option> options();
+
+constexpr const char* kClientVariable = "SLUICE_CLIENT";
+
+// Whether the environment makes this process a client, as `sluice run` does.
+bool started_as_client();
+
+Settings settings_from_environment();
+
+uint64_t random_id();
+
+}  // namespace sluice::share

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <string_view>
+
+#include "share/policy.h"
+
+// The layout of shared state. Any change here needs a new kStateVersion.
+// Other processes may write anything to it, so every bit pattern must be harmless.
+namespace sluice::share {
+
+constexpr int kStateVersion = 1;
+constexpr size_t kPageSize = 4096;
+
+class SharedText {
+ public:
+  void store(std::string_view text) {
+    for (size_t i = 0; i < letters_.size(); ++i) {
+      letters_[i].store(i < text.size() ? text[i] : '\0', std::memory_order_relaxed);
+    }
+  }
+
+  std::string load() const {
+    std::string text;
+    for (const auto& letter : letters_) text += letter.load(std::memory_order_relaxed);
+    return text.substr(0, text.find('\0'));
+  }
+
+ private:
+  std::array<std::atomic<char>, 256> letters_;
+};
+
+// What a process, or a thread client, tells the others about itself on one GPU.
+// It is a page of its own because the driver pins it.
+struct alignas(kPageSize) Slot {
+  template <class T>
+  using Field = std::atomic<T>;
+
+  Field<Mask> gate;  // The GPU polls this. Anyone recomputes it.
+
+  alignas(64) Field<uint64_t> client;  // Zero in a free slot.
+  Field<uint64_t> domain;
+  Field<uint8_t> priority;
+  Field<uint8_t> busy;
+  Field<uint8_t> backlogged;
+  Field<uint8_t> exempt;
+  Field<Latitude> latitude;
+  Field<Bound> bound;
+  Field<Nanos> heartbeat;
+  Field<Nanos> due;            // When it expects its next operation to retire.
+  Field<Nanos> blocked_since;  // In a call that may wait for the others' work, or zero.
+  Field<Nanos> served;
+  Field<uint64_t> memory;
+
+  // For people only.
+  struct Kernel {
+    SharedText name;
+    Field<Nanos> duration;
+  };
+  alignas(64) Field<uint64_t> kernels;
+  Field<uint64_t> operations;
+  Field<uint64_t> gates;
+  Field<uint64_t> memory_cap;
+  Field<Nanos> busy_time;
+  Field<Nanos> held_time;
+  Field<float> slowdown;
+  Field<int32_t> pid;
+  SharedText name;
+  std::array<Kernel, 3> longest;
+
+  bool is_held() const { return busy && !(gate & kBrief); }
+};
+
+static_assert(sizeof(Slot) == kPageSize && std::atomic<Nanos>::is_always_lock_free);
+
+}  // namespace sluice::share
