@@ -39,7 +39,10 @@ void Flags::remainder(const std::string& name, std::vector<std::string>& words,
   // CLI11 would split a word such as "[a,b]", so take each one as it was typed.
   app_.prefix_command();
   app_.footer(name + ": " + help);
-  app_.parse_complete_callback([&app = app_, &words] { words = app.remaining(); });
+  app_.parse_complete_callback([&app = app_, &tail = tail_, &words] {
+    words = app.remaining();
+    words.insert(words.end(), tail.begin(), tail.end());
+  });
 }
 
 Command::Command(const char* name, const char* summary, Action (*declare)(Flags&))
@@ -58,11 +61,15 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", version());
   app.require_subcommand(1);
 
+  char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
+  const std::vector<std::string> tail(dashes, argv + argc);
+
   std::map<const CLI::App*, Action> actions;
   for (const auto& [name, command] : Command::all()) {
     CLI::App* subcommand = app.add_subcommand(name, command->summary);
-    Flags flags(*subcommand);
+    Flags flags(*subcommand, tail);
     actions[subcommand] = command->declare(flags);
+    if (argc > 1 && name == argv[1] && subcommand->get_prefix_command()) argc = dashes - argv;
   }
 
   try {

@@ -16,7 +16,7 @@ namespace sluice::cli {
 // A name is "--flag", "-f,--flag" or, for a positional argument, a bare word.
 class Flags {
  public:
-  explicit Flags(CLI::App& app) : app_(app) {}
+  Flags(CLI::App& app, const std::vector<std::string>& tail) : app_(app), tail_(tail) {}
 
   void toggle(const std::string& name, bool& value, const std::string& help);
   void required(const std::string& name, std::string& value, const std::string& help);
@@ -25,11 +25,12 @@ class Flags {
   void choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
               const std::string& help);
   void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help);
-  // Everything from the first positional argument on, or after "--".
+  // Everything from the first positional argument on, with any "--" left in.
   void remainder(const std::string& name, std::vector<std::string>& words, const std::string& help);
 
  private:
   CLI::App& app_;
+  const std::vector<std::string>& tail_;  // From "--" on.
 };
 
 // Runs after parsing and gives the exit status.
