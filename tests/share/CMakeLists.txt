@@ -1,0 +1,29 @@
+sluice_test(share USES sluice_share)
+
+if(NOT TARGET sluice_preload)
+  return()
+endif()
+
+# Everything in this block lands in fake/, where only those who ask for it find it.
+block()
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake)
+  set(CMAKE_CXX_VISIBILITY_PRESET default)
+
+  add_library(fake_cuda SHARED fake/device.cpp fake/graphs.cpp fake/streams.cpp)
+  set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  target_link_libraries(fake_cuda PUBLIC sluice_cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(fake_cuda PRIVATE
+    LINKER:-Bsymbolic LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/fake/exports.map)
+
+  add_library(fake_libraries SHARED fake/libraries.cpp)
+  set_target_properties(fake_libraries PROPERTIES OUTPUT_NAME cublas SOVERSION 0)
+  target_link_libraries(fake_libraries PUBLIC fake_cuda)
+
+  add_library(neighbour SHARED programs/neighbour.c)
+
+  add_executable(actor programs/actor.cpp)
+  target_include_directories(actor PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(actor PRIVATE fake_libraries)
+  add_dependencies(actor sluice_preload neighbour)
+endblock()

@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+# A sanitizer's build can stand in, with its own fake driver and library.
+BUILD = Path(os.environ.get("SLUICE_TEST_BUILD", Path(__file__).parents[2] / "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def installation():
+    return Path(find_spec("sluice._native").origin).parent
+
+
+@pytest.fixture(scope="session")
+def preload_library(installation):
+    return installation / "lib" / "libsluice.so"
+
+
+class Actor:
+    """A running `programs/actor.cpp`."""
+
+    def __init__(self, command, environment):
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        )
+
+    def ask(self, line):
+        print(line, file=self.process.stdin, flush=True)
+
+    def answer(self):
+        return int(self.process.stdout.readline())
+
+    def do(self, line):
+        self.ask(line)
+        return self.answer()
+
+    def progress(self, seconds=0.2):
+        """The kernels that finish in that time."""
+        before = self.do("finished")
+        time.sleep(seconds)
+        return self.do("finished") - before
+
+    def finish(self):
+        self.process.communicate(timeout=30)
+        assert self.process.returncode == 0
+
+
+class Stage:
+    """A state folder and a fake driver, and the programs that run on them."""
+
+    def __init__(self, installation, folder):
+        self.build = BUILD
+        self.state = folder / "state"
+        self.sluice = installation / "bin" / "sluice"
+        self.environment = {
+            **os.environ,
+            "LD_LIBRARY_PATH": str(BUILD / "fake"),
+            "SLUICE_STATE_DIR": str(self.state),
+            "TSAN_OPTIONS": "halt_on_error=1 die_after_fork=0 report_signal_unsafe=0",
+            "ASAN_OPTIONS": "verify_asan_link_order=0 detect_leaks=0",
+        }
+        self.actors = []
+
+    def start(self, priority=None, wrapper=(), **settings):
+        """A client with those of `sluice run`'s settings, or with no priority a plain program.
+
+        Settings in capitals are other environment variables.
+        """
+        if priority is not None:
+            settings |= {"priority": priority, "LD_PRELOAD": BUILD / "lib" / "libsluice.so"}
+        variables = {
+            name if name.isupper() else f"SLUICE_{name.upper()}": str(value)
+            for name, value in settings.items()
+        }
+        actor = Actor([*wrapper, BUILD / "fake" / "actor"], self.environment | variables)
+        self.actors.append(actor)
+        return actor
+
+    def client(self, priority, **settings):
+        """A client that has used the GPU, and that the others have heard of."""
+        actor = self.start(priority, **settings)
+        actor.do("launch 1 1; sync; sleep 30000")
+        return actor
+
+    def run(self, *arguments, **options):
+        options.setdefault("env", self.environment)
+        command = [self.sluice, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+    def top(self):
+        clients = json.loads(self.run("top", "--json").stdout)["clients"]
+        return {client["name"]: client for client in clients}
+
+
+@pytest.fixture
+def stage(installation, tmp_path):
+    if not (BUILD / "fake" / "actor").exists():
+        pytest.skip("needs the fake driver, which `make build` makes")
+    stage = Stage(installation, tmp_path)
+    yield stage
+    sanitizer_reports = [actor for actor in stage.actors if actor.process.poll() == 66]
+    for actor in stage.actors:
+        actor.process.kill()
+        actor.process.wait()
+    assert not sanitizer_reports

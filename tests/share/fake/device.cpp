@@ -1,0 +1,206 @@
+// The device, its contexts and memory, and the look-up of functions.
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <thread>
+
+#include "fake.h"
+
+namespace {
+
+constexpr int kDevices = 2;
+constexpr size_t kDeviceMemory = 16UL << 30;
+
+CUctx_st primaries[kDevices] = {{0}, {1}};
+thread_local CUcontext context_stack[8];
+thread_local int context_depth = 0;
+std::atomic<CUdeviceptr> next_address = 1UL << 40;
+
+struct SharedCounters {
+  std::atomic<int64_t> issued;
+  std::atomic<int64_t> finished;
+  std::atomic<int64_t> busy_until;
+};
+
+SharedCounters* map_counters(const char* variable) {
+  const char* path = std::getenv(variable);
+  const int file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+  if (file < 0 || ftruncate(file, sizeof(SharedCounters)) != 0) return nullptr;
+  return static_cast<SharedCounters*>(
+      mmap(nullptr, sizeof(SharedCounters), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+}
+
+SharedCounters* mps() {
+  static SharedCounters* const counters = map_counters("FAKE_CUDA_MPS");
+  return counters;
+}
+
+CUresult newer_version() { return CUDA_SUCCESS; }
+
+CUresult hand_out_address(CUdeviceptr* pointer, size_t bytes) {
+  *pointer = next_address.fetch_add(bytes);
+  return bytes > kDeviceMemory ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+}  // namespace
+
+CUresult fake::injected_failure(const char* function) {
+  static const char* const failures = std::getenv("FAKE_CUDA_FAIL");
+  const char* entry = failures ? std::strstr(failures, function) : nullptr;
+  return entry ? static_cast<CUresult>(std::atoi(std::strchr(entry, '=') + 1)) : CUDA_SUCCESS;
+}
+
+CUcontext fake::current() { return context_stack[context_depth]; }
+
+// A reservation and not a lock, so that a stopped process holds nobody.
+void fake::occupy_device(int microseconds) {
+  static SharedCounters* const device = map_counters("FAKE_CUDA_DEVICE");
+  const int64_t now = std::chrono::steady_clock::now().time_since_epoch().count();
+  int64_t end = now + microseconds * 1000L;
+  for (int64_t free_at = 0; device && !device->busy_until.compare_exchange_weak(free_at, end);) {
+    end = std::max(free_at, now) + microseconds * 1000L;
+  }
+  std::this_thread::sleep_for(std::chrono::nanoseconds(end - now));
+}
+
+void fake::count_unfinished(int change) {
+  if (mps()) ++(change > 0 ? mps()->issued : mps()->finished);
+}
+
+void fake::wait_for_all_processes() {
+  if (!mps()) return;
+  const int64_t issued = mps()->issued;
+  while (mps()->finished < issued) std::this_thread::sleep_for(std::chrono::microseconds(200));
+}
+
+CUresult cuInit(unsigned) {
+  FAKE_MAY_FAIL();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) { return *count = kDevices, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char* name, int room, CUdevice) {
+  std::strncpy(name, "Simulated GPU", room);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  FAKE_MAY_FAIL();
+  std::memset(uuid, 0xf0 + device, sizeof *uuid);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 16 : mps() != nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  const fake::Lock lock = fake::lock();
+  ++(*context = &primaries[device])->references;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  const fake::Lock lock = fake::lock();
+  --primaries[device].references;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+  fake::synchronise(&primaries[device]);
+  const fake::Lock lock = fake::lock();
+  primaries[device].references = 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* is_active) {
+  const fake::Lock lock = fake::lock();
+  return *is_active = primaries[device].references > 0, CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = fake::current(), CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return context_stack[context_depth] = context, CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) {
+  return context_stack[++context_depth] = context, CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  return *context = context_stack[context_depth--], CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  if (!fake::current()) return CUDA_ERROR_INVALID_CONTEXT;
+  return *device = fake::current()->device, CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) { return hand_out_address(pointer, bytes); }
+CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream) {
+  return hand_out_address(pointer, bytes);
+}
+CUresult cuMemFreeAsync(CUdeviceptr, CUstream) { return CUDA_SUCCESS; }
+
+CUresult cuMemFree(CUdeviceptr) {
+  fake::wait_for_all_processes();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
+  return hand_out_address(handle, bytes);
+}
+
+CUresult cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return CUDA_SUCCESS;
+}
+CUresult cuMemUnmap(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
+CUresult cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  return *free = *total = kDeviceMemory, CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void*, size_t, unsigned) {
+  FAKE_MAY_FAIL();
+  return fake::breaks_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* pointer, void* host, unsigned) {
+  return *pointer = reinterpret_cast<CUdeviceptr>(host), CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  static auto* const functions = new std::map<std::string, CUfunc_st>;
+  const fake::Lock lock = fake::lock();
+  return *function = &functions->try_emplace(name, name).first->second, CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetName(const char** name, CUfunction function) {
+  return *name = function->name.c_str(), CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t) {
+  return *blocks = 1, CUDA_SUCCESS;
+}
+
+// By dlvsym, as a driver's own table doesn't pass through a preloaded dlsym.
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult*) {
+  void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  const std::string stem = name;
+  const std::string suffix = flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM ? "_ptsz" : "";
+  for (const std::string& symbol : {stem + "_v2" + suffix, stem + suffix, stem + "_v2", stem}) {
+    if ((*function = dlvsym(self, symbol.c_str(), "FAKE"))) break;
+  }
+  const char* newer = std::getenv("FAKE_CUDA_NEWER");
+  if (newer && stem == newer) *function = reinterpret_cast<void*>(newer_version);
+  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}

@@ -1,0 +1,134 @@
+#include "share/policy.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+#include "share/gate_spacer.h"
+
+namespace sluice::share {
+namespace {
+
+constexpr WorkClass kClasses[] = {kNarrow, kNarrowCompute, kNarrowMemory, kBrief, kLong};
+
+Standing standing(uint64_t client, int priority, bool busy) {
+  return {.client = client, .domain = 1, .priority = priority, .busy = busy};
+}
+
+Mask beside(const Standing& self, const Standing& other) { return admit(self, {&other, 1}); }
+
+TEST(Policy, OnlyABusyHigherClientHolds) {
+  const Standing job = standing(1, 4, true);
+  EXPECT_EQ(admit(job, {}), kAdmitAll);
+  EXPECT_EQ(beside(job, standing(2, 3, true)), kAdmitNone);
+  EXPECT_EQ(beside(job, standing(2, 3, false)), kAdmitAll);
+  EXPECT_EQ(beside(job, standing(2, 4, true)), kAdmitAll);
+  EXPECT_EQ(beside(job, standing(2, 5, true)), kAdmitAll);
+}
+
+TEST(Policy, AClientNeverHoldsItself) {
+  EXPECT_EQ(beside(standing(1, 7, true), standing(1, 0, true)), kAdmitAll);
+}
+
+TEST(Policy, ComplementaryWorkIsNarrowAndOfTheOtherKind) {
+  Standing server = standing(2, 0, true);
+  server.latitude = Latitude::kComplementary;
+  server.bound = Bound::kCompute;
+  EXPECT_EQ(beside(standing(1, 7, true), server), kNarrow | kNarrowMemory);
+  server.bound = Bound::kMemory;
+  EXPECT_EQ(beside(standing(1, 7, true), server), kNarrow | kNarrowCompute);
+  server.bound = Bound::kUnknown;
+  EXPECT_EQ(beside(standing(1, 7, true), server), kNarrow | kNarrowCompute | kNarrowMemory);
+}
+
+TEST(Policy, LatitudeCountsOnlyWhereKernelsRunSideBySide) {
+  Standing server = standing(2, 0, true);
+  server.latitude = Latitude::kAll;
+  EXPECT_EQ(beside(standing(1, 7, true), server), kAdmitAll);
+  server.domain = 2;
+  EXPECT_EQ(beside(standing(1, 7, true), server), kAdmitNone);
+}
+
+TEST(Policy, AMinimumShareOverridesEveryone) {
+  Standing job = standing(1, 7, true);
+  job.exempt = true;
+  EXPECT_EQ(beside(job, standing(2, 0, true)), kAdmitAll);
+}
+
+TEST(Policy, OfTwoWaitingEqualsTheOneAheadYields) {
+  Standing ahead = standing(1, 7, true);
+  Standing behind = standing(2, 7, true);
+  ahead.backlogged = behind.backlogged = true;
+  ahead.served = kTurn;
+  EXPECT_EQ(beside(ahead, behind), kAdmitNone);
+  EXPECT_EQ(beside(behind, ahead), kAdmitAll);
+  behind.domain = 2;
+  EXPECT_EQ(beside(ahead, behind), kAdmitAll);
+  behind.domain = ahead.domain;
+  behind.backlogged = false;
+  EXPECT_EQ(beside(ahead, behind), kAdmitAll);
+}
+
+TEST(Policy, Classes) {
+  EXPECT_EQ(classify({0us, 0.1, Bound::kMemory}, 0.5), kLong);
+  EXPECT_EQ(classify({2ms, 0.1, Bound::kMemory}, 0.5), kLong);
+  EXPECT_EQ(classify({300us, 0.1, Bound::kMemory}, 0.5), kBrief);
+  EXPECT_EQ(classify({20us, 0.5, Bound::kMemory}, 0.5), kBrief);
+  EXPECT_EQ(classify({20us, 0.1, Bound::kMemory}, 0.5), kNarrowMemory);
+  EXPECT_EQ(classify({20us, 0.1, Bound::kCompute}, 0.5), kNarrowCompute);
+  EXPECT_EQ(classify({20us, 0.1, Bound::kUnknown}, 0.5), kNarrow);
+}
+
+TEST(Policy, SomeoneAlwaysRunsAndGatesCoverWhatTheyClaim) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::vector<Standing> everyone(1 + random() % 6);
+    for (uint64_t id = 0; Standing & one : everyone) {
+      one = {++id,
+             random() % 2,
+             int(random() % 3),
+             true,
+             random() % 2 == 0,
+             false,
+             Latitude(random() % 4),
+             Bound(random() % 3),
+             Nanos(random() % 100'000'000)};
+    }
+    bool someone_runs = false;
+    for (const Standing& one : everyone) {
+      const Mask mask = admit(one, everyone);
+      someone_runs |= mask == kAdmitAll;
+      for (const WorkClass gate : kClasses) {
+        for (const WorkClass later : kClasses) {
+          ASSERT_TRUE(!covers(gate, later) || !(mask & gate) || (mask & later));
+        }
+      }
+    }
+    ASSERT_TRUE(someone_runs);
+  }
+}
+
+int gates_among(int count, WorkClass work, Nanos duration) {
+  GateSpacer spacer;
+  int gates = 0;
+  for (int i = 0; i < count; ++i) gates += spacer.advance(work, duration, 100us);
+  return gates;
+}
+
+TEST(GateSpacer, SpacesByPredictedTime) {
+  EXPECT_EQ(gates_among(100, kBrief, 25us), 25);
+  EXPECT_EQ(gates_among(100, kBrief, 200us), 100);
+  EXPECT_EQ(gates_among(100, kLong, 0us), 100);
+}
+
+TEST(GateSpacer, WorseWorkNeedsItsOwnGateAndTinyWorkDoesNot) {
+  GateSpacer spacer;
+  EXPECT_TRUE(spacer.advance(kNarrowMemory, 5us, 100us));
+  EXPECT_TRUE(spacer.advance(kBrief, 500us, 100us));
+  EXPECT_FALSE(spacer.advance(kNarrowMemory, 5us, 100us));
+  EXPECT_TRUE(spacer.advance(kBrief, 50us, 100us));
+}
+
+}  // namespace
+}  // namespace sluice::share

@@ -1,0 +1,351 @@
+// A CUDA program for the fake driver that does as it is told: one command a line on standard
+// input, one answer a line on standard output.
+
+#include <cublas_v2.h>
+#include <dlfcn.h>
+#include <nccl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <iostream>
+#include <map>
+#include <random>
+#include <sstream>
+#include <thread>
+
+#include "../fake/fake.h"
+#include "sluice/share.h"
+
+namespace {
+
+using Words = std::istringstream;
+using Clock = std::chrono::steady_clock;
+using Launch = decltype(&cuLaunchKernel);
+
+std::atomic<long> finished = 0;
+std::atomic<long> tally = 0;
+std::atomic<long> disorders = 0;
+std::atomic<bool> looping = false;
+std::atomic<int> loops = 0;
+
+CUcontext context = nullptr;
+Launch launch_function = cuLaunchKernel;
+CUgraphExec exec = nullptr;
+CUgraph graph = nullptr;
+thread_local CUstream stream = nullptr;
+thread_local unsigned blocks = 64;
+
+// Each thread numbers its kernels, which must then run in that order.
+struct Sequence {
+  long issued = 0;
+  std::atomic<long> done = 0;
+};
+thread_local Sequence* sequence = nullptr;
+
+void count(const FakeKernelArguments& kernel) {
+  auto* own = reinterpret_cast<Sequence*>(kernel.payload[0]);
+  if (own && ++own->done != kernel.payload[1]) ++disorders;
+  tally += kernel.payload[2];
+  ++finished;
+}
+
+template <class T = long>
+T next(Words& words) {
+  T value{};
+  words >> value;
+  return value;
+}
+
+template <class Function>
+Function* preloaded(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+CUresult launch(int microseconds, bool numbered = true, long weight = 0) {
+  static std::deque<Sequence> sequences;
+  static std::mutex mutex;
+  if (const std::lock_guard lock(mutex); !sequence) sequence = &sequences.emplace_back();
+  FakeKernelArguments kernel{microseconds, count, {0, 0, weight}};
+  if (numbered)
+    kernel.payload[0] = reinterpret_cast<long>(sequence), kernel.payload[1] = ++sequence->issued;
+
+  thread_local int named = -1;
+  thread_local CUfunction function = nullptr;
+  if (std::exchange(named, microseconds) != microseconds) {
+    cuModuleGetFunction(&function, nullptr, ("sleep_" + std::to_string(microseconds)).c_str());
+  }
+  void* parameters[] = {&kernel};
+  return launch_function(function, blocks, 1, 1, 128, 1, 1, 0, stream, parameters, nullptr);
+}
+
+long launch_many(Words& words) {
+  const int microseconds = next<int>(words);
+  long result = 0;
+  for (long left = next(words); left > 0; --left) result |= launch(microseconds);
+  return result;
+}
+
+long choose_launch(Words& words) {
+  const auto way = next<std::string>(words);
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  void* found = dlsym(driver, "cuLaunchKernel");
+  if (way != "dlsym") {
+    // As the CUDA runtime does: it asks the resolver for itself first.
+    auto* resolve =
+        reinterpret_cast<decltype(&cuGetProcAddress)>(dlsym(driver, "cuGetProcAddress_v2"));
+    resolve("cuGetProcAddress", reinterpret_cast<void**>(&resolve), CUDA_VERSION, 0, nullptr);
+    const int flags = way == "per-thread" ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM : 0;
+    resolve("cuLaunchKernel", &found, CUDA_VERSION, flags, nullptr);
+  }
+  launch_function = reinterpret_cast<Launch>(found);
+  return found == nullptr;
+}
+
+// Of kernels that each add `weight` to the tally.
+CUresult capture(CUgraph* captured, int microseconds, long kernels, long weight) {
+  CUstream before = stream;
+  cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
+  cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  for (long i = 0; i < kernels; ++i) {
+    launch(microseconds, false, weight);
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return cuStreamEndCapture(std::exchange(stream, before), captured);
+}
+
+long make_graph(Words& words) {
+  const int microseconds = next<int>(words);
+  const CUresult result = capture(&graph, microseconds, next(words), 1);
+  return result ? result : cuGraphInstantiate(&exec, graph, 0);
+}
+
+long update_graph(Words& words) {
+  CUgraph other = nullptr;
+  capture(&other, 10, static_cast<long>(graph->nodes.size()), next(words));
+  CUgraphExecUpdateResultInfo report{};
+  const CUresult result = cuGraphExecUpdate(exec, other, &report);
+  cuGraphDestroy(other);
+  return result;
+}
+
+long update_first_node(Words& words) {
+  FakeKernelArguments kernel{10, count, {0, 0, next(words)}};
+  void* parameters[] = {&kernel};
+  const CUDA_KERNEL_NODE_PARAMS node{.kernelParams = parameters};
+  return cuGraphExecKernelNodeSetParams(exec, &graph->nodes.front(), &node);
+}
+
+long wait_across_streams(Words&) {
+  CUstream other = nullptr;
+  CUevent event = nullptr;
+  cuStreamCreateWithPriority(&other, CU_STREAM_NON_BLOCKING, 0);
+  cuEventCreate(&event, 0);
+  launch(100);
+  cuEventRecord(event, stream);
+  cuStreamWaitEvent(stream = other, event, 0);
+  return launch(100);
+}
+
+long allocate(Words& words) {
+  const auto way = next<std::string>(words);
+  const size_t bytes = next<size_t>(words) << 20;
+  CUdeviceptr made = 0;
+  const CUmemAllocationProp on_device{.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+  const CUresult result = way == "plain"    ? cuMemAlloc(&made, bytes)
+                          : way == "pooled" ? cuMemAllocAsync(&made, bytes, stream)
+                                            : cuMemCreate(&made, bytes, &on_device, 0);
+  return result ? -result : static_cast<long>(made);
+}
+
+// A checksum of C, with padding in every matrix.
+long multiply(Words& words) {
+  const auto layout = next<std::string>(words);
+  const int m = next<int>(words), n = next<int>(words), batch = next<int>(words), k = 1 << 18;
+  const auto op = [&](int which) { return layout[which] == 'T' ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  const int lda = (op(0) ? 8 : m) + 3, ldb = (op(1) ? n : 8) + 5, ldc = m + 7;
+  const long stride = 16L * (std::max(m, n) + 8), stride_c = long{ldc} * n + 11;
+  std::vector<float> a(stride * batch), b(stride * batch), c(stride_c * batch);
+  std::minstd_rand random(1);
+  for (auto* matrix : {&a, &b, &c}) {
+    for (float& value : *matrix) value = static_cast<float>(random() % 16);
+  }
+  const float alpha = 2, beta = 3;
+  if (batch == 1) {
+    cublasSgemm(nullptr, op(0), op(1), m, n, k, &alpha, a.data(), lda, b.data(), ldb, &beta,
+                c.data(), ldc);
+  } else {
+    cublasSgemmStridedBatched(nullptr, op(0), op(1), m, n, k, &alpha, a.data(), lda, stride,
+                              b.data(), ldb, stride, &beta, c.data(), ldc, stride_c, batch);
+  }
+  cuCtxSynchronize();
+  unsigned long checksum = 0;
+  for (const float value : c)
+    checksum = (checksum * 31 + static_cast<unsigned long>(value)) % 1000000007;
+  return static_cast<long>(checksum);
+}
+
+long multiply_wrongly(Words&) {
+  const float one = 1;
+  return cublasSgemm(nullptr, CUBLAS_OP_N, CUBLAS_OP_N, 2048, 2048, 1 << 18, &one, nullptr, 2048,
+                     nullptr, 2048, &one, nullptr, 1);
+}
+
+// Stays until it is killed.
+long fork_child(Words&) {
+  const pid_t child = fork();
+  while (child == 0) pause();
+  return child;
+}
+
+// As Python does after Ctrl-C.
+long handle_interrupts(Words&) {
+  std::signal(SIGINT, [](int) {
+    std::signal(SIGINT, SIG_DFL);
+    std::thread([] { kill(getpid(), SIGINT); }).detach();
+  });
+  return 0;
+}
+
+long run_line(const std::string& line);
+
+// Repeats commands, separated by semicolons, on a thread of its own. Those before a "|" run once.
+long start_loop(Words& words) {
+  std::string script;
+  std::getline(words, script);
+  looping = true;
+  ++loops;
+  std::thread([script] {
+    cuCtxSetCurrent(context);
+    const size_t bar = script.find('|');
+    if (bar != script.npos) run_line(script.substr(0, bar));
+    while (looping) run_line(script.substr(bar + 1));
+    --loops;
+  }).detach();
+  return 0;
+}
+
+long stop_loops(Words&) {
+  looping = false;
+  while (loops > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return cuCtxSynchronize();
+}
+
+long use_device(long device) {
+  cuDevicePrimaryCtxRetain(&context, static_cast<int>(device));
+  return cuCtxSetCurrent(context);
+}
+
+long memory_info(bool total) {
+  size_t sizes[2];
+  cuMemGetInfo(&sizes[0], &sizes[1]);
+  return static_cast<long>(sizes[total] >> 20);
+}
+
+long own_stream_priority(Words&) {
+  int priority = 1;
+  auto* own =
+      static_cast<CUstream>(preloaded<decltype(sluice_client_stream)>("sluice_client_stream")());
+  if (own) cuStreamGetPriority(own, &priority);
+  return priority;
+}
+
+long microseconds_taken(Words& words) {
+  std::string script;
+  std::getline(words, script, '\0');
+  for (char& letter : script) letter = letter == ',' ? ';' : letter;
+  const auto start = Clock::now();
+  run_line(script);
+  return std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start).count();
+}
+
+using Action = long (*)(Words&);
+
+const std::map<std::string, Action> kCommands = {
+    {"launch", launch_many},
+    {"via", choose_launch},
+    {"blocks", [](Words& w) -> long { return blocks = next<unsigned>(w); }},
+    {"device", [](Words& w) { return use_device(next(w)); }},
+    {"reset", [](Words&) { return cuDevicePrimaryCtxReset(0) + use_device(0); }},
+    {"stream",
+     [](Words&) -> long { return cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0); }},
+    {"destroy-stream",
+     [](Words&) -> long { return cuStreamDestroy(std::exchange(stream, nullptr)); }},
+    {"cross", wait_across_streams},
+    {"copy",
+     [](Words&) -> long {
+       return cuMemcpyDtoDAsync(0, 0, 1 << 20, stream) | cuMemsetD8(0, 0, 64);
+     }},
+    {"sync", [](Words&) -> long { return cuCtxSynchronize(); }},
+    {"sync-stream", [](Words&) -> long { return cuStreamSynchronize(stream); }},
+    {"sleep", [](Words& w) -> long { return usleep(next<unsigned>(w)); }},
+    {"time", microseconds_taken},
+    {"finished", [](Words&) -> long { return finished; }},
+    {"unfinished", [](Words&) -> long { return sequence->issued - sequence->done; }},
+    {"disorders", [](Words&) -> long { return disorders; }},
+    {"tally", [](Words&) -> long { return tally.exchange(0); }},
+    {"loop", start_loop},
+    {"stop", stop_loops},
+    {"graph", make_graph},
+    {"replay", [](Words&) -> long { return cuGraphLaunch(exec, stream); }},
+    {"update-graph", update_graph},
+    {"update-node", update_first_node},
+    {"allocate", allocate},
+    {"free", [](Words& w) -> long { return cuMemFree(next(w)); }},
+    {"free-async", [](Words& w) -> long { return cuMemFreeAsync(next(w), stream); }},
+    {"release", [](Words& w) -> long { return cuMemRelease(next(w)); }},
+    {"map", [](Words& w) -> long { return cuMemMap(4096, 4096, 0, next(w), 0); }},
+    {"unmap", [](Words&) -> long { return cuMemUnmap(4096, 4096); }},
+    {"free-memory", [](Words&) { return memory_info(false); }},
+    {"total-memory", [](Words&) { return memory_info(true); }},
+    {"multiply", multiply},
+    {"multiply-wrongly", multiply_wrongly},
+    {"all-reduce",
+     [](Words&) -> long {
+       return ncclAllReduce(nullptr, nullptr, 256, ncclFloat, ncclSum, nullptr, stream);
+     }},
+    {"fork", fork_child},
+    {"handle-interrupts", handle_interrupts},
+    {"client",
+     [](Words& w) -> long {
+       return preloaded<decltype(sluice_client_begin)>("sluice_client_begin")(next<int>(w),
+                                                                              "thread");
+     }},
+    {"end-client",
+     [](Words&) -> long { return preloaded<decltype(sluice_client_end)>("sluice_client_end")(); }},
+    {"stream-priority", own_stream_priority},
+    {"declare",
+     [](Words& w) -> long {
+       return preloaded<decltype(sluice_declare_cost)>("sluice_declare_cost")(next<double>(w),
+                                                                              1000),
+              0;
+     }},
+    {"slice-time",
+     [](Words&) -> long {
+       return std::lround(
+           1e6 * preloaded<decltype(sluice_slice_seconds)>("sluice_slice_seconds")(stream));
+     }},
+};
+
+// Gives the last command's answer.
+long run_line(const std::string& line) {
+  long answer = 0;
+  Words commands(line);
+  for (std::string command;
+       std::getline(commands, command, line.starts_with("loop") ? '\n' : ';');) {
+    Words words(command);
+    answer = kCommands.at(next<std::string>(words))(words);
+  }
+  return answer;
+}
+
+}  // namespace
+
+int main() {
+  cuInit(0);
+  use_device(0);
+  for (std::string line; std::getline(std::cin, line);) std::cout << run_line(line) << std::endl;
+  looping = false;
+  while (loops > 0) usleep(1000);
+}

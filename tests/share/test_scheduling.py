@@ -1,0 +1,239 @@
+"""Real processes on the fake driver."""
+
+import time
+
+import pytest
+
+# One long queue, so that the client is busy without pause.
+OCCUPY = "loop launch 2000 1"
+WORK = "loop launch 300 1"
+
+
+def settle():
+    time.sleep(0.1)
+
+
+def is_held(job):
+    """A few kernels may slip by when a loaded machine makes the server's heartbeat late."""
+    settle()
+    return any(job.progress() == 0 for _ in range(3))
+
+
+def runs(job):
+    return job.progress() > 20
+
+
+@pytest.mark.parametrize("way", ["", "via dlsym", "via resolver", "via per-thread", "stream"])
+def test_a_job_stops_while_a_higher_client_is_busy(stage, way):
+    server, job = stage.client("high"), stage.client("low")
+    job.do(f"loop {way or 'sync'} | launch 300 1")
+    assert runs(job)
+    server.do(OCCUPY)
+    assert is_held(job)
+    assert runs(server)
+    server.do("stop")
+    assert runs(job)
+    assert job.do("stop; disorders") == 0
+
+
+@pytest.mark.parametrize("way", ["sync", "via per-thread", "stream"])
+def test_a_client_is_idle_once_its_streams_drain_with_no_synchronise(stage, way):
+    server, job = stage.client("high"), stage.client("low")
+    server.do(f"{way}; launch 2000 100")
+    assert job.do("time launch 10 1, sync") > 40_000
+    assert server.do("sleep 300000; unfinished") == 0
+    job.do(WORK)
+    assert runs(job)
+
+
+def test_the_job_may_start_first(stage):
+    job = stage.client("low")
+    job.do(WORK)
+    stage.client("high").do(OCCUPY)
+    time.sleep(0.3)
+    assert is_held(job)
+
+
+def test_each_priority_holds_those_below_it(stage):
+    first, second, third = (stage.client(priority) for priority in (2, 3, 4))
+    third.do(WORK)
+    second.do(OCCUPY)
+    assert is_held(third) and runs(second)
+    first.do(OCCUPY)
+    assert is_held(second) and is_held(third) and runs(first)
+
+
+def test_each_gpu_is_on_its_own(stage):
+    server, job = stage.client("high"), stage.client("low")
+    server.do("device 1")
+    server.do(OCCUPY)
+    job.do(WORK)
+    assert runs(job)
+    job.do("stop; device 1; launch 1 1; sleep 30000")
+    job.do(WORK)
+    assert is_held(job)
+
+
+def test_the_processes_of_one_client_never_hold_each_other(stage):
+    first, second = (stage.client(level, client="one", name="both") for level in ("high", "low"))
+    first.do(OCCUPY)
+    second.do(WORK)
+    assert runs(second)
+    assert len(stage.top()["both"]["pids"]) == 2
+
+
+def test_alone_there_are_no_gates(stage):
+    job = stage.client("low", name="job")
+    job.do("launch 10 99; copy; sync")
+    report = stage.top()["job"]
+    assert (report["kernels_total"], report["operations_total"]) == (100, 102)
+    assert report["gates_total"] == 0
+
+
+def test_gates_are_spaced_by_learned_durations(stage):
+    stage.client("high")
+    job = stage.client("low", name="job", gate_interval="10ms")
+    job.do("launch 200 10; sync")
+    before = stage.top()["job"]["gates_total"]
+    job.do("launch 200 200; sync")
+    assert 3 <= stage.top()["job"]["gates_total"] - before < 50
+
+
+def test_a_failed_launch_gives_the_drivers_error_and_holds_nobody(stage):
+    server, job = stage.client("high"), stage.client("low")
+    assert server.do("blocks 0; launch 10 1") == 1
+    job.do(WORK)
+    assert runs(job)
+
+
+@pytest.mark.parametrize("server_first", [True, False])
+def test_a_graph_yields_midway(stage, server_first):
+    if server_first:
+        server = stage.client("high")
+    job = stage.client("low")
+    assert job.do("graph 2000 500") == 0
+    if not server_first:
+        server = stage.client("high")
+    job.do("replay; sleep 50000")
+    server.do(OCCUPY)
+    assert is_held(job)
+    assert 1 < job.do("finished") < 500
+    server.do("stop")
+    assert job.do("sync; tally") == 500
+
+
+def test_the_gated_twin_follows_updates(stage):
+    server, job = stage.client("high"), stage.client("low")
+    job.do("graph 10 5")
+    assert job.do("update-node 100; replay; sync; tally") == 104
+    assert job.do("update-graph 7; replay; sync; tally") == 35
+    assert job.do("update-node 100; replay; sync; tally") == 128
+    server.finish()
+    assert job.do("sleep 30000; replay; sync; tally") == 128
+
+
+def test_a_graph_that_takes_no_gates_gets_one_in_front(stage):
+    server, job = stage.client("high"), stage.client("low", FAKE_CUDA_FAIL="cuGraphClone=801")
+    server.do(OCCUPY)
+    job.do("graph 300 3; sleep 20000")
+    job.do("loop replay")
+    assert is_held(job)
+    server.do("stop")
+    assert runs(job)
+
+
+@pytest.mark.parametrize("priority", ["high", "low"])
+def test_a_global_capture_survives_another_threads_work(stage, priority):
+    stage.client(4)
+    program = stage.client(priority)
+    program.do("loop stream | launch 50 3; sleep 300")
+    assert [program.do("graph 10 30") for _ in range(20)] == [0] * 20
+    assert program.do("stop; disorders") == 0
+
+
+def test_background_streams_may_wait_for_each_other(stage):
+    server, job = stage.client("high"), stage.client("low")
+    server.do("loop launch 500 2; sync; sleep 1000")
+    assert job.do("stream;" + "cross;" * 20 + "sync; unfinished") == 0
+    assert job.do("disorders") == 0
+
+
+def test_streams_and_contexts_may_end_with_work_queued(stage):
+    server, job = stage.client("high"), stage.client("low")
+    for program in (server, job):
+        program.do("stream; launch 500 20; destroy-stream; sync; launch 500 20; reset")
+    job.do(WORK)
+    assert runs(job)
+    server.do(OCCUPY)
+    assert is_held(job)
+
+
+def test_equal_priorities_share_fairly(stage, tmp_path):
+    shared = {"FAKE_CUDA_DEVICE": tmp_path / "device", "FAKE_CUDA_MPS": tmp_path / "mps"}
+    coarse, fine = (stage.client("low", **shared) for _ in range(2))
+    coarse.do("loop launch 5000 1")
+    fine.do("loop launch 1000 1")
+    time.sleep(0.5)
+    before = coarse.do("finished"), fine.do("finished")
+    time.sleep(1.5)
+    # Left to take turns kernel by kernel, the first would get five times as much.
+    lead = 5 * (coarse.do("finished") - before[0]) / (fine.do("finished") - before[1])
+    assert 0.5 < lead < 2
+
+
+def test_a_minimum_share_keeps_a_job_from_starving(stage):
+    server, job = stage.client("high"), stage.client("low", min_share="25%", name="job")
+    server.do(OCCUPY)
+    job.do(WORK)
+    settle()
+    before = stage.top()["job"]
+    assert job.progress(1) > 50
+    after = stage.top()["job"]
+    held, busy = (after[key] - before[key] for key in ("held_seconds_total", "busy_seconds_total"))
+    assert 0.6 < held / busy < 0.85
+
+
+@pytest.mark.parametrize("failure", ["cuMemHostRegister_v2=1", "cuStreamWaitValue32_v2=801"])
+def test_without_gates_launches_are_held_on_the_host(stage, failure):
+    server, job = stage.client("high"), stage.client("low", FAKE_CUDA_FAIL=failure)
+    job.do(WORK)
+    free = job.progress(0.4)
+    server.do(OCCUPY)
+    settle()
+    assert 0 < job.progress(0.4) < free / 3
+
+
+def test_a_collective_is_never_held(stage):
+    server, job = stage.client("high"), stage.client("low", name="job")
+    server.do(OCCUPY)
+    assert job.do("all-reduce; sync") == 0
+    assert stage.top()["job"]["gates_total"] == 1  # Before the job's first kernel.
+
+
+def test_threads_as_clients(stage):
+    program = stage.client("low", name="process")
+    program.do("loop client 7 | launch 300 1")
+    free = program.progress(0.4)
+    assert program.do("client 0; stream-priority") == -5
+    before = program.do("finished")
+    program.do("launch 2000 200; sync-stream")
+    assert program.do("finished") - before - 200 < free / 3
+    assert program.do("unfinished") == 0
+    assert program.do("end-client") == 0
+    assert program.do("end-client") == -1
+    assert program.do("client 8") == -1
+    assert program.do("stop; disorders") == 0
+    assert stage.top()["process"]["kernels_total"] == 1
+
+
+def test_a_thread_clients_work_stays_in_order_with_the_default_stream(stage):
+    program = stage.client("low")
+    script = "launch 1000 5; client 0; launch 10 5; end-client; launch 10 5; sync; disorders"
+    assert program.do(script) == 0
+
+
+def test_kernel_authors_learn_when_to_slice(stage):
+    job = stage.client("low")
+    assert job.do("slice-time") == 0
+    server = stage.client("high")
+    assert (job.do("slice-time"), server.do("slice-time")) == (100, 0)

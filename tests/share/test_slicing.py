@@ -1,0 +1,59 @@
+"""Long products are cut, on the fake cuBLAS. Their values come from the same calls uncut."""
+
+import json
+
+import pytest
+
+CASES = ["NN 1000 2100 1", "TN 2100 1000 1", "NT 1100 1000 1", "TT 1000 1100 1", "TN 130 250 40"]
+
+
+def operations_for(stage, job, case):
+    before = stage.top()["job"]["operations_total"]
+    checksum = job.do(f"multiply {case}")
+    return checksum, stage.top()["job"]["operations_total"] - before
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_slices_give_the_values_of_the_whole(stage, case):
+    expected = stage.start().do(f"multiply {case}")
+    stage.client("high")
+    checksum, operations = operations_for(stage, stage.client("low", name="job"), case)
+    assert checksum == expected
+    assert operations >= 4
+
+
+@pytest.mark.parametrize(("company", "slicing"), [("low", "exact"), ("high", "off")])
+def test_a_product_runs_whole_with_no_higher_client_or_when_told(stage, company, slicing):
+    stage.client(company)
+    job = stage.client("low", name="job", slice=slicing)
+    assert operations_for(stage, job, CASES[0])[1] == 1
+
+
+@pytest.mark.parametrize(("slicing", "is_cut"), [("exact", False), ("always", True)])
+def test_exact_refuses_slices_that_would_split_k(stage, slicing, is_cut):
+    stage.client("high")
+    job = stage.client("low", name="job", slice=slicing, FAKE_CUBLAS_SPLIT_K=1000 * 2100)
+    assert (operations_for(stage, job, CASES[0])[1] > 1) == is_cut
+
+
+def test_a_call_and_its_kernels_count_once(stage, tmp_path):
+    trace = tmp_path / "trace.json"
+    job = stage.start("low", name="job", trace=trace, FAKE_CUBLAS_SPLIT_K=10**9)
+    job.do("multiply NN 100 200 1; all-reduce; declare 5e6; launch 10 1; sync")
+    report = stage.top()["job"]
+    assert (report["operations_total"], report["kernels_total"]) == (3, 4)
+    job.finish()
+
+    events = [event for event in json.loads(trace.read_text())["traceEvents"] if "cat" in event]
+    assert [(event["cat"], event["args"]["flops"]) for event in events] == [
+        ("library", 2 * 100 * 200 * 2**18),
+        ("collective", 0),
+        ("kernel", 5e6),
+    ]
+    assert events[0]["name"].startswith("cublasSgemm_v2")
+    assert events[1]["args"]["bytes"] == 1024
+
+
+def test_the_librarys_own_status_comes_back(stage):
+    stage.client("high")
+    assert stage.client("low").do("multiply-wrongly") == stage.start().do("multiply-wrongly") == 7
