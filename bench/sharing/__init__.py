@@ -1,0 +1,1 @@
+"""The sharing suite: a server beside a job, under each way of sharing a GPU."""

@@ -1,0 +1,78 @@
+"""The ways of sharing a GPU, each as a server's process and a job's."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+BASE_MODES = ("time-slicing", "mps", "sluice", "sluice-mps", "streams", "sluice-threads")
+PATIENCE_SECONDS = 90
+
+
+class Remote:
+    """A worker process. `ask` doesn't wait, so that several can work at once."""
+
+    def __init__(self, prefix: list[str], environment: dict[str, str]) -> None:
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-m", "bench.sharing.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **environment},
+        )
+
+    def ask(self, method: str, **arguments: Any) -> "Remote":
+        print(json.dumps([method, arguments]), file=self.process.stdin, flush=True)
+        return self
+
+    def answer(self) -> Any:
+        ready, _, _ = select.select([self.process.stdout], [], [], PATIENCE_SECONDS)
+        line = self.process.stdout.readline() if ready else ""
+        if not line:
+            raise RuntimeError(f"a worker gave no answer: {self.process.args}")
+        return json.loads(line)
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        return self.ask(method, **arguments).answer()
+
+
+class Mode:
+    """A base mode, then any of the job's flags, as in sluice-mps+gate-interval=50us.
+
+    `+sms=75` confines the job to that percentage of the SMs under MPS.
+    """
+
+    def __init__(self, name: str, state: Path) -> None:
+        self.name = name
+        base, *changes = name.split("+")
+        if base not in BASE_MODES:
+            raise ValueError(f"no mode {base}: there are {', '.join(BASE_MODES)}")
+        self.under_mps = base.endswith("mps")
+        self.threads = {"streams": "streams", "sluice-threads": "sluice"}.get(base)
+        self.uses_sluice = base.startswith("sluice")
+        self.reference = "mps" if self.under_mps else "time-slicing"
+
+        environment = {"SLUICE_STATE_DIR": str(state)}
+        job_environment, job_flags = dict(environment), []
+        for change in changes:
+            if change.startswith("sms="):
+                job_environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = change.removeprefix("sms=")
+            else:
+                job_flags.append(f"--{change}")
+        self.job = Remote(self._prefix("low", job_flags), job_environment)
+        self.server = self.job if self.threads else Remote(self._prefix("high", []), environment)
+
+    def _prefix(self, priority: str, flags: list[str]) -> list[str]:
+        if not self.uses_sluice and not self.under_mps:
+            return []
+        run = [sys.executable, "-m", "sluice", "run", "--priority", priority, *flags]
+        # Plain MPS borrows the daemon and the client priority, without the scheduler.
+        command = [] if self.uses_sluice else ["env", "-u", "LD_PRELOAD"]
+        return [*run, *(["--mps"] if self.under_mps else []), "--", *command]
+
+    @property
+    def workers(self) -> list[Remote]:
+        return [self.job] if self.threads else [self.job, self.server]

@@ -1,0 +1,137 @@
+"""A process that holds servers or jobs, and runs them as the suite tells it."""
+
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import threading
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from bench.sharing import traffic, workloads
+
+
+class Job(threading.Thread):
+    """Runs steps, two ahead of the GPU, and notes when each one ends."""
+
+    def __init__(self, step: workloads.Step, place: AbstractContextManager) -> None:
+        super().__init__(daemon=True)
+        self.step, self.place = step, place
+        self.is_steady, self.stopping = threading.Event(), threading.Event()
+        self.ends: list[float] = []
+
+    def run(self) -> None:
+        with self.place:
+            marks = [self.mark()]
+            marks[0].synchronize()
+            origin = time.monotonic()
+            while not self.stopping.is_set():
+                self.step()
+                marks.append(self.mark())
+                marks[-2].synchronize()
+                if len(marks) > 6:
+                    self.is_steady.set()
+            marks[-1].synchronize()
+        self.ends = [origin + marks[0].elapsed_time(mark) / 1000 for mark in marks]
+
+    @staticmethod
+    def mark() -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def place_for(threads: str | None, priority: str) -> AbstractContextManager:
+    """Where a thread's work goes when the server and the job share a process."""
+    if threads == "sluice":
+        import sluice
+
+        return sluice.client(priority)
+    if threads == "streams":
+        return torch.cuda.stream(torch.cuda.Stream(priority=-5 if priority == "high" else 0))
+    return nullcontext()
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.steps: dict[str, workloads.Step] = {}
+        self.batcher: Any = None
+
+    def ready(self) -> str:
+        import torchvision.models  # noqa: F401
+        from transformers import BertModel, GPT2LMHeadModel  # noqa: F401
+
+        return torch.__version__
+
+    def build(self, names: list[str]) -> str:
+        if "llm-serve" in names:
+            spawn = multiprocessing.get_context("spawn")
+            self.batcher, theirs = spawn.Pipe()
+            self.child = spawn.Process(target=traffic.batching_worker, args=(theirs,), daemon=True)
+            self.child.start()
+            theirs.close()
+        self.steps = {name: workloads.build(name) for name in names if name != "llm-serve"}
+        if self.batcher:
+            self.batcher.recv()
+        return torch.cuda.get_device_name()
+
+    def rate(self, name: str, load: float) -> float:
+        """The requests a second that keep the server that busy, when it is alone."""
+        trial = self.serve(name, rate=20 if name.startswith("llm") else 100, seconds=0.3)
+        typical = statistics.median(trial["latency"])
+        return traffic.batch_rate(load, typical) if name == "llm-serve" else load / typical
+
+    def serve(self, name: str, rate: float, seconds: float, threads: str | None = None) -> dict:
+        with place_for(threads, "high"):
+            if threads:  # The job's thread has yet to hear of this one.
+                traffic.serve_one_by_one(self.steps[name], rate, 0.2)
+            start = time.monotonic()
+            if name == "llm-serve":
+                self.batcher.send((rate, seconds))
+                samples = self.batcher.recv()
+            else:
+                samples = traffic.serve_one_by_one(self.steps[name], rate, seconds)
+        return {**samples, "window": [start, time.monotonic()]}
+
+    def start_job(self, name: str, threads: str | None = None) -> None:
+        self.job = Job(self.steps[name], place_for(threads, "low"))
+        self.job.start()
+        if not self.job.is_steady.wait(30):
+            raise RuntimeError(f"{name} makes no progress")
+
+    def stop_job(self) -> list[float]:
+        self.job.stopping.set()
+        self.job.join()
+        torch.cuda.empty_cache()
+        return self.job.ends
+
+    def launch_seconds(self) -> float:
+        """The host's time for one launch of an empty kernel."""
+        batches = []
+        for _ in range(100):
+            start = time.perf_counter()
+            for _ in range(200):
+                torch.cuda._sleep(1)
+            batches.append((time.perf_counter() - start) / 200)
+            workloads.synchronise()
+        return statistics.median(batches)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Libraries print.
+    worker = Worker()
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(worker, method)(**arguments)), file=answers, flush=True)
+    if worker.batcher:
+        worker.batcher.send(None)
+        worker.child.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""The servers and the jobs. Each function builds one, and gives what serves a request or a step."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from bench.sharing.decoder import PROMPT_TOKENS, REPLY_TOKENS, VOCABULARY, Decoder
+
+Step = Callable[[], object]
+
+
+def synchronise() -> None:
+    torch.cuda.current_stream().synchronize()
+
+
+def as_graph(work: Step) -> Step:
+    for _ in range(3):
+        work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def replay(inputs_kept_alive: Step = work) -> None:
+        graph.replay()
+
+    return replay
+
+
+def bert_eager() -> Step:
+    from transformers import BertConfig, BertModel
+
+    encoder = BertModel(BertConfig()).half().eval().encoder
+    hidden = torch.randn(4, 128, 768, dtype=torch.half)
+    return torch.no_grad()(lambda: encoder(hidden))
+
+
+def bert_graph() -> Step:
+    return as_graph(bert_eager())
+
+
+class Generator:
+    """The decoder with one graph that reads a prompt into `slot`, and one that steps all slots."""
+
+    def __init__(self, slots: int) -> None:
+        model = Decoder().half().requires_grad_(False)
+        cache = model.new_cache(slots)
+        prompt = torch.randint(VOCABULARY, (1, PROMPT_TOKENS))
+        tokens, positions = torch.zeros(2, slots, dtype=torch.long)
+        self.slot = slot = torch.zeros(1, dtype=torch.long)
+
+        def prefill() -> None:
+            last = model(prompt, cache, slot)[:, -1]
+            tokens.index_copy_(0, slot, model.logits(last).argmax(-1))
+            positions.index_fill_(0, slot, PROMPT_TOKENS)
+
+        def decode() -> None:
+            tokens.copy_(model.step(tokens, positions, cache))
+            positions.add_(1).clamp_(max=PROMPT_TOKENS + REPLY_TOKENS)
+
+        self.prefill, self.decode = as_graph(prefill), as_graph(decode)
+
+
+def llm() -> Step:
+    generator = Generator(slots=1)
+
+    def reply() -> None:
+        generator.prefill()
+        for _ in range(REPLY_TOKENS):
+            synchronise()
+            generator.decode()
+
+    return reply
+
+
+def training(optimiser: torch.optim.Optimizer, loss_of_batch: Callable[[], torch.Tensor]) -> Step:
+    def step() -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of_batch()
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def resnet50_train() -> Step:
+    from torchvision.models import resnet50
+
+    model = resnet50().to(memory_format=torch.channels_last)
+    images = torch.randn(128, 3, 224, 224).to(memory_format=torch.channels_last)
+    labels = torch.randint(1000, (128,))
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    return training(optimiser, lambda: F.cross_entropy(model(images), labels))
+
+
+def gpt2_train() -> Step:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False))
+    tokens = torch.randint(VOCABULARY, (8, 1024))
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    return training(optimiser, lambda: model(tokens, labels=tokens).loss)
+
+
+def lora_train() -> Step:
+    model = Decoder().bfloat16()
+    model.add_adapters()
+    tokens, targets = torch.randint(VOCABULARY, (2, 4, 512))
+    adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    return training(
+        torch.optim.AdamW(adapters, lr=1e-5, fused=True),
+        lambda: F.cross_entropy(model.logits(model(tokens)).flatten(0, 1), targets.flatten()),
+    )
+
+
+def gemm8k() -> Step:
+    a, b, out = torch.randn(3, 8192, 8192, dtype=torch.bfloat16)
+    return lambda: [torch.mm(a, b, out=out) for _ in range(10)]
+
+
+def gemm8k_graph() -> Step:
+    return as_graph(gemm8k())
+
+
+BUILDERS = {
+    builder.__name__.replace("_", "-"): builder
+    for builder in (
+        *(bert_graph, bert_eager, llm),
+        *(resnet50_train, gpt2_train, lora_train, gemm8k, gemm8k_graph),
+    )
+}
+
+
+def build(name: str) -> Step:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        step = BUILDERS[name]()
+    for _ in range(5):
+        step()
+    synchronise()
+    torch.cuda.empty_cache()
+    return step
