@@ -9,6 +9,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
+from sluice.backend.channels_last import prefer_channels_last
 from sluice.backend.decompositions import composites_kept_whole, decompositions
 from sluice.backend.options import Options
 
@@ -30,12 +31,18 @@ def trace_to_aten(
             direct.append(program)
         return program
 
+    def partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+        if "channels_last" not in options.disable:
+            prefer_channels_last(joint.graph)
+            joint.recompile()
+        return min_cut_rematerialization_partition(joint, inputs, **settings)
+
     trains = _may_need_gradients(module, example_inputs)
     backend = aot_autograd(
         fw_compiler=lambda graph, _inputs: compile_aten(graph),
         inference_compiler=compile_inference,
         decompositions=decompositions(options, trains),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     with composites_kept_whole(trains):

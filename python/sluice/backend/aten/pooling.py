@@ -1,6 +1,8 @@
 """Pools."""
 
+import itertools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sluice._native import graph as ir
@@ -91,6 +93,30 @@ def _positions_of(cx: Context, largest: Value, x: Value, window: ir.Window) -> V
     return ir.reduce("min", candidates, list(range(x.rank, values.rank)), False)
 
 
+def _covering_windows(
+    cx: Context, window: ir.Window, pooled: Value
+) -> Iterator[tuple[Callable[..., Value], Value]]:
+    """A pool's gradient gathers from the few windows that span each element, and needs no atomics.
+
+    For each such window: what picks its entry of a pooled tensor, and where the window exists.
+    """
+
+    def along(i: int) -> Iterator[tuple[Value, Value]]:
+        stride, span = window.strides[i], (window.kernel[i] - 1) * window.dilations[i] + 1
+        require(span <= 5 * stride)
+        position = cx.graph.iota([cx.shape[i - 2]], 0) + window.pad_before[i]
+        for back in range((span - 1) // stride + 1):
+            index = position / stride - back
+            clamped = index.maximum(0).minimum(pooled.shape[i - 2] - 1)
+            exists = clamped.eq(index) & (position - index * stride < span)
+            yield clamped, ir.broadcast_along(exists, cx.shape, i - 2)
+
+    follows = [*range(pooled.rank - 2), -1, -1]
+    for (row, row_exists), (column, column_exists) in itertools.product(along(0), along(1)):
+        at = [ir.unsqueeze(row, 1), column]
+        yield (lambda x, at=at: ir.gather(x, at, follows, cx.shape)), row_exists & column_exists
+
+
 @converts("max_pool2d_with_indices_backward")
 def max_pool_backward(
     cx: Context,
@@ -103,31 +129,30 @@ def max_pool_backward(
     ceil_mode: bool,
     positions: Value,
 ) -> Value:
-    """Each element gathers from the few windows that cover it, so no atomics are needed."""
-    window = _pool_window(cx, kernel, strides, padding, dilations)
-    covering = [
-        (size - 1) * dilation // stride + 1
-        for size, dilation, stride in zip(
-            window.kernel, window.dilations, window.strides, strict=True
-        )
-    ]
-    require(math.prod(covering) <= 25)
-
-    def candidates(i: int) -> list[tuple[Value, Value]]:
-        last = (cx.graph.iota([x.shape[i - 2]], 0) + window.pad_before[i]) / window.strides[i]
-        windows = [last - back for back in range(covering[i])]
-        clamped = [w.maximum(0).minimum(grad.shape[i - 2] - 1) for w in windows]
-        return [
-            (c, ir.broadcast_along(c.eq(w), x.shape, i - 2))
-            for c, w in zip(clamped, windows, strict=True)
-        ]
-
     own = cx.graph.iota(x.shape, -2) * x.shape[-1] + cx.graph.iota(x.shape, -1)
-    follows = [*range(x.rank - 2), -1, -1]
+    window = _pool_window(cx, kernel, strides, padding, dilations)
     total = cx.tensor(0, widened(cx.dtype))
-    for row, row_exists in candidates(0):
-        for column, column_exists in candidates(1):
-            at = [ir.unsqueeze(row, 1), column]
-            chosen = ir.gather(positions, at, follows, x.shape).eq(own) & row_exists & column_exists
-            total = total + where(chosen, widen(ir.gather(grad, at, follows, x.shape)), 0)
+    for pick, exists in _covering_windows(cx, window, grad):
+        total = total + where(exists & pick(positions).eq(own), widen(pick(grad)), 0)
     return total
+
+
+@converts("avg_pool2d_backward.default")
+def avg_pool_backward(
+    cx: Context,
+    grad: Value,
+    x: Value,
+    kernel: Any,
+    strides: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Value:
+    window = _pool_window(cx, kernel, strides, padding, 1)
+    # Otherwise the divisor differs from window to window.
+    require(divisor or (not ceil_mode and (count_padding or not any(window.pad_before))))
+    total = cx.tensor(0, widened(cx.dtype))
+    for pick, exists in _covering_windows(cx, window, grad):
+        total = total + where(exists, widen(pick(grad)), 0)
+    return total / (divisor or math.prod(window.kernel))
