@@ -48,6 +48,7 @@ class Generator {
   explicit Generator(Tiling tiling)
       : tiling_(std::move(tiling)), kernel_(tiling_.kernel), out_(kernel_) {
     out_.approximate(approximable(kernel_));
+    joins_left_ = std::ranges::count(kernel_.expressions(), Kind::kReduce, &loop::ExprNode::kind);
   }
 
   runtime::KernelCode run(bool wide) {
@@ -82,13 +83,11 @@ class Generator {
 
  private:
   std::string head() const {
-    if (tiling_.cluster == 1) {
-      return fmt::format("extern \"C\" __global__ void __launch_bounds__({})", tiling_.threads());
-    }
-    // A cluster's blocks wait for each other, so a multiprocessor must have room for several.
+    const int blocks = tiling_.blocks_per_multiprocessor;
     return fmt::format(
-        "extern \"C\" __global__ void __launch_bounds__({}, {}) __cluster_dims__({}, 1, 1)",
-        tiling_.threads(), 1024 / tiling_.threads(), tiling_.cluster);
+        "extern \"C\" __global__ void __launch_bounds__({}{}){}", tiling_.threads(),
+        blocks > 1 ? fmt::format(", {}", blocks) : "",
+        tiling_.cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", tiling_.cluster) : "");
   }
 
   // Names a variable that counts to `extent` in strides of `step`. Gives the test of whether
@@ -134,7 +133,7 @@ class Generator {
     const Size steps = ceil_div(kernel_.inner[0], sharers * cluster);
     const auto worth_saving = [&](Expr expr) {
       const bool by_lane = tiling_.lanes == 1 || (expr->vars & loop::var_bit(tiling_.lane_var));
-      if (!tiling_.resident || !by_lane) return false;
+      if (tiling_.keep != Tiling::Keep::kRegisters || !by_lane) return false;
       if (const auto [entry, is_new] = saved_.try_emplace(expr); is_new) {
         const std::string name = out_.fresh_name("saved");
         out_.line("{} {}[{}][{}];", value_type(expr->dtype), name, steps, tiling_.lanes);
@@ -142,11 +141,41 @@ class Generator {
       }
       return true;
     };
-    for (const runtime::Pass& pass : runtime::plan_passes(kernel_, worth_saving)) {
-      write_pass(pass, steps, live);
-    }
+    if (!tiling_.stashed.empty()) stash_row(steps);
+    const std::vector<runtime::Pass> passes = runtime::plan_passes(kernel_, worth_saving);
+    for (const runtime::Pass& pass : passes) write_pass(pass, steps, live);
     const runtime::Pass last{.stores = runtime::outer_stores(kernel_)};
     if (!last.stores.empty()) across_lanes(last, {live, "sharer == 0"}, {}, tiling_.by_column());
+    if (cluster > 1) out_.line("await_cluster();");
+  }
+
+  // Opens the loop in which a thread steps along its row. Gives the test of name_counter().
+  std::string open_steps(const Size& steps) {
+    const int step = tiling_.sharers * tiling_.cluster;
+    const bool whole = tiling_.keep == Tiling::Keep::kRegisters || loop::known_at_most(steps, 4);
+    const int unroll = kernel_.is_scan() || out_.buffers().size() > 8 ? 1
+                       : tiling_.lanes > 2                            ? 4
+                                                                      : 8;
+    out_.open(fmt::format("#pragma unroll{}\nfor (Index step = 0; step < {}; ++step)",
+                          whole ? "" : fmt::format(" {}", unroll), out_.size(steps)));
+    return name_counter(loop::kFirstInnerVar, "r0", fmt::format("step * {} + sharer", step),
+                        kernel_.inner[0], step);
+  }
+
+  // A thread reads back only what it copied itself, so no barrier is needed.
+  void stash_row(const Size& steps) {
+    for (const Expr load : tiling_.stashed) {
+      const std::string name = out_.fresh_name("stash");
+      out_.line("__shared__ uint4 {}[{}][{}];", name, steps, tiling_.threads());
+      stashes_[load] = fmt::format("&{}[step][thread]", name);
+    }
+    open_steps(steps);
+    for (const Expr load : tiling_.stashed) {
+      out_.line("start_copy({}, {});", stashes_[load],
+                first_lane_address(*load->buffer, load->index));
+    }
+    out_.close();
+    out_.line("await_copies();");
   }
 
   // Each lane of a column reduction has a total of its own.
@@ -167,16 +196,7 @@ class Generator {
       out_.line("{}{} = {};", for_each_total(), total, identity_of(fold));
     }
 
-    const int step = tiling_.sharers * tiling_.cluster;
-    const bool whole = tiling_.resident || loop::known_at_most(steps, 4);
-    const int unroll = kernel_.is_scan() || out_.buffers().size() > 8 ? 1
-                       : tiling_.lanes > 2                            ? 4
-                                                                      : 8;
-    out_.open(fmt::format("#pragma unroll{}\nfor (Index step = 0; step < {}; ++step)",
-                          whole ? "" : fmt::format(" {}", unroll), out_.size(steps)));
-    const std::string inside =
-        name_counter(loop::kFirstInnerVar, "r0", fmt::format("step * {} + sharer", step),
-                     kernel_.inner[0], step);
+    const std::string inside = open_steps(steps);
     across_lanes(pass, {live, inside}, [&] {
       for (const auto& [fold, total] : totals) accumulate(fold, total, inside);
     });
@@ -204,7 +224,9 @@ class Generator {
     out_.line("{0}{1} = join_threads<fold_{2}, {3}, {4}, {5}>({1});", for_each_total(), total,
               fold->op, tiling_.threads(), tiling_.by_column() ? tiling_.rows : 1, tiling_.sharers);
     if (tiling_.cluster > 1) {
-      out_.line("{0} = join_cluster<fold_{1}, {2}>({0});", total, fold->op, tiling_.cluster);
+      out_.line("{0} = join_cluster<fold_{1}, {2}, {3}>({0});", total, fold->op, tiling_.cluster,
+                --joins_left_);
+      if (joins_left_ == 0) out_.line("leave_cluster();");
     }
     if (has_lane_totals()) {
       lane_totals_.emplace_back(fold, total);
@@ -223,9 +245,11 @@ class Generator {
         for (const Expr input : expr->inputs) self(self, input);
         return;
       }
-      const std::string arguments =
-          fmt::format("{}{}", first_lane_address(*expr->buffer, expr->index),
-                      expr->guard ? ", " + out_.value(expr->guard) : "");
+      std::string arguments =
+          stashes_.contains(expr)
+              ? fmt::format("(const {}*){}", runtime::storage_type(expr->dtype), stashes_[expr])
+              : first_lane_address(*expr->buffer, expr->index);
+      if (expr->guard) arguments += ", " + out_.value(expr->guard);
       const std::string name = out_.fresh_name("in");
       out_.line("{} {}[{}];", value_type(expr->dtype), name, tiling_.lanes);
       out_.line("load_lanes({}, {});", name, arguments);
@@ -297,7 +321,8 @@ class Generator {
   const Tiling tiling_;
   const loop::Kernel& kernel_;
   runtime::SourceWriter out_;
-  std::map<Expr, std::string> saved_;
+  std::map<Expr, std::string> saved_, stashes_;
+  int64_t joins_left_ = 0;
   std::vector<std::pair<Expr, std::string>> lane_totals_;
 };
 
@@ -305,7 +330,14 @@ class Generator {
 
 runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints, bool wide,
                              const Gpu& gpu) {
-  return Generator(choose_tiling(kernel, hints, gpu)).run(wide);
+  std::vector<runtime::KernelCode> codes;
+  for (Tiling& tiling : choose_tilings(kernel, hints, gpu)) {
+    runtime::KernelCode code = Generator(std::move(tiling)).run(wide);
+    if (std::ranges::count(codes, code.name, &runtime::KernelCode::name) == 0)
+      codes.push_back(std::move(code));
+  }
+  codes[0].rivals.assign(codes.begin() + 1, codes.end());
+  return codes[0];
 }
 
 runtime::KernelCode copy_kernel() {

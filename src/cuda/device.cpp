@@ -6,9 +6,8 @@
 #include <mutex>
 
 #include "cuda/codegen.h"
-#include "cuda/compiler.h"
 #include "cuda/driver.h"
-#include "cuda/slicing.h"
+#include "cuda/loaded_kernel.h"
 #include "support/error.h"
 
 namespace sluice::cuda {
@@ -48,6 +47,7 @@ class CudaDevice : public runtime::Device {
     check(driver().cuDevicePrimaryCtxRetain(&context_, device_), "can't create a CUDA context");
     gpu_.capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                       attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    check(driver().cuDeviceGetName(name_, sizeof name_, device_), "can't describe the GPU");
     gpu_.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   }
 
@@ -61,25 +61,21 @@ class CudaDevice : public runtime::Device {
   std::string prelude() const override { return std::string(ptx_prelude()) + portable_prelude(); }
 
   std::vector<void*> build(std::span<const KernelCode* const> kernels) override {
-    const std::scoped_lock lock(functions_mutex_);
+    const std::scoped_lock lock(kernels_mutex_);
     std::vector<const KernelCode*> fresh;
     for (const KernelCode* kernel : kernels) {
-      if (!functions_.contains(kernel->name)) fresh.push_back(kernel);
+      if (!kernels_.contains(kernel->name)) fresh.push_back(kernel);
     }
-    // It is built with the first kernels, while other cores are compiling too.
-    if (!functions_.contains(copier_.name)) fresh.push_back(&copier_);
-    const std::vector<std::string> cubins = compile_kernels(fresh, gpu_.capability);
-    for (size_t i = 0; i < fresh.size(); ++i) {
-      CUmodule module = nullptr;
-      CUfunction function = nullptr;
-      check(driver().cuModuleLoadData(&module, cubins[i].data()), "can't load a kernel");
-      check(driver().cuModuleGetFunction(&function, module, fresh[i]->name.c_str()),
-            "can't load a kernel");
-      functions_[fresh[i]->name] = function;
-      if (fresh[i] == &copier_) copy_function_ = function;
-    }
+    // The copier is built with the first kernels, while other cores are compiling too.
+    const KernelCode copier = copy_kernel();
+    if (!copier_) fresh.push_back(&copier);
+    std::vector<std::unique_ptr<LoadedKernel>> loaded = LoadedKernel::load(fresh, gpu_, name_);
+    for (size_t i = 0; i < fresh.size(); ++i) kernels_[fresh[i]->name] = std::move(loaded[i]);
+    if (!copier_) copier_ = kernels_[copier.name]->function();
+
     std::vector<void*> functions;
-    for (const KernelCode* kernel : kernels) functions.push_back(functions_[kernel->name]);
+    functions.reserve(kernels.size());
+    for (const KernelCode* kernel : kernels) functions.push_back(kernels_[kernel->name].get());
     return functions;
   }
 
@@ -90,23 +86,7 @@ class CudaDevice : public runtime::Device {
   }
 
   void launch(const runtime::Launch& launch, std::span<int64_t> arguments, Stream stream) override {
-    constexpr int64_t kMaxGrid = int64_t{1} << 30;
-    int64_t first_block = 0;
-    thread_local std::vector<void*> parameters;
-    parameters.clear();
-    for (int64_t& argument : arguments) parameters.push_back(&argument);
-    parameters.push_back(&first_block);
-
-    const int64_t slice =
-        std::min(blocks_per_slice(launch, slice_seconds(stream), gpu_.multiprocessors), kMaxGrid);
-    for (; first_block < launch.tasks; first_block += slice) {
-      const int64_t blocks = std::min(slice, launch.tasks - first_block);
-      declare_cost(launch.work, 1.0 * blocks / launch.tasks);
-      check(driver().cuLaunchKernel(static_cast<CUfunction>(launch.function), blocks, 1, 1,
-                                    launch.threads, 1, 1, 0, as_stream(stream), parameters.data(),
-                                    nullptr),
-            "can't launch a kernel");
-    }
+    static_cast<LoadedKernel*>(launch.function)->launch(launch, arguments, as_stream(stream));
   }
 
   size_t alignment() const override { return 16; }
@@ -148,10 +128,7 @@ class CudaDevice : public runtime::Device {
   }
 
   bool can_replay(Stream stream) const override {
-    CUstreamCaptureStatus status{};
-    return as_stream(stream) != CU_STREAM_PER_THREAD &&
-           driver().cuStreamIsCapturing(as_stream(stream), &status) == CUDA_SUCCESS &&
-           status == CU_STREAM_CAPTURE_STATUS_NONE;
+    return as_stream(stream) != CU_STREAM_PER_THREAD && !is_capturing(as_stream(stream));
   }
 
   std::unique_ptr<runtime::Recording> record(Stream stream,
@@ -185,7 +162,7 @@ class CudaDevice : public runtime::Device {
       const size_t words = std::ranges::max(some, {}, &Copy::bytes).bytes / 16;
       const size_t blocks =
           std::min<size_t>(words / kThreads, 8 * gpu_.multiprocessors / some.size() + 16) + 1;
-      check(driver().cuLaunchKernel(copy_function_, blocks, some.size(), 1, kThreads, 1, 1, 0,
+      check(driver().cuLaunchKernel(copier_, blocks, some.size(), 1, kThreads, 1, 1, 0,
                                     as_stream(stream), parameters, nullptr),
             "can't launch a copy");
       copies = copies.subspan(some.size());
@@ -202,13 +179,13 @@ class CudaDevice : public runtime::Device {
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   Gpu gpu_;
+  char name_[256] = {};
   std::once_flag pool_created_;
   CUmemoryPool pool_ = nullptr;
 
-  std::mutex functions_mutex_;
-  std::map<std::string, CUfunction> functions_;
-  const KernelCode copier_ = copy_kernel();
-  CUfunction copy_function_ = nullptr;
+  std::mutex kernels_mutex_;
+  std::map<std::string, std::unique_ptr<LoadedKernel>> kernels_;
+  CUfunction copier_ = nullptr;
 
   std::mutex capture_mutex_;
   std::map<Stream, CUstream> twins_;

@@ -51,4 +51,10 @@ void check(CUresult result, std::string_view action) {
   fail<Error>("{}: {}", action, message ? message : "unknown CUDA error");
 }
 
+bool is_capturing(CUstream stream) {
+  CUstreamCaptureStatus status{};
+  return driver().cuStreamIsCapturing(stream, &status) != CUDA_SUCCESS ||
+         status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 }  // namespace sluice::cuda

@@ -24,6 +24,7 @@ struct Driver {
   SLUICE_IMPORT(cuInit);
   SLUICE_IMPORT(cuGetErrorString);
   SLUICE_IMPORT(cuDeviceGet);
+  SLUICE_IMPORT(cuDeviceGetName);
   SLUICE_IMPORT(cuDeviceGetAttribute);
   SLUICE_IMPORT(cuDevicePrimaryCtxRetain);
   SLUICE_IMPORT(cuCtxSetCurrent);
@@ -40,6 +41,11 @@ struct Driver {
   SLUICE_IMPORT(cuModuleLoadData);
   SLUICE_IMPORT(cuModuleGetFunction);
   SLUICE_IMPORT(cuLaunchKernel);
+  SLUICE_IMPORT(cuEventCreate);
+  SLUICE_IMPORT(cuEventRecord);
+  SLUICE_IMPORT(cuEventSynchronize);
+  SLUICE_IMPORT(cuEventElapsedTime);
+  SLUICE_IMPORT(cuEventDestroy);
   SLUICE_IMPORT(cuStreamCreate);
   SLUICE_IMPORT(cuStreamSynchronize);
   SLUICE_IMPORT(cuStreamIsCapturing);
@@ -55,5 +61,7 @@ const Driver& driver();
 
 // Throws an Error, "ACTION: what the driver says", unless `result` is success.
 void check(CUresult result, std::string_view action);
+
+bool is_capturing(CUstream stream);
 
 }  // namespace sluice::cuda

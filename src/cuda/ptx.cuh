@@ -59,9 +59,17 @@ FN float approximate_quotient(float a, float b) {
 FN void report_bad_index() { assert(!"index out of range"); }
 
 #if __CUDA_ARCH__ >= 900
-FN void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+FN void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// The same, but it publishes nothing, and so needs no fence.
+FN void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FN void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Starts a copy of 16 bytes into shared memory, which passes through no register.
+FN void start_copy(uint4* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :: "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from) : "memory");
 }
+FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The same place in the shared memory of another block of this cluster.
 template <class T>
@@ -70,6 +78,8 @@ FN T* in_block(T* shared, unsigned rank) {
   return shared;
 }
 #else
-FN void sync_cluster() {}
+FN void arrive_in_cluster() {}
+FN void leave_cluster() {}
+FN void await_cluster() {}
 template <class T> FN T* in_block(T* shared, unsigned) { return shared; }
 #endif

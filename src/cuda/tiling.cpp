@@ -125,43 +125,108 @@ int elements_per_thread(const Kernel& kernel) {
   return exprs.size() > 160 || bytes > 24 ? 8 : bytes > 8 ? 16 : 32;
 }
 
-void shape_pointwise(Tiling& tiling, int64_t groups, int64_t busy) {
+std::vector<Tiling> shape_pointwise(Tiling tiling, int64_t groups, int64_t busy) {
   tiling.rows = groups >= busy ? 256 : kMinBlock;
   const int most = tiling.kernel.expressions().size() > 100 ? 1 : tiling.lanes > 2 ? 2 : 4;
-  tiling.rows_per_thread =
-      static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(groups / (4 * busy), 1, most)));
+  const auto likeliest =
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(groups / (4 * busy), 1, most));
+  std::vector<Tiling> tilings;
+  for (const uint64_t rows_per_thread : {likeliest, uint64_t{1}, 2 * likeliest}) {
+    tilings.emplace_back(tiling).rows_per_thread = static_cast<int>(rows_per_thread);
+  }
+  return tilings;
 }
 
-void shape_rows(Tiling& tiling, int64_t rows, int64_t groups, int64_t busy, const Gpu& gpu) {
+// Each thread takes about `elements` of a row, and keeps them in registers if it can and may.
+Tiling spread_row(Tiling tiling, int64_t groups, int64_t to_keep_busy, int elements,
+                  int most_blocks) {
   const Kernel& kernel = tiling.kernel;
-  const int groups_per_thread = std::max(elements_per_thread(kernel) / tiling.lanes, 1);
-  const int64_t to_hold_row = ceil_quotient(groups, groups_per_thread);
-  const int most_blocks = gpu.capability >= 90 ? kMaxCluster : 1;
-  tiling.resident = kernel.passes() > 1 && kernel.inner[0].is_constant() &&
-                    to_hold_row <= kMaxBlock * most_blocks;
-
+  const bool is_static = kernel.inner[0].is_constant();
+  const int64_t to_hold_row = ceil_quotient(groups, std::max(elements / tiling.lanes, 1));
+  const bool fits = kernel.passes() > 1 && is_static && to_hold_row <= kMaxBlock * most_blocks;
   const int64_t to_fill_sectors = kWarp / std::min(tiling.lanes, 4);
-  const int64_t to_keep_busy = std::min<int64_t>(busy / 2 / rows, 512);
   const int64_t wanted =
       std::max(to_hold_row, std::min(groups, std::max(to_fill_sectors, to_keep_busy)));
-  const int most = tiling.resident       ? kMaxBlock * most_blocks
-                   : kernel.passes() > 1 ? kMaxBlock
-                                         : 256;
-  const int threads = power_of_two(wanted, kernel.inner[0].is_constant() ? 1 : kWarp, most);
+  const int most = fits ? kMaxBlock * most_blocks : kernel.passes() > 1 ? kMaxBlock : 256;
+  const int threads = power_of_two(wanted, is_static ? 1 : kWarp, most);
+  if (fits) tiling.keep = Tiling::Keep::kRegisters;
   // Smaller blocks let one load while another on its multiprocessor computes.
-  if (tiling.resident)
-    tiling.cluster = std::clamp(threads / 256, 1, threads > 512 ? most_blocks : 1);
+  if (fits && threads > 512) tiling.cluster = std::min(threads / 256, most_blocks);
   tiling.sharers = threads / tiling.cluster;
   tiling.rows = std::max(kMinBlock / tiling.sharers, 1);
+  if (tiling.cluster > 1) tiling.blocks_per_multiprocessor = kMaxBlock / tiling.sharers;
+  return tiling;
 }
 
-void shape_columns(Tiling& tiling, int64_t groups, int64_t length, int64_t busy) {
+// Shared memory holds about three times as much of a row as registers do, since it holds bytes as
+// they were loaded. That keeps memory busy while a cluster's blocks wait for each other.
+std::optional<Tiling> stash_row(Tiling tiling, int threads) {
+  constexpr int64_t kBlockBytes = 40 << 10;
+  constexpr int64_t kMultiprocessorBytes = 200 << 10;
+  constexpr int64_t kWordBytes = 16;
+  for (const loop::Expr expr : tiling.kernel.expressions()) {
+    const bool whole =
+        expr->buffer && (expr->vars & loop::var_bit(0)) && !expr->guard && expr->phase == 0;
+    if (whole && size_of(expr->dtype) * tiling.lanes == kWordBytes &&
+        tiling.is_wide(*expr->buffer, expr->index, nullptr)) {
+      tiling.stashed.push_back(expr);
+    }
+  }
+  const std::optional<int64_t> groups = tiling.kernel.inner[0].constant();
+  if (!groups || tiling.stashed.empty() || tiling.kernel.passes() < 2) return {};
+  tiling.keep = Tiling::Keep::kSharedMemory;
+  tiling.sharers = threads;
+  for (; tiling.cluster <= kMaxCluster; tiling.cluster *= 2) {
+    const int64_t bytes = ceil_quotient(*groups, threads * tiling.cluster) * threads * kWordBytes *
+                          std::ssize(tiling.stashed);
+    if (bytes > kBlockBytes) continue;
+    // A larger kernel needs its registers more than it needs neighbours.
+    const int most_threads = tiling.kernel.expressions().size() > 40 ? 512 : 1536;
+    tiling.blocks_per_multiprocessor =
+        static_cast<int>(std::min<int64_t>(kMultiprocessorBytes / bytes, most_threads / threads));
+    return tiling;
+  }
+  return {};
+}
+
+std::vector<Tiling> shape_rows(const Tiling& tiling, int64_t rows, int64_t groups, int64_t busy,
+                               const Gpu& gpu) {
+  const bool has_clusters = gpu.capability >= 90;
+  const int elements = elements_per_thread(tiling.kernel);
+  const auto spread = [&](int each, int most_blocks) {
+    return spread_row(tiling, groups, std::min<int64_t>(busy / 2 / rows, 512), each, most_blocks);
+  };
+  std::vector<Tiling> tilings = {spread(elements, has_clusters ? kMaxCluster : 1)};
+  if (tilings[0].cluster == 1) {
+    tilings.insert(tilings.end(), {spread(elements / 2, 1), spread(elements / 4, 1)});
+  } else {
+    tilings.push_back(spread(elements, 1));
+  }
+  for (const int threads : {128, 256}) {
+    const std::optional<Tiling> stashing = stash_row(tiling, threads);
+    if (!stashing || !has_clusters || groups < 2 * threads) continue;
+    tilings.insert(
+        tilings[0].cluster > 1 && rows >= gpu.multiprocessors ? tilings.begin() : tilings.end(),
+        *stashing);
+  }
+  return tilings;
+}
+
+// Timing a kernel runs it several times, with the arguments of the likeliest tiling.
+bool is_worth_tuning(const Kernel& kernel, std::span<const int64_t> hints, const Gpu& gpu) {
+  const auto overwrites = [](const loop::Store& store) { return store.buffer->overwrites; };
+  return hints.empty() && std::ranges::none_of(kernel.stores, overwrites) &&
+         work_of(kernel, hints).bytes >= gpu.least_tuned_bytes;
+}
+
+std::vector<Tiling> shape_columns(Tiling tiling, int64_t groups, int64_t length, int64_t busy) {
   constexpr int kThreads = 256;
   // Wide blocks read longer runs of memory, and narrow ones give more threads to few columns.
   int across = groups >= busy && length <= 64 ? kThreads : power_of_two(groups, 1, kWarp);
   while (across > 8 && groups * (kThreads / across) < busy) across /= 2;
   tiling.sharers = std::min(kThreads / across, power_of_two(length / 2, 1, kThreads));
   tiling.rows = kThreads / tiling.sharers;
+  return {tiling};
 }
 
 }  // namespace
@@ -173,7 +238,7 @@ bool Tiling::is_wide(const loop::Buffer& buffer, const Index& index, loop::Expr 
          (index - Index::variable(lane_var, lanes)).known_multiple_of(lanes);
 }
 
-Tiling choose_tiling(Kernel kernel, std::span<const int64_t> hints, const Gpu& gpu) {
+std::vector<Tiling> choose_tilings(Kernel kernel, std::span<const int64_t> hints, const Gpu& gpu) {
   const bool by_row = !kernel.inner.empty() && (!kernel.by_column || kernel.is_scan());
   if (kernel.inner.empty()) tile_transpose(kernel);
   Tiling tiling = choose_lanes(kernel, by_row ? Tiling::kInnerLaneVar : loop::kOuterLaneVar);
@@ -183,14 +248,11 @@ Tiling choose_tiling(Kernel kernel, std::span<const int64_t> hints, const Gpu& g
   };
   const int64_t outer = hint(tiling.kernel.outer), inner = hint(tiling.kernel.inner);
   const int64_t busy = int64_t{kBusyThreads} * gpu.multiprocessors;
-  if (kernel.inner.empty()) {
-    shape_pointwise(tiling, outer, busy);
-  } else if (by_row) {
-    shape_rows(tiling, outer, inner, busy, gpu);
-  } else {
-    shape_columns(tiling, outer, inner, busy);
-  }
-  return tiling;
+  std::vector<Tiling> tilings = kernel.inner.empty() ? shape_pointwise(tiling, outer, busy)
+                                : by_row             ? shape_rows(tiling, outer, inner, busy, gpu)
+                                                     : shape_columns(tiling, outer, inner, busy);
+  if (!is_worth_tuning(kernel, hints, gpu)) tilings.resize(1);
+  return tilings;
 }
 
 }  // namespace sluice::cuda

@@ -7,12 +7,15 @@ namespace sluice::cuda {
 struct Gpu {
   int capability = 90;  // Major * 10 + minor.
   int multiprocessors = 132;
+  int64_t least_tuned_bytes = int64_t{256} << 20;  // That a kernel moves.
 };
 
 // How a kernel's iterations are dealt to threads. A thread takes a few neighbouring elements at a
 // time, its lanes, so that it moves up to 16 bytes in one access.
 struct Tiling {
   static constexpr int kInnerLaneVar = 63;
+  // Where a row stays between passes, so that it is read once.
+  enum class Keep : uint8_t { kNothing, kRegisters, kSharedMemory };
 
   // With one outer variable and at most one inner one, of which one counts groups of lanes.
   loop::Kernel kernel;
@@ -24,7 +27,9 @@ struct Tiling {
   int sharers = 1;
   int cluster = 1;          // This many blocks share a row.
   int rows_per_thread = 1;  // Without a reduction.
-  bool resident = false;    // Whether a row is read once, and stays in registers between passes.
+  Keep keep = Keep::kNothing;
+  std::vector<loop::Expr> stashed;    // The loads that Keep::kSharedMemory keeps.
+  int blocks_per_multiprocessor = 1;  // Registers must be left for at least this many.
 
   int threads() const { return rows * sharers; }
   // Whether neighbouring threads take neighbouring rows, rather than parts of one.
@@ -33,6 +38,8 @@ struct Tiling {
   bool is_wide(const loop::Buffer& buffer, const loop::Index& index, loop::Expr guard) const;
 };
 
-Tiling choose_tiling(loop::Kernel kernel, std::span<const int64_t> hints, const Gpu& gpu);
+// The likeliest tiling first. A kernel that is long enough to be worth tuning gets a few others.
+std::vector<Tiling> choose_tilings(loop::Kernel kernel, std::span<const int64_t> hints,
+                                   const Gpu& gpu);
 
 }  // namespace sluice::cuda

@@ -170,7 +170,9 @@ std::optional<std::string> FusedGroup::check_overwrite(const Store& store,
                                                        std::span<const Expr> added) const {
   const Buffer* old = store.buffer->overwrites;
   if (!old || kernel_.nodes.empty()) return {};
-  if (has_reduction()) return "an input is not overwritten by a kernel that reduces";
+  if (has_reduction() && ((store.index.vars() & kInnerVars) || is_read_in_inner_loops(old))) {
+    return fmt::format("{} is overwritten while other parts of its row may be read", old->name());
+  }
   for (const std::span<const Expr> exprs : {std::span<const Expr>(loads_), added}) {
     for (const Expr expr : exprs) {
       if (expr->buffer != old || expr->index == store.index) continue;
@@ -179,6 +181,17 @@ std::optional<std::string> FusedGroup::check_overwrite(const Store& store,
     }
   }
   return {};
+}
+
+bool FusedGroup::is_read_in_inner_loops(const Buffer* buffer) const {
+  std::vector<Expr> roots;
+  for (const Store& store : kernel_.stores) {
+    if (store.index.vars() & kInnerVars) roots.push_back(store.value);
+  }
+  for (const Expr expr : expressions_) {
+    if (expr->kind == ExprNode::Kind::kReduce) roots.push_back(expr);
+  }
+  return std::ranges::count(post_order(roots), buffer, &ExprNode::buffer) != 0;
 }
 
 }  // namespace sluice::loop

@@ -31,6 +31,7 @@ class FusedGroup {
                                     bool must_share);
   std::optional<std::string> check_limits(const Store& store, std::span<const Expr> added) const;
   std::optional<std::string> check_overwrite(const Store& store, std::span<const Expr> added) const;
+  bool is_read_in_inner_loops(const Buffer* buffer) const;
 
   const Program* program_;
   Target target_;

@@ -12,6 +12,8 @@ namespace {
 
 // A node moves back at most this many steps to share a read, as its buffer then lives longer.
 constexpr int kMaxHoist = 16;
+constexpr int64_t kMaxBatchedElements = 4096;
+constexpr size_t kMaxBatchedNodes = 16;
 
 // The operations that an output or an effect needs, and that have elements to compute.
 std::vector<Operation> live_operations(const Program& program) {
@@ -136,6 +138,19 @@ class Scheduler {
     }
     if (joined) return *joined;
 
+    // On a GPU, small nodes of one size share a launch even if they have nothing else in common.
+    const int64_t elements = graph::product(node.ranges).constant().value_or(INT64_MAX);
+    if (options_.fuse && options_.target.is_gpu && node.kind == ComputedBuffer::Kind::kPointwise &&
+        elements <= kMaxBatchedElements && earliest == kNowhere) {
+      int& batch = batches_.try_emplace(elements, kNowhere).first->second;
+      FusedGroup* group =
+          batch != kNowhere && slots_[batch].group ? &*slots_[batch].group : nullptr;
+      const bool has_room =
+          group && !group->has_reduction() && group->kernel().nodes.size() < kMaxBatchedNodes;
+      if (has_room && !group->add(node)) return batch;
+      batch = std::ssize(slots_);
+    }
+
     FusedGroup alone(program_, options_.target, node);
     SLUICE_ASSERT(!alone.add(node));
     slots_.push_back({.group = std::move(alone)});
@@ -213,6 +228,7 @@ class Scheduler {
   std::vector<int> slot_of_;
   std::vector<std::vector<int>> readers_;
   std::map<const Buffer*, int> overwriters_;
+  std::map<int64_t, int> batches_;  // By number of elements.
   std::map<std::pair<int, int>, Refusal> refusals_;
 };
 

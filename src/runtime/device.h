@@ -21,6 +21,8 @@ struct KernelCode {
   int threads = 1;    // In a block.
   int cluster = 1;    // This many neighbouring blocks work together.
   bool serial = false;
+  // Other code for the same work and arguments, for the device to time and choose among.
+  std::vector<KernelCode> rivals;
 };
 
 struct Launch {

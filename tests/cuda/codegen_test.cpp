@@ -16,6 +16,7 @@
 #include "cpu/device.h"
 #include "cuda/compiler.h"
 #include "cuda/slicing.h"
+#include "graph/builder.h"
 #include "programs.h"
 #include "runtime/kernel_cache.h"
 #include "support/error.h"
@@ -91,13 +92,17 @@ class BlockRunner {
 class EmulatedGpu : public runtime::Device {
  public:
   // Few multiprocessors, so that small tensors take the paths of large ones.
-  explicit EmulatedGpu(bool also_nvrtc) : also_nvrtc_(also_nvrtc) {}
+  explicit EmulatedGpu(bool also_nvrtc, size_t choice = 0)
+      : also_nvrtc_(also_nvrtc), choice_(choice) {}
 
   loop::Target target() const override { return {true, gpu_.multiprocessors}; }
 
   runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints,
                                bool wide) const override {
-    return cuda::generate(kernel, hints, wide, gpu_);
+    runtime::KernelCode code = cuda::generate(kernel, hints, wide, gpu_);
+    // Whichever tiling tuning chooses must be right.
+    const size_t choice = choice_ % (code.rivals.size() + 1);
+    return choice == 0 ? code : code.rivals[choice - 1];
   }
 
   std::string prelude() const override {
@@ -166,14 +171,26 @@ class EmulatedGpu : public runtime::Device {
   }
 
  private:
-  Gpu gpu_{.capability = 90, .multiprocessors = 2};
+  Gpu gpu_{.capability = 90, .multiprocessors = 2, .least_tuned_bytes = 0};
   bool also_nvrtc_;
+  size_t choice_;
 };
 
 TEST(CudaCode, CompilesAndMatchesTheInterpreter) {
   for (const auto& [name, build] : testing::test_programs()) {
     SCOPED_TRACE(name);
     testing::expect_matches_interpreter(build(), std::make_shared<EmulatedGpu>(true));
+  }
+}
+
+TEST(CudaCode, EveryTilingOfALongRowMatchesTheInterpreter) {
+  for (size_t choice = 0; choice < 4; ++choice) {
+    SCOPED_TRACE(choice);
+    graph::Graph graph;
+    const graph::Value x = graph.add_input("x", {DType::kFloat16, {2, 24008}});
+    graph.add_output(rms_norm(softmax(x, 1) * 1000, {}, 1, 1e-5));
+    testing::expect_matches_interpreter(std::move(graph),
+                                        std::make_shared<EmulatedGpu>(true, choice));
   }
 }
 

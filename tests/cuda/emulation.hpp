@@ -39,7 +39,12 @@ FN T __shfl_xor_sync(unsigned, T x, int offset) {
   return x;
 }
 
-FN void sync_cluster() {
+FN void start_copy(uint4* to, const void* from) { *to = *(const uint4*)from; }
+FN void await_copies() {}
+
+FN void arrive_in_cluster() {}
+FN void leave_cluster() {}
+FN void await_cluster() {
   __syncthreads();
   if (threadIdx.x == 0) block_state->wait_for_cluster();
   __syncthreads();

@@ -39,6 +39,13 @@ def test_kernel(name):
         assert_as_accurate_as_eager(FUNCTIONS[name], torch.randn(shape, device="cuda").to(dtype))
 
 
+@pytest.mark.parametrize("shape", [(1 << 17, 1024), (1 << 14, 8192), (1 << 10, 1 << 17)])
+def test_kernels_that_are_long_enough_to_be_tuned(shape):
+    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    for name in ("softmax", "layer_norm", "activations"):
+        assert_as_accurate_as_eager(FUNCTIONS[name], x)
+
+
 def test_misaligned_inputs_are_read_and_updated():
     def step(x, y):
         return x.add_(y).sum(1)

@@ -4,3 +4,4 @@ target_link_libraries(sluice_test_programs PUBLIC sluice_pipeline GTest::gtest)
 target_include_directories(sluice_test_programs PUBLIC .)
 target_compile_options(sluice_test_programs PRIVATE -O0)
 
+sluice_test(loop USES sluice_pipeline)

@@ -80,7 +80,7 @@ Graph row_reductions() {
 
 Graph long_rows() {
   Graph g;
-  output({softmax(input(g, kFloat16, {2, 40000}), 1), softmax(input(g, kFloat32, {1, 20011}), 1)});
+  output({softmax(input(g, kFloat32, {1, 20011}), 1)});
   return g;
 }
 

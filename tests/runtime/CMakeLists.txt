@@ -1,0 +1,1 @@
+sluice_test(runtime USES sluice_pipeline)
