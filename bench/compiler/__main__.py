@@ -42,6 +42,7 @@ def report(group: str, results: dict[str, Result]) -> None:
         )
     else:
         table("ms a call", lambda r: {b: 1e3 * t for b, t in r.seconds.items()})
+    table("seconds of the first call", lambda r: r.first_call_seconds)
     table("back-end compile seconds", compile_seconds)
     if group in ("batch-64", "training"):
         # A CUDA graph's private pool does not show in PyTorch's count.

@@ -70,6 +70,9 @@ class Case:
         self._work = CASES[name](device)
         self._steps: dict[str, Callable[[], Any]] = {}
         is_model = not self._work.moved_bytes and name != "tiny"
+        if is_model and "tracing" in backends:
+            self._compile("tracing")  # The first trace of a model also pays for imports.
+            torch._dynamo.reset()
         for backend in backends:
             if is_model or backend not in ("tracing", "reduce-overhead"):
                 self._compile(backend)
