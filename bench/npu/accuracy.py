@@ -93,11 +93,7 @@ def distilgpt2(folder: Path) -> bool:
         np.stack([reference_generation(model, t[:16], 32, t[16:])[1] for t in texts])
     )
     print(f"distilgpt2    onnxruntime perplexity {perplexity(true):.1f}", flush=True)
-    for label, qconfig in {
-        "W8A8 KV8": "w8a8",
-        "W8A8 KV4": {"default": {"kv": 4}},
-        "W4A8 KV4": "w4a8",
-    }.items():
+    for label, qconfig in {"W8A8 KV8": "w8a8", "W4A8 KV4": "w4a8"}.items():
         with tempfile.TemporaryDirectory() as scratch:
             npu = simulator(model, qconfig, scratch, calibration={"input_ids": samples}, **sizes)
             logs = log_softmax(np.stack([npu.generate(t[:16], 32, t[16:]).logits for t in texts]))

@@ -95,8 +95,10 @@ class Climb {
       rejected_.push_back(trial);
       return;
     }
-    log::debug("-O2: {} cycles in {} entries", plan.schedule.cycles,
-               plan.allocation.entries.size());
+    log::debug(
+        "-O2: {} cycles in {} entries, with prefetch {:.2f}, cooling {:.2f} and fusion {:.2f}",
+        plan.schedule.cycles, plan.allocation.entries.size(), trial.prefetch, trial.cooling,
+        trial.fusion);
     best_ = trial;
     least_cycles_ = plan.schedule.cycles;
     rejected_.clear();
