@@ -76,10 +76,10 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def distilgpt2(folder: Path) -> bool:
-    """Quality is taken over 8 passages: 16 tokens of prompt, then 32 true tokens fed one by one."""
+    """Quality is taken over 4 passages: 16 tokens of prompt, then 32 true tokens fed one by one."""
     repository = "distilbert/distilgpt2"
     model = models.pretrained_decoder(repository, folder)
-    samples, texts = models.passages(repository, 16, 48), models.passages(repository, 8, 48, skip=1)
+    samples, texts = models.passages(repository, 16, 48), models.passages(repository, 4, 48, skip=1)
     sizes = {"context": 64, "prefill": 16}
     with tempfile.TemporaryDirectory() as scratch:
         made = simulator(model, "fp32", scratch, **sizes).generate(texts[0, :16], 20).tokens

@@ -3,3 +3,6 @@ sluice_library(npu USES sluice_graph sluice_cmdq sluice_yaml)
 # These two touch every weight and every calibrated value.
 set_source_files_properties(quantize/constant_pool.cpp quantize/calibration.cpp PROPERTIES
                             COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=off" SKIP_UNITY_BUILD_INCLUSION ON)
+
+# It uses namespace graph, which must not leak into other files.
+set_source_files_properties(import/legalize.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

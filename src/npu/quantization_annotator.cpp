@@ -19,11 +19,13 @@ bool needs_scale(const IrTensor& tensor) {
 }
 
 // A constant vector, repeated along the other axes of `shape`.
-Ref add_vector(Ir& ir, std::string name, const std::vector<float>& values, const Ints& shape) {
+Ref add_vector(Ir& ir, std::string name, const std::vector<float>& values, const Ints& shape,
+               Format format = {}) {
   const TensorId id = ir.add({.name = std::move(name),
                               .kind = IrTensor::Kind::kConstant,
                               .cols = std::ssize(values),
-                              .data = Tensor::of({std::ssize(values)}, values)});
+                              .data = Tensor::of({std::ssize(values)}, values),
+                              .format = format});
   return {id, broadcast_view(View::dense({std::ssize(values)}), shape)};
 }
 
@@ -35,8 +37,10 @@ void make_smoothing_layer(Ir& ir, Layer& layer, const Smoothing& smoothing) {
   }
   const Ints shape = layer.inputs[0].view.shape;
   layer.opcode = cmdq::Opcode::kMulAdd;
-  layer.inputs.push_back(add_vector(ir, layer.name + "#slopes", slopes, shape));
-  layer.inputs.push_back(add_vector(ir, layer.name + "#intercepts", intercepts, shape));
+  layer.inputs.push_back(
+      add_vector(ir, layer.name + "#slopes", slopes, shape, {cmdq::Type::kFloat16}));
+  layer.inputs.push_back(
+      add_vector(ir, layer.name + "#intercepts", intercepts, shape, {cmdq::Type::kFloat16}));
 }
 
 void add_to_bias(Ir& ir, Layer& layer, std::vector<float> offsets) {

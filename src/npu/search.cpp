@@ -55,7 +55,8 @@ class Climb {
     if (trial == best_ || std::ranges::count(rejected_, trial) > 0) return;
     try {
       consider(trial);
-    } catch (const InputError&) {  // Its tiles don't fit.
+    } catch (const InputError& misfit) {
+      log::debug("-O2: {}", misfit.what());
       rejected_.push_back(trial);
     }
   }

@@ -220,7 +220,7 @@ class CacheDetacher {
   graph::Value of_one_token(graph::Value logits, graph::Value last) {
     graph::Value source = logits;
     while (source->op == Op::kReshape || source->op == Op::kCast) source = source->operands[0];
-    const graph::Size vocabulary = logits.size(-1);
+    const graph::Size& vocabulary = logits.size(-1);
     const auto row_of = [&](graph::Value x) {
       const int64_t width = x.size(-1).value(), tokens = graph::product(x.shape()).value() / width;
       const graph::Value rows = x.rank() == 3 ? x : graph::reshape(x, {1, tokens, width});

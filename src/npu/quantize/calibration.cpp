@@ -10,6 +10,10 @@
 namespace sluice::npu {
 namespace {
 
+// In a transformer the rare large values are the ones that matter, and samples miss the largest.
+constexpr float kHeadroom = 1.5;
+constexpr int64_t kFewestRowsForMeans = 16;
+
 double squared_error(std::span<const std::pair<float, double>> bins, const Format& format) {
   const double low = (cmdq::lowest(format.type) - format.zero_point) * double{format.scale};
   const double high = (cmdq::highest(format.type) - format.zero_point) * double{format.scale};
@@ -36,6 +40,16 @@ void add_channels(std::span<const float> values, size_t channels, Statistics& st
   }
 }
 
+// From [B, H, L, E] to [B, L, H, E], as the NPU stores what attention gives.
+std::vector<float> heads_side_by_side(std::span<const float> values, const Ints& shape) {
+  const View stored = View::dense(shape).permuted(std::array{0, 2, 1, 3});
+  std::vector<float> rows(values.size());
+  for (int64_t at = 0; at < std::ssize(rows); at += shape[3]) {
+    std::copy_n(&values[stored.locate(at)], shape[3], &rows[at]);
+  }
+  return rows;
+}
+
 void add_heads(std::span<const float> values, const Ints& shape, Statistics& statistics) {
   statistics.heads.resize(shape[1]);
   const int64_t size = shape[2] * shape[3];
@@ -54,23 +68,42 @@ Format format_covering(cmdq::Type type, float low, float high) {
           static_cast<int32_t>(cmdq::lowest(type) - std::lround(first / scale))};
 }
 
-// The square root leaves half of the unevenness to the activations and hands half to the weights.
-// Taking out the mean also keeps it from magnifying the weights' rounding errors.
+// Only the channels that stand out shrink, by the square root of how far they do: that leaves half
+// of the unevenness to the activations and hands half to the weights. Taking out the mean keeps it
+// from magnifying the weights' rounding errors.
 Smoothing smoothing_for(const Statistics* statistics, size_t channels) {
   Smoothing smoothing{std::vector<float>(channels, 0), std::vector<float>(channels, 1)};
-  if (!statistics || statistics->channel_sum.size() != channels) return smoothing;
-  const float least =
-      std::max({statistics->values.high(), -statistics->values.low(), 1e-20f}) / 1024;
+  if (!statistics) return smoothing;
+  const Format plain = statistics->values.best_format(cmdq::Type::kInt16);
+  smoothing.low = (cmdq::lowest(plain.type) - plain.zero_point) * plain.scale;
+  smoothing.high = (cmdq::highest(plain.type) - plain.zero_point) * plain.scale;
+  if (statistics->channel_sum.size() != channels ||
+      !std::isfinite(statistics->values.high() - statistics->values.low())) {
+    return smoothing;
+  }
+
+  std::vector<float> means, reaches;
+  for (size_t i = 0; i < channels; ++i) {
+    const double mean = statistics->channel_sum[i] / statistics->rows;
+    means.push_back(statistics->rows >= kFewestRowsForMeans && std::isfinite(mean) ? mean : 0);
+    reaches.push_back(std::max(
+        {statistics->channel_high[i] - means[i], means[i] - statistics->channel_low[i], 1e-20f}));
+  }
+  std::vector<float> sorted = reaches;
+  std::ranges::sort(sorted);
+  const float usual = std::max(sorted[channels * 9 / 10], sorted.back() / 4096);
+
   smoothing.low = smoothing.high = 0;
   for (size_t i = 0; i < channels; ++i) {
-    const auto center = static_cast<float>(statistics->channel_sum[i] / statistics->rows);
-    const float low = statistics->channel_low[i] - center,
-                high = statistics->channel_high[i] - center;
-    if (!std::isfinite(high - low)) continue;
-    smoothing.centers[i] = center;
-    smoothing.factors[i] = std::sqrt(std::max({high, -low, least}));
-    smoothing.low = std::min(smoothing.low, low / smoothing.factors[i]);
-    smoothing.high = std::max(smoothing.high, high / smoothing.factors[i]);
+    // The VE applies these two as float16, so the weights make up for the rounded numbers.
+    const float slope = Half(std::sqrt(usual / std::max(reaches[i], usual)));
+    const float shift = Half(std::clamp(means[i] * slope, -6e4f, 6e4f));
+    smoothing.factors[i] = 1 / slope;
+    smoothing.centers[i] = shift / slope;
+    smoothing.low =
+        std::min(smoothing.low, kHeadroom * (statistics->channel_low[i] * slope - shift));
+    smoothing.high =
+        std::max(smoothing.high, kHeadroom * (statistics->channel_high[i] * slope - shift));
   }
   return smoothing;
 }
@@ -140,7 +173,12 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
     const std::span<const float> values = floats.values<float>();
     Statistics& statistics = statistics_[key];
     statistics.values.add(values);
-    if (result.rank() > 0) add_channels(values, result.shape().back(), statistics);
+    if (node.op == graph::Op::kAttention) {
+      add_channels(heads_side_by_side(values, result.shape()),
+                   result.shape()[1] * result.shape()[3], statistics);
+    } else if (result.rank() > 0) {
+      add_channels(values, result.shape().back(), statistics);
+    }
     if (has_heads[node.id]) add_heads(values, result.shape(), statistics);
   });
 }

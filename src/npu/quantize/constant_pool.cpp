@@ -162,7 +162,10 @@ int64_t ConstantPool::append(std::span<const std::byte> bytes) {
 int64_t ConstantPool::add(const Tensor& data, cmdq::Type type) {
   if (plain_.contains(data.data()) && data.numel() > 1) return plain_.at(data.data());
   sources_.push_back(data);
-  if (cmdq::is_float(type)) return plain_[data.data()] = append(data.cast(DType::kFloat32).bytes());
+  if (cmdq::is_float(type)) {
+    const DType dtype = type == cmdq::Type::kFloat16 ? DType::kFloat16 : DType::kFloat32;
+    return plain_[data.data()] = append(data.cast(dtype).bytes());
+  }
   std::vector<int32_t> narrowed;
   for (const int64_t value : data.to_vector<int64_t>()) {
     narrowed.push_back(std::clamp(value, cmdq::lowest(type), cmdq::highest(type)));

@@ -174,15 +174,14 @@ bool is_multiplied(const Layer& layer, size_t input) {
 }
 
 bool wants_smoothing(const Ir& ir, const Layer& layer, const std::vector<const Layer*>& producers) {
-  if (layer.kind != Kind::kGemm || layer.activation_bits == 32) return false;
+  if (layer.op_type != "GEMM" || layer.activation_bits >= 16) return false;
   const Ref& input = layer.inputs[0];
   const IrTensor& tensor = ir.tensors[input.tensor];
   if (tensor.given_format || ir.tensors[layer.inputs[1].tensor].given_scales) return false;
   if (layer.inputs.size() > 2 && !ir.tensors[layer.inputs[2].tensor].is_constant()) return false;
   const Layer* source = producers[input.tensor];
   if (source && source->kind == Kind::kGather) source = producers[source->inputs[0].tensor];
-  return source && source->kind == Kind::kVector &&
-         cmdq::info(source->opcode).form == cmdq::Form::kNorm &&
+  return source && (source->kind == Kind::kVector || source->kind == Kind::kAttention) &&
          input.view.shape.back() == tensor.cols && input.view.strides.back() == 1;
 }
 

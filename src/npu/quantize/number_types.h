@@ -19,7 +19,7 @@ void check_width(int bits, const std::vector<int>& offered, const std::string& w
 // Whether that input of the layer goes straight to a TE.
 bool is_multiplied(const Layer& layer, size_t input);
 
-// Whether the layer's input comes from a norm. A few of its channels tend to be far larger than the
+// Whether the layer's input comes from a VE. A few of its channels tend to be far larger than the
 // rest, so it is evened out before it is quantized, and the weights make up for that.
 bool wants_smoothing(const Ir& ir, const Layer& layer, const std::vector<const Layer*>& producers);
 
