@@ -146,7 +146,6 @@ class Generator {
     for (const runtime::Pass& pass : passes) write_pass(pass, steps, live);
     const runtime::Pass last{.stores = runtime::outer_stores(kernel_)};
     if (!last.stores.empty()) across_lanes(last, {live, "sharer == 0"}, {}, tiling_.by_column());
-    if (cluster > 1) out_.line("await_cluster();");
   }
 
   // Opens the loop in which a thread steps along its row. Gives the test of name_counter().
@@ -226,7 +225,6 @@ class Generator {
     if (tiling_.cluster > 1) {
       out_.line("{0} = join_cluster<fold_{1}, {2}, {3}>({0});", total, fold->op, tiling_.cluster,
                 --joins_left_);
-      if (joins_left_ == 0) out_.line("leave_cluster();");
     }
     if (has_lane_totals()) {
       lane_totals_.emplace_back(fold, total);

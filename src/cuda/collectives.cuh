@@ -80,14 +80,15 @@ FN T join_threads(T x) {
 }
 
 // Joins x, which is the same in all threads of a block, over the blocks of a cluster. Each call in
-// a kernel has a site of its own, and the blocks meet once more before any of them ends.
-template <class Fold, int kBlocks, int kSite, class T>
+// a kernel has a slot of its own; they count down to 0.
+template <class Fold, int kBlocks, int kJoinsLeft, class T>
 FN T join_cluster(T x) {
   __shared__ T part;
   if (threadIdx.x == 0) part = x;
-  arrive_in_cluster();
-  await_cluster();
-  return join_threads<Fold, 32, 1, kBlocks>(*in_block(&part, threadIdx.x % kBlocks));
+  sync_cluster();
+  x = *in_block(&part, threadIdx.x % kBlocks);
+  if (kJoinsLeft == 0) sync_cluster();  // No block may end while another reads from it.
+  return join_threads<Fold, 32, 1, kBlocks>(x);
 }
 
 // The running fold of x along groups of kCount neighbouring threads, after `carry`, which then

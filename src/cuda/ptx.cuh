@@ -59,10 +59,10 @@ FN float approximate_quotient(float a, float b) {
 FN void report_bad_index() { assert(!"index out of range"); }
 
 #if __CUDA_ARCH__ >= 900
-FN void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-// The same, but it publishes nothing, and so needs no fence.
-FN void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-FN void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// The arrival must release: a relaxed one may overtake a read from another block, which then ends.
+FN void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Starts a copy of 16 bytes into shared memory, which passes through no register.
 FN void start_copy(uint4* to, const void* from) {
@@ -78,8 +78,6 @@ FN T* in_block(T* shared, unsigned rank) {
   return shared;
 }
 #else
-FN void arrive_in_cluster() {}
-FN void leave_cluster() {}
-FN void await_cluster() {}
+FN void sync_cluster() {}
 template <class T> FN T* in_block(T* shared, unsigned) { return shared; }
 #endif

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "sluice/share.h"
+
 namespace sluice::cuda {
 namespace {
 
@@ -31,12 +33,12 @@ int64_t blocks_per_slice(const runtime::Launch& launch, double seconds, int mult
 }
 
 double slice_seconds(runtime::Stream stream) {
-  static const auto ask = if_preloaded<double(void*)>("sluice_slice_seconds");
+  static const auto ask = if_preloaded<decltype(sluice_slice_seconds)>("sluice_slice_seconds");
   return ask ? ask(stream) : 0;
 }
 
 void declare_cost(const loop::Work& work, double share) {
-  static const auto tell = if_preloaded<void(double, double)>("sluice_declare_cost");
+  static const auto tell = if_preloaded<decltype(sluice_declare_cost)>("sluice_declare_cost");
   if (tell) tell(work.flops * share, work.bytes * share);
 }
 

@@ -42,9 +42,7 @@ FN T __shfl_xor_sync(unsigned, T x, int offset) {
 FN void start_copy(uint4* to, const void* from) { *to = *(const uint4*)from; }
 FN void await_copies() {}
 
-FN void arrive_in_cluster() {}
-FN void leave_cluster() {}
-FN void await_cluster() {
+FN void sync_cluster() {
   __syncthreads();
   if (threadIdx.x == 0) block_state->wait_for_cluster();
   __syncthreads();
