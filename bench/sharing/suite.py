@@ -15,6 +15,7 @@ import numpy as np
 from bench.sharing.modes import Mode
 
 JOB_ALONE_SECONDS = 1.5
+FEWEST_REQUESTS = 21
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,9 @@ class Suite:
 
     def _serve(self, mode: Mode, server: str, load: float) -> dict:
         rate = self.rate(mode.reference, server, load)
+        seconds = max(self.seconds, FEWEST_REQUESTS / rate)
         return mode.server.call(
-            "serve", name=server, rate=rate, seconds=self.seconds, threads=mode.threads
+            "serve", name=server, rate=rate, seconds=seconds, threads=mode.threads
         )
 
     def _server_alone(self, mode: str, server: str, load: float) -> dict:

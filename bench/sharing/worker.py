@@ -81,9 +81,11 @@ class Worker:
 
     def rate(self, name: str, load: float) -> float:
         """The requests a second that keep the server that busy, when it is alone."""
-        trial = self.serve(name, rate=20 if name.startswith("llm") else 100, seconds=0.3)
-        typical = statistics.median(trial["latency"])
-        return traffic.batch_rate(load, typical) if name == "llm-serve" else load / typical
+        rate = 20.0
+        for _ in range(2):  # A request takes less time on a GPU that is kept warm.
+            typical = statistics.median(self.serve(name, rate, seconds=0.3)["latency"])
+            rate = traffic.batch_rate(load, typical) if name == "llm-serve" else load / typical
+        return rate
 
     def serve(self, name: str, rate: float, seconds: float, threads: str | None = None) -> dict:
         with place_for(threads, "high"):

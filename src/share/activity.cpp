@@ -26,6 +26,7 @@ void Activity::issue(Nanos time, Nanos predicted) {
   last_issue_ = time;
   expected_drain_ = std::max(expected_drain_, time) + predicted;
   in_flight_ += predicted;
+  feedback_.expect(predicted);
   stretch_work_ += predicted > 0ns ? predicted : kBriefLimit;
 }
 

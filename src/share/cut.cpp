@@ -12,54 +12,64 @@ constexpr int64_t kMostSlices = 512;
 constexpr int64_t kMostTrials = 128;
 constexpr int kTooLongAWave = 8;  // In slices.
 
-// Best first. Whole matrices are the cleanest slices, if they are short enough.
-std::vector<Axis> axes_to_try(const Product& product, const CutGoal& goal) {
+std::vector<Axis> axes_of(const Product& product) {
   std::vector<Axis> axes;
+  if (product.batch_may_be_cut && product.batch > 1) axes.push_back(Axis::kBatch);
   if (product.columns_may_be_cut) axes.push_back(Axis::kColumns);
-  if (product.rows_may_be_cut)
-    axes.insert(product.m > product.n ? axes.begin() : axes.end(), Axis::kRows);
-  if (product.batch_may_be_cut && product.batch > 1) {
-    axes.insert(goal.whole / product.batch < 2 * goal.slice ? axes.begin() : axes.end(),
-                Axis::kBatch);
-  }
+  if (product.rows_may_be_cut) axes.push_back(Axis::kRows);
   return axes;
 }
+
+struct RatedCut {
+  Cut cut;
+  double badness;
+};
 
 class Cutter {
  public:
   Cutter(const Product& product, Axis axis, const BlockCount& blocks)
       : product_(product), axis_(axis), blocks_(blocks) {}
 
-  std::optional<Cut> cut_for(const CutGoal& goal) const {
+  std::optional<RatedCut> cut_for(const CutGoal& goal) const {
     const double ideal = std::max(seconds(goal.slice) / seconds(goal.whole), 1.0 / kMostSlices) *
                          static_cast<double>(extent());
 
     // Slices are whole waves, since a part of one takes as long.
-    int64_t unit = widest_under(goal.wave);
-    if (unit > kTooLongAWave * ideal && goal.roomy_wave > 0) {
-      if (const int64_t roomy = widest_under(goal.roomy_wave + 1)) unit = roomy;
+    Wave wave = widest_under(goal.wave);
+    if (wave.width > kTooLongAWave * ideal && goal.roomy_wave > 0) {
+      wave = widest_under(goal.roomy_wave + 1);
     }
-    if (unit == 0) unit = axis_ == Axis::kBatch ? 1 : 4 * kGranule;
+    if (wave.width == 0) wave = {axis_ == Axis::kBatch ? 1 : 4 * kGranule, goal.wave};
+    if (2 * wave.width > extent()) return std::nullopt;
 
-    const int64_t units = std::max<int64_t>(1, std::llround(ideal / static_cast<double>(unit)));
+    const int64_t waves = std::max<int64_t>(1, std::llround(ideal / wave.width));
     for (int64_t more = 0; more < 4; ++more) {
-      if (const auto cut = cut_at((units + more) * unit)) return cut;
+      const auto cut = cut_at((waves + more) * wave.width);
+      if (!cut) continue;
+      // Idle SMs cost the job its throughput, which weighs more than a slice's length.
+      const double fill = static_cast<double>(wave.blocks) / goal.wave;
+      return RatedCut{*cut, std::pow(std::max(cut->width / ideal, 1.0), 0.25) / fill};
     }
     return std::nullopt;
   }
 
  private:
+  struct Wave {
+    int64_t width = 0;
+    int64_t blocks = 0;
+  };
+
   int64_t granule() const { return axis_ == Axis::kBatch ? 1 : kGranule; }
   int64_t extent() const { return product_.extent(axis_); }
 
-  // The widest slice with fewer than `limit` blocks, or zero. Not "at most": a persistent kernel
-  // launches one full wave however many tiles it has.
-  int64_t widest_under(int64_t limit) const {
-    int64_t widest = 0;
+  // The widest slice with fewer than `limit` blocks. Not "at most": a persistent kernel launches
+  // one full wave however many tiles it has.
+  Wave widest_under(int64_t limit) const {
+    Wave widest;
     for (int64_t trial = 1; trial <= kMostTrials && trial * granule() < extent(); ++trial) {
       const auto blocks = blocks_(product_.part(axis_, 0, trial * granule()));
       if (blocks && *blocks >= limit) break;
-      if (blocks) widest = trial * granule();
+      if (blocks) widest = {trial * granule(), *blocks};
     }
     return widest;
   }
@@ -95,10 +105,12 @@ Product Cut::slice(const Product& whole, int64_t index) const {
 std::optional<Cut> choose_cut(const Product& product, const CutGoal& goal,
                               const BlockCount& blocks) {
   if (!is_worth_cutting(goal)) return std::nullopt;
-  for (const Axis axis : axes_to_try(product, goal)) {
-    if (const auto cut = Cutter(product, axis, blocks).cut_for(goal)) return cut;
+  std::optional<RatedCut> best;
+  for (const Axis axis : axes_of(product)) {
+    const auto rated = Cutter(product, axis, blocks).cut_for(goal);
+    if (rated && (!best || rated->badness < best->badness)) best = rated;
   }
-  return std::nullopt;
+  return best ? std::optional(best->cut) : std::nullopt;
 }
 
 }  // namespace sluice::share

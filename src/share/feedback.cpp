@@ -40,6 +40,11 @@ void Feedback::observe(const Stretch& stretch, Nanos time) {
   window_ = {};
 }
 
+void Feedback::expect(Nanos duration) {
+  if (duration > scaled(kWindow, target_ / 4))
+    latitude_ = std::min(latitude_, Latitude::kComplementary);
+}
+
 void Feedback::step_down(Nanos time) {
   if (latitude_ == Latitude::kNone) return;
   latitude_ = static_cast<Latitude>(static_cast<int>(latitude_) - 1);

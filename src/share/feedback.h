@@ -21,6 +21,8 @@ class Feedback {
   explicit Feedback(double target) : target_(target) {}
 
   void observe(const Stretch& stretch, Nanos time);
+  // One long operation shows at once that the client is no longer launch-bound.
+  void expect(Nanos duration);
   // For when there is nothing to measure, as when the queue never empties.
   void close() { latitude_ = Latitude::kNone; }
 

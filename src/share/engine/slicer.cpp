@@ -16,8 +16,8 @@ constexpr double kRoomyShare = 0.75;  // Of the SMs.
 struct Plan {
   std::optional<Cut> cut;
   std::optional<Algorithm> pinned;
-  Work whole;             // The first thing that the whole would launch.
-  Work piece;             // The same for the first slice, or for the whole if it isn't cut.
+  Work kernel;            // The whole's main kernel.
+  Work piece;             // The first thing that the first slice launches, or the whole if uncut.
   bool is_final = false;  // Rests on a measured duration, or can't be cut at all.
 };
 
@@ -84,74 +84,78 @@ Nanos estimate(const Product& product, const Gpu& gpu) {
   return scaled(1s, product.cost().flops / (flops_per_sm * gpu.sm_count));
 }
 
-// How these kernels divide K depends on the size of the output.
-bool splits_k(const std::string& kernel) {
-  constexpr std::string_view kMarks[] = {"splitK",   "split_k", "splitk",      "streamK",
-                                         "stream_k", "streamk", "segment_k_on"};
-  return std::any_of(std::begin(kMarks), std::end(kMarks),
-                     [&](std::string_view mark) { return kernel.find(mark) != kernel.npos; });
-}
-
 const Work* main_kernel(const std::vector<Work>& launches) {
   const auto found = std::find_if(launches.begin(), launches.end(),
                                   [](const Work& work) { return work.kind == Kind::kKernel; });
   return found == launches.end() ? nullptr : &*found;
 }
 
-// Split-K shows as a second kernel, or as more blocks along z than there are matrices.
-bool is_one_pass(const std::vector<Work>& launches, const Product& product) {
-  const auto is_kernel = [](const Work& work) { return work.kind == Kind::kKernel; };
-  return std::count_if(launches.begin(), launches.end(), is_kernel) == 1 &&
-         main_kernel(launches)->grid[2] <= product.batch;
-}
+// What decides the order in which each element is summed: the kernels, and into how many parts
+// the grid's third axis divides K.
+struct Arithmetic {
+  Arithmetic(const std::vector<Work>& launches, const Product& product) {
+    for (const Work& work : launches) {
+      if (work.kind != Kind::kKernel) continue;
+      if (kernels.empty()) parts_of_k = (work.grid[2] + product.batch - 1) / product.batch;
+      kernels.push_back(work.handle);
+    }
+  }
+  bool operator==(const Arithmetic&) const = default;
 
-std::optional<Algorithm> algorithm_behind(const ProductCall& call, const Work& kernel) {
+  // False where a kernel divides K in a way that the grid doesn't show, and that may depend on
+  // the size of the output.
+  bool is_all_visible(const std::string& kernel) const {
+    const auto has = [&](auto... marks) { return ((kernel.find(marks) != kernel.npos) || ...); };
+    if (has("streamK", "stream_k", "streamk", "segment_k_on")) return false;
+    return parts_of_k > 1 || (kernels.size() == 1 && !has("splitK", "split_k", "splitk"));
+  }
+
+  std::vector<void*> kernels;
+  int64_t parts_of_k = 0;
+};
+
+std::optional<Algorithm> algorithm_behind(const ProductCall& call, const Arithmetic& whole) {
   for (const Algorithm& algorithm : call.algorithms()) {
     const std::vector<Work> launches = rehearse(runner_for(call, algorithm), call.product);
-    if (is_one_pass(launches, call.product) && main_kernel(launches)->handle == kernel.handle)
-      return algorithm;
+    if (Arithmetic(launches, call.product) == whole) return algorithm;
   }
   return std::nullopt;
 }
 
 Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos duration,
                Client& client) {
-  Plan plan{.whole = whole.front(), .piece = whole.front(), .is_final = true};
   const Work* kernel = main_kernel(whole);
-  if (!kernel) return plan;
+  Plan plan{.kernel = *kernel, .piece = whole.front()};
   const KernelFacts facts = inspect_kernel(*kernel);
   const bool exact = client.settings().slicing == Slicing::kExact;
-  // One such kernel adds up each element in the same order, whatever the size of the output.
-  const bool keeps_k_whole = is_one_pass(whole, call.product) && !splits_k(facts.name);
+  const Arithmetic arithmetic(whole, call.product);
+  const bool can_keep_bits = arithmetic.is_all_visible(facts.name);
 
   const int sm_count = client.gpu().sm_count;
   const CutGoal goal{
       .whole = duration,
       .slice = client.settings().gate_interval,
-      .wave = int64_t{sm_count} * facts.blocks_per_sm,
+      .wave = std::min(int64_t{sm_count} * facts.blocks_per_sm, kernel->blocks()),
       .roomy_wave = client.gpu().under_mps ? static_cast<int64_t>(kRoomyShare * sm_count) : 0};
   const auto cut_for = [&](const ProductRunner& run, bool same_bits) {
     return choose_cut(call.product, goal, [&](const Product& part) -> std::optional<int64_t> {
       const std::vector<Work> launches = rehearse(run, part);
       const Work* main = main_kernel(launches);
-      if (!main) return std::nullopt;
-      if (same_bits && (main->handle != kernel->handle || !is_one_pass(launches, part))) {
-        return std::nullopt;
-      }
+      if (!main || (same_bits && Arithmetic(launches, part) != arithmetic)) return std::nullopt;
       return main->blocks();
     });
   };
 
-  if (keeps_k_whole && call.algorithms && is_worth_cutting(goal)) {
-    plan.pinned = algorithm_behind(call, *kernel);
+  if (can_keep_bits && call.algorithms && is_worth_cutting(goal)) {
+    plan.pinned = algorithm_behind(call, arithmetic);
   }
   if (plan.pinned) plan.cut = cut_for(runner_for(call, plan.pinned), true);
   if (!plan.cut) plan.pinned.reset();
-  if (!plan.cut && (keeps_k_whole || !exact)) plan.cut = cut_for(call.run, exact);
+  if (!plan.cut && (can_keep_bits || !exact)) plan.cut = cut_for(call.run, exact);
   if (plan.cut) {
     plan.piece = rehearse(runner_for(call, plan.pinned), plan.cut->slice(call.product, 0))[0];
   }
-  plan.is_final = exact && !keeps_k_whole;
+  plan.is_final = exact && !can_keep_bits;
 
   const Product& product = call.product;
   log::debug("{} {}x{}x{}x{} takes {:.0f} us in {} launches of {} ({} blocks): {} slices of {}{}",
@@ -184,9 +188,9 @@ std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client,
   const int result = call.run(call.product);
   const std::vector<Work> whole = rehearsal.end();
   if (whole.empty()) status = result;  // Refused, or done by a way that we can't see.
-  if (whole.empty() || result != 0) return nullptr;
+  if (!main_kernel(whole) || result != 0) return nullptr;
 
-  if (plan && key_of(plan->whole, nullptr) == key_of(whole.front(), nullptr)) {
+  if (plan && key_of(plan->kernel, nullptr) == key_of(*main_kernel(whole), nullptr)) {
     if (!duration) return plan;
   } else {
     duration = measured(call, {.piece = whole.front()}, client);

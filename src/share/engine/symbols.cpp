@@ -4,6 +4,10 @@
 
 #include <atomic>
 
+// The linker's marks around this library's code.
+extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[];
+extern "C" [[gnu::visibility("hidden")]] const char __etext[];
+
 namespace sluice::share {
 
 // A sanitizer's own start-up comes through here, before it can check anything.
@@ -38,10 +42,6 @@ void* library_holding(const void* address) {
   return library;
 }
 
-bool is_ours(const void* address) {
-  Dl_info theirs, ours;
-  return address && dladdr(address, &theirs) && dladdr(reinterpret_cast<void*>(is_ours), &ours) &&
-         theirs.dli_fbase == ours.dli_fbase;
-}
+bool is_ours(const void* address) { return address >= __ehdr_start && address < __etext; }
 
 }  // namespace sluice::share

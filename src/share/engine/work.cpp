@@ -44,6 +44,7 @@ uint64_t key_of(const Work& work, const Caller* caller) {
   key = mix(key, uint64_t{work.grid[1]} << 32 | work.grid[2]);
   key = mix(key, size_class(work.bytes));
   if (!caller) return key;
+  key = mix(key, reinterpret_cast<uint64_t>(caller->name));
   key = mix(key, std::bit_cast<uint64_t>(caller->cost.flops));
   return mix(key, std::bit_cast<uint64_t>(caller->cost.bytes));
 }

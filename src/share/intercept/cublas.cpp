@@ -2,6 +2,8 @@
 
 #include <cublas_v2.h>
 
+#include <unordered_map>
+
 #include "share/intercept/hook.h"
 #include "share/intercept/matmul.h"
 
@@ -43,6 +45,41 @@ Storage stored(cudaDataType type, Op op, int leading_dimension, Stride stride = 
   return {type, op != CUBLAS_OP_N, leading_dimension, stride};
 }
 
+// The workspace that the program has given each handle, which cuBLAS has no function to tell.
+class Workspaces {
+ public:
+  using Workspace = std::pair<void*, size_t>;
+
+  void set(cublasHandle_t handle, Workspace workspace) {
+    const std::lock_guard lock(mutex_);
+    table_[handle] = workspace;
+  }
+  Workspace of(cublasHandle_t handle) {
+    const std::lock_guard lock(mutex_);
+    return table_[handle];
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<cublasHandle_t, Workspace> table_;
+};
+
+Workspaces& workspaces() {
+  static auto* const instance = new Workspaces;
+  return *instance;
+}
+
+// Setting a handle's stream, or destroying it, takes its workspace away.
+constexpr auto change_workspace = [](auto next, cublasHandle_t handle, auto... args) {
+  const cublasStatus_t status = next(handle, args...);
+  Workspaces::Workspace workspace;
+  if constexpr (sizeof...(args) == 2) {
+    if (status == CUBLAS_STATUS_SUCCESS) workspace = {args...};
+  }
+  attempt([&](Process&) { workspaces().set(handle, workspace); });
+  return status;
+};
+
 // The same product as a cuBLASLt call, which can be told its algorithm.
 // A cuBLAS handle is also a cuBLASLt one.
 class AsMatmul {
@@ -54,6 +91,7 @@ class AsMatmul {
                 gemm.b,    gemm.c,
                 gemm.c,    nullptr,
                 0,         stream} {
+    std::tie(matmul_.workspace, matmul_.workspace_size) = workspaces().of(gemm.handle);
     cublasComputeType_t compute = gemm.compute;
     if (compute == CUBLAS_COMPUTE_32F && gemm.a.type == CUDA_R_32F &&
         (math & 0xf) == CUBLAS_TF32_TENSOR_OP_MATH) {
@@ -107,7 +145,9 @@ cublasStatus_t schedule_gemm(const Next<Function>& next, const Gemm& gemm, Run r
     return run(product);
   }
 
-  ProductCall call{next.name, product, stream, mix(mix(gemm.compute, gemm.a.type), math), run};
+  const uint64_t variant =
+      mix(mix(mix(gemm.compute, gemm.a.type), math), workspaces().of(gemm.handle).second);
+  ProductCall call{next.name, product, stream, variant, run};
   if (!gemm.has_pointer_arrays && SLUICE_SIBLING(next.library, cublasLtMatmul)) {
     const auto as_matmul = [&] { return AsMatmul(next.library, gemm, stream, math); };
     call.algorithms = [&, as_matmul] { return as_matmul()->algorithms(product); };
@@ -253,5 +293,9 @@ SLUICE_HOOK(cublasHgemmStridedBatched, typed_strided_gemm);
 SLUICE_HOOK(cublasSgemmEx, mixed_gemm);
 SLUICE_HOOK_AS(cublasGemmEx, GemmEx, mixed_gemm);
 SLUICE_HOOK_AS(cublasGemmStridedBatchedEx, GemmStridedBatchedEx, mixed_strided_gemm);
+
+SLUICE_HOOK(cublasSetWorkspace_v2, change_workspace);
+SLUICE_HOOK(cublasSetStream_v2, change_workspace);
+SLUICE_HOOK(cublasDestroy_v2, change_workspace);
 
 }  // namespace sluice::share

@@ -90,23 +90,21 @@ void* find_driver_function(Symbol& symbol) {
   return symbol.next = next ? next : find_at_home(symbol);
 }
 
+// A search takes a millisecond in a library the size of PyTorch's, so none is done twice.
 Target find_library_function(const Symbol& symbol, const void* caller) {
-  struct Remembered {
-    const Symbol* symbol;
-    const void* caller;
-    Target target;
-  };
-  static thread_local constinit Remembered memory[61]{};
-  const auto key = reinterpret_cast<uintptr_t>(caller) ^ reinterpret_cast<uintptr_t>(&symbol);
-  Remembered& entry = memory[key % std::size(memory)];
-  if (entry.symbol == &symbol && entry.caller == caller && entry.target.function)
-    return entry.target;
+  static auto* const known = new std::map<std::pair<const Symbol*, const void*>, Target>;
+  static std::mutex mutex;
+  if (const std::lock_guard lock(mutex); known->contains({&symbol, caller})) {
+    return known->at({&symbol, caller});
+  }
 
   void* function = find_symbol(library_holding(caller), symbol.name);
   if (!function) function = find_symbol(RTLD_NEXT, symbol.name);
   if (!function) function = find_at_home(symbol);
-  entry = {&symbol, caller, {function, library_holding(function)}};
-  return entry.target;
+  if (!function) return {};
+  const Target target{function, library_holding(function)};
+  const std::lock_guard lock(mutex);
+  return (*known)[{&symbol, caller}] = target;
 }
 
 void note_first_call(Symbol& symbol) {
