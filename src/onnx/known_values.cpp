@@ -17,7 +17,7 @@ using namespace graph;
 namespace {
 
 constexpr int64_t kMaxTrackedElements = 256;
-constexpr int64_t kMaxEvaluatedElements = int64_t{1} << 28;
+constexpr int64_t kMaxEvaluatedElements = int64_t{1} << 26;
 
 bool all_fixed(const Shape& sizes) { return std::ranges::all_of(sizes, &Size::is_constant); }
 

@@ -71,3 +71,15 @@ def test_convolutions(device, element):
     weights = {"w": (4, 4, 3, 3), "b": (4,), "depthwise": (4, 1, 3, 3), "grouped": (4, 2, 1, 2)}
     weights |= {"w1": (3, 2, 4), "w3": (3, 2, 2, 2, 2)}
     check_layers(device, element, layers, inputs, weights)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_weights_may_lie_at_any_offset_in_the_file(device, dtype, tmp_path):
+    element = "float" if dtype == np.float32 else "double"  # The CPU's library takes only float.
+    x, weight = normal(3, 64, dtype=dtype), normal(64, 80, dtype=dtype)
+    model = parse(f"({element}[3,64] x) => ({element}[] y) {{ y = MatMul (x, w) }}", w=weight)
+    for shift in range(4):
+        model.producer_name = "x" * shift
+        path = tmp_path / f"{shift}.onnx"
+        path.write_bytes(model.SerializeToString())
+        assert_close(Backend.run_model(path, [x], device), [x @ weight])

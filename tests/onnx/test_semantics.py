@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import sluice
 from sluice.onnx import Backend
 from tests.onnx.support import check, normal, parse
 
@@ -166,3 +167,21 @@ def test_recurrent_layers_stop_at_each_sequence_s_length(op, gates):
         b=normal(2, gates * 10),
     )
     check(model, x=normal(4, 2, 3), lengths=np.int32([4, 2]))
+
+
+def test_dynamically_quantized_products_take_a_zero_point_for_each_column():
+    model = parse(
+        """(float[2,3,4] x) => (int32[] y) {
+            q, scale, zero = DynamicQuantizeLinear (x)
+            y = MatMulInteger (q, w, zero, zeros)
+        }""",
+        w=np.arange(20, dtype=np.uint8).reshape(4, 5),
+        zeros=np.uint8([1, 2, 3, 4, 5]),
+    )
+    check(model, tolerance=0, x=normal(2, 3, 4))
+
+
+def test_an_index_out_of_range_is_an_error():
+    node = onnx.helper.make_node("Gather", ["x", "i"], ["y"])
+    with pytest.raises(sluice.InputError, match="out of range"):
+        Backend.run_node(node, [normal(5, 2), np.int64([1, 5])])

@@ -52,7 +52,7 @@ Value convert_dynamic_quantize(Call& call) {
 Value parameter_along(Value parameter, Value x, int axis) {
   parameter = scalar_if_single(parameter);
   if (parameter.rank() != 1) return parameter;
-  return reshape(parameter, with_size(Shape(x.rank(), 1), axis, parameter.size(0)));
+  return broadcast_along(parameter, x.shape(), axis);
 }
 
 Value centred(Value x, Value zero_point, int axis) {

@@ -101,7 +101,7 @@ Value resample(const Call& call, Value x, const Stretch& stretch, std::string_vi
   Ints indices;
   for (const double at : sources)
     indices.push_back(clamped_source(stretch, nearest_source(call, stretch, at)));
-  return take(x, size_vector(call.graph(), to_shape(indices)), stretch.axis);
+  return take(x, constant(call.graph(), Tensor::of({stretch.to}, indices)), stretch.axis);
 }
 
 // A crop may reach outside the input.
