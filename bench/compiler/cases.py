@@ -39,7 +39,10 @@ def _model(name: str) -> Any:
     if name in ("resnet50", "vit"):
         import torchvision
 
-        return torchvision.models.get_model({"vit": "vit_b_16"}.get(name, name))
+        model = torchvision.models.get_model({"vit": "vit_b_16"}.get(name, name))
+        if name == "vit":
+            model.heads.head.reset_parameters()  # It starts as zeros.
+        return model
     import transformers as hf
 
     if name == "bert":

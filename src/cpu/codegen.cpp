@@ -78,6 +78,30 @@ bool has_slow_inner_op(Expr root) {
   });
 }
 
+// Where all lanes of a load share its guard, as at a pool's edge, it reads the buffer's first
+// elements in place of none. GCC doesn't vectorise such a guard, and the value is discarded anyway.
+loop::Kernel without_uniform_guards(loop::Kernel kernel) {
+  if (!kernel.inner.empty()) return kernel;
+  const int var = std::ssize(kernel.outer) - 1;
+  const Size& lanes = kernel.outer[var];
+  const auto starts_with_enough = [&](const loop::FixedLayout& layout) {
+    const size_t axis = std::ranges::find(layout.strides, Size(1)) - layout.strides.begin();
+    return axis < layout.sizes.size() && loop::known_at_most(lanes, layout.sizes[axis]) &&
+           loop::known_at_most(1, graph::product(layout.sizes));
+  };
+  loop::Rewriter rewrite(loop::Indices{}, [&](Expr expr) {
+    if (!expr->buffer || !expr->guard || (expr->guard->vars & loop::var_bit(var))) return expr;
+    if (expr->index.stride(var) != 1 || !expr->index.is_linear_in(var)) return expr;
+    if (!starts_with_enough(expr->buffer->layout)) return expr;
+    const loop::Index lane = loop::Index::variable(var, lanes);
+    const Expr start = loop::ops::where(expr->guard, loop::ops::index_value(expr->index - lane),
+                                        loop::ops::constant(0, DType::kInt64));
+    return loop::ops::load(*expr->buffer, loop::Index::indirect(start, INT64_MAX / 2) + lane);
+  });
+  for (Store& store : kernel.stores) store.value = rewrite(store.value);
+  return kernel;
+}
+
 // A task is one row of a reduction; or else one block of the innermost outer loop, whose
 // iterations are then the vector's lanes.
 class Generator {
@@ -286,7 +310,7 @@ class Generator {
 }  // namespace
 
 runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints) {
-  return Generator(kernel, hints).run();
+  return Generator(without_uniform_guards(kernel), hints).run();
 }
 
 std::string prelude() {

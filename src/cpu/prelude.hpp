@@ -60,6 +60,14 @@ UNARY(atanh, atanh) WIDE(exp, exp) WIDE(log, log) WIDE(tanh, tanh) WIDE(erf, erf
 BINARY(atan2, atan2) BINARY(rem, fmod) BINARY(pow, pow)
 template <class T> FN T op_rsqrt(T x) { return 1 / op_sqrt(x); }
 
+// Written with masks, since GCC turns a chain of selections into branches, which don't vectorise.
+FN f32 op_where(bool condition, f32 a, f32 b) {
+  const u32 mask = -u32(condition);
+  return bit_cast<f32>((bit_cast<u32>(a) & mask) | (bit_cast<u32>(b) & ~mask));
+}
+FN f32 op_maximum(f32 a, f32 b) { return op_where(a != a, a, a > b ? a : b); }
+FN f32 op_minimum(f32 a, f32 b) { return op_where(a != a, a, a < b ? a : b); }
+
 FN f32 mad(f32 a, f32 b, f32 c) {
 #if defined(__FP_FAST_FMAF) || defined(__FMA__)
   return __builtin_fmaf(a, b, c);

@@ -307,8 +307,9 @@ Index operator+(const Index& a, const Index& b) {
                                                 [](auto& other) { return other.atom->serial; });
     if (place == sum.terms_.end() || place->atom != term.atom) {
       sum.terms_.insert(place, term);
-    } else if ((place->coefficient = place->coefficient + term.coefficient) == 0) {
-      sum.terms_.erase(place);
+    } else {
+      place->coefficient = place->coefficient + term.coefficient;
+      if (place->coefficient == 0) sum.terms_.erase(place);
     }
   }
   return IndexAlgebra::join_digits(std::move(sum));

@@ -182,7 +182,7 @@ void GraphLowering::add_outputs() {
   std::unordered_set<const Buffer*> taken(program_->inputs.begin(), program_->inputs.end());
   const auto in_own_buffer = [&](const graph::Output& output) -> BufferView {
     TensorBox& value = box(output.value);
-    const BufferView view = value.realize(*program_, output.strides);
+    BufferView view = value.realize(*program_, output.strides);
     if (!view.buffer->constant && covers_its_buffer(*program_, view) &&
         taken.insert(view.buffer).second) {
       return view;

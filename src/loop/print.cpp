@@ -55,6 +55,7 @@ class BodyPrinter {
 
   std::string definition(Expr expr) const {
     std::vector<std::string> names;
+    names.reserve(expr->operands.size());
     for (const Expr operand : expr->operands) names.push_back(name(operand));
     const std::string operands = fmt::to_string(fmt::join(names, ", "));
     const std::string index = show(expr->index);
@@ -102,6 +103,7 @@ Entry entry_of(const ComputedBuffer* node, std::string name) {
 
 Entry entry_of(const Kernel& kernel, std::string name) {
   std::vector<std::string> members;
+  members.reserve(kernel.nodes.size());
   for (const ComputedBuffer* node : kernel.nodes) members.push_back(node->name());
   Entry entry{std::move(name), fmt::format("FusedKernel({})", fmt::join(members, ", "))};
   entry.body = loops_text(kernel.outer, 'i') + loops_text(kernel.inner, 'r');

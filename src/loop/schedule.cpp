@@ -117,7 +117,8 @@ class Scheduler {
     std::optional<int> joined;
     std::optional<std::string> reason;
     if (options_.fuse && earliest != kNowhere && slots_[earliest].group) {
-      if (!(reason = join(earliest, node))) joined = earliest;
+      reason = join(earliest, node);
+      if (!reason) joined = earliest;
     }
     for (const Buffer* buffer : reads) {
       const int slot = current(slot_of_[buffer->id]);

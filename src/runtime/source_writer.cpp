@@ -70,6 +70,7 @@ std::string_view value_type(DType dtype) {
 
 std::vector<Expr> Pass::roots() const {
   std::vector<Expr> roots;
+  roots.reserve(reductions.size() + stores.size());
   for (const Expr reduction : reductions) roots.push_back(reduction->operands[0]);
   for (const loop::Store* store : stores) {
     if (store->value->kind == Kind::kScan) continue;
@@ -199,6 +200,7 @@ std::string SourceWriter::formula(Expr expr) {
 
 std::string SourceWriter::application(Expr expr) {
   std::vector<std::string> operands;
+  operands.reserve(expr->operands.size());
   for (const Expr operand : expr->operands) operands.push_back(value(operand));
   if (expr->op == Op::kCast) {
     return fmt::format("op_cast<{}>({})", value_type(expr->dtype), operands[0]);

@@ -47,6 +47,7 @@ Graph moved_elements() {
   std::vector<Value> rows;
   for (int i = 0; i < 11; ++i) rows.push_back(slice(x, 1, 2 * i, 1) + i);
   const Value image = input(g, kFloat32, {2, 3, 9, 9});
+  output({pad(image, {0, 1, 2, 0}, {1, 0, 1, 0}, 3)});
   output(
       {transpose(x, 1, 2) + 1, halves * x, pad(flip(x, 2), {0, 1, 3}, {0, 2, -1}, 7),
        concat(rows, 1),

@@ -18,9 +18,9 @@ namespace fs = std::filesystem;
 
 TEST(MemoryPlan, BuffersThatLiveTogetherNeverOverlap) {
   std::mt19937 random(3);
-  std::vector<Lifetime> buffers;
-  for (int step = 0; step < 300; ++step) {
-    buffers.push_back({random() % 5000, step, step + static_cast<int>(random() % 9)});
+  std::vector<Lifetime> buffers(300);
+  for (int step = 0; step < std::ssize(buffers); ++step) {
+    buffers[step] = {random() % 5000, step, step + static_cast<int>(random() % 9)};
   }
   const auto [offsets, bytes] = plan_memory(buffers);
   EXPECT_LT(bytes, 12 * 5000);
@@ -101,7 +101,9 @@ TEST_F(CacheTest, KilledWritersLeaveWholeEntries) {
   for (int round = 0; round < 10; ++round) {
     const pid_t writer = fork();
     ASSERT_GE(writer, 0);
-    while (writer == 0) cache.write(names, binary);
+    if (writer == 0) {
+      while (true) cache.write(names, binary);
+    }
     EXPECT_EQ(cache.read("a"), binary);
     usleep(700 * round);
     kill(writer, SIGKILL);
