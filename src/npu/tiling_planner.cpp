@@ -105,6 +105,7 @@ std::vector<int> TilingPlanner::fusion_groups(const Ir& ir) const {
 std::vector<bool> TilingPlanner::tensors_through_dram(const Ir& ir,
                                                       const std::vector<int>& groups) const {
   std::vector<bool> through_dram;
+  through_dram.reserve(ir.tensors.size());
   for (const IrTensor& tensor : ir.tensors) {
     through_dram.push_back(tensor.kind != IrTensor::Kind::kIntermediate ||
                            strategy_.layer_by_layer);

@@ -162,6 +162,7 @@ void lower_vector(TileBuilder& builder) {
   const Form form = cmdq::info(layer.opcode).form;
   if (form == Form::kRotary) return lower_rotary(builder);
   std::vector<Matrix> inputs;
+  inputs.reserve(layer.inputs.size());
   for (const Ref& input : layer.inputs) inputs.emplace_back(input, layer.column_axes);
   if (form == Form::kReduce) return lower_reduction(builder, inputs[0]);
 
