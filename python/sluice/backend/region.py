@@ -178,6 +178,8 @@ class Region:
         is_library = node.target in LIBRARY_OPS
         if self._options.interpret or is_view(node) or node.target._schema.is_mutable:
             return None
+        if torch.Tag.dynamic_output_shape in node.target.tags:
+            return None  # Tracing only guesses at such results, and gets `unique` of nothing wrong.
         bases: list[Node] = []
         sizes: list[Size] = []
         slots: dict[Node, str] = {}

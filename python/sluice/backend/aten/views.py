@@ -198,7 +198,8 @@ def _storage_and_offsets(
     base = base_of(cx.node.args[0], cx.region.values)
     owner = example(base)
     given: Any = torch.fx.map_arg(cx.node.args[position:], example)
-    sizes, steps, offset = given if len(given) == 3 else (*given, None)
+    sizes, steps = given[:2]
+    offset = given[2] if len(given) > 2 else None
     if offset is None:
         offset = cx.example_argument(0).storage_offset()
     offset = offset - owner.storage_offset()
