@@ -1,18 +1,13 @@
 #include "cpu/device.h"
 
-#include <algorithm>
-#include <atomic>
+#include <omp.h>
+
 #include <cstdlib>
 #include <cstring>
 
 #include "cpu/codegen.h"
 #include "cpu/compiler.h"
 #include "support/error.h"
-
-// From OpenMP, whose header belongs to one compiler and can't be read by another's tools.
-extern "C" int omp_get_max_threads() noexcept;
-extern "C" int omp_get_num_threads() noexcept;
-extern "C" int omp_get_thread_num() noexcept;
 
 namespace sluice::cpu {
 namespace {

@@ -63,6 +63,7 @@ class Generator {
     if (out_.checks_indices()) out_.line("if (failed) report_bad_index();");
 
     std::vector<std::string> parameters;
+    parameters.reserve(out_.buffers().size() + out_.sizes().size() + 1);
     std::string prologue = fmt::format("  using Index = {};\n", wide ? "i64" : "i32");
     for (size_t i = 0; i < out_.buffers().size(); ++i) {
       parameters.push_back(fmt::format("{} __restrict__ p{}", out_.pointer_type(i), i));

@@ -1,10 +1,22 @@
 // What the threads of a kernel do together, and their wide accesses. It follows runtime/ops.hpp.
 
 // Some bytes that move in one instruction.
-template <int kBytes> struct Word { using type = uint4; };
-template <> struct Word<8> { using type = uint2; };
-template <> struct Word<4> { using type = u32; };
-template <> struct Word<2> { using type = u16; };
+template <int kBytes>
+struct Word {
+  using type = uint4;
+};
+template <>
+struct Word<8> {
+  using type = uint2;
+};
+template <>
+struct Word<4> {
+  using type = u32;
+};
+template <>
+struct Word<2> {
+  using type = u16;
+};
 
 template <class T, int kCount>
 struct Array {
@@ -51,11 +63,17 @@ FN void store_lanes(S* to, const T (&lanes)[kLanes], bool wanted = true) {
   if (wanted) *reinterpret_cast<Words<S, kLanes>*>(to) = words;
 }
 
-#define FOLD(op)                                                     \
-  struct fold_##op {                                                 \
-    template <class T> FN T join(T a, T b) { return op_##op(a, b); } \
+#define FOLD(op)            \
+  struct fold_##op {        \
+    template <class T>      \
+    FN T join(T a, T b) {   \
+      return op_##op(a, b); \
+    }                       \
   };
-FOLD(add) FOLD(mul) FOLD(maximum) FOLD(minimum)
+FOLD(add)
+FOLD(mul)
+FOLD(maximum)
+FOLD(minimum)
 
 // Joins x over groups of kCount threads that lie kStride apart, and gives each the same result.
 template <class Fold, int kThreads, int kStride, int kCount, class T>

@@ -15,8 +15,10 @@ void* find_symbol(void* library, const char* name);
 // A member that points to the function `name` of `library`, in a struct that declares that first.
 // The headers' macros choose the ABI version, as they do for a program that links.
 #define SLUICE_IMPORT(name) SLUICE_IMPORT_EXPANDED(name)
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define SLUICE_IMPORT_EXPANDED(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find_symbol(library, #name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Driver {
   void* library = load_nvidia_library("libcuda.so.1");

@@ -10,9 +10,15 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-struct b8 { u8 bits; };
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct b8 {
+  u8 bits;
+};
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 template <class To, class From>
 FN To bit_cast(From x) {
@@ -29,8 +35,14 @@ FN f32 high_half(f16, u32 pair) { return unpack_f16(pair >> 16); }
 FN f32 high_half(bf16, u32 pair) { return bit_cast<f32>(pair & 0xffff0000); }
 FN f32 rounded(f16, f32 x) { return unpack_f16(pack_f16(x, 0)); }
 FN f32 rounded(bf16, f32 x) { return bit_cast<f32>(pack_bf16(0, x)); }
-template <class T> FN T narrow(f32 x) { return {u16(pack(T{}, x, 0))}; }
-template <class T> FN f32 round_to(f32 x) { return rounded(T{}, x); }
+template <class T>
+FN T narrow(f32 x) {
+  return {u16(pack(T{}, x, 0))};
+}
+template <class T>
+FN f32 round_to(f32 x) {
+  return rounded(T{}, x);
+}
 
 #define UNARY(op, name)                     \
   FN f64 op_##op(f64 x) { return name(x); } \
@@ -38,6 +50,7 @@ template <class T> FN f32 round_to(f32 x) { return rounded(T{}, x); }
 #define BINARY(op, name)                              \
   FN f64 op_##op(f64 a, f64 b) { return name(a, b); } \
   FN f32 op_##op(f32 a, f32 b) { return name##f(a, b); }
+// clang-format off
 UNARY(abs, fabs) UNARY(floor, floor) UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, rint)
 UNARY(sqrt, sqrt) UNARY(rsqrt, rsqrt) UNARY(exp, exp) UNARY(expm1, expm1) UNARY(log, log)
 UNARY(log1p, log1p) UNARY(erf, erf) UNARY(erfc, erfc) UNARY(lgamma, lgamma) UNARY(sin, sin)
@@ -45,6 +58,7 @@ UNARY(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos) UNARY(atan, 
 UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(tanh, tanh) UNARY(asinh, asinh) UNARY(acosh, acosh)
 UNARY(atanh, atanh) BINARY(atan2, atan2) BINARY(rem, fmod) BINARY(pow, pow)
 FN f32 op_maximum(f32 a, f32 b) { return max_or_nan(a, b); }
+// clang-format on
 
 // For results that are about to be rounded to 16 bits: good to about 1e-5, at a fraction of the
 // instructions. At two bytes an element, arithmetic would otherwise take longer than memory.

@@ -10,7 +10,8 @@ FN unsigned pack_f16(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
   asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-      : "=r"(pair) : "f"(low), "f"(high));
+      : "=r"(pair)
+      : "f"(low), "f"(high));
 #endif
   return pair;
 }
@@ -66,8 +67,10 @@ FN void sync_cluster() {
 
 // Starts a copy of 16 bytes into shared memory, which passes through no register.
 FN void start_copy(uint4* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               :: "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
+      "l"(from)
+      : "memory");
 }
 FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -79,5 +82,8 @@ FN T* in_block(T* shared, unsigned rank) {
 }
 #else
 FN void sync_cluster() {}
-template <class T> FN T* in_block(T* shared, unsigned) { return shared; }
+template <class T>
+FN T* in_block(T* shared, unsigned) {
+  return shared;
+}
 #endif

@@ -44,8 +44,8 @@ Graph moved_elements() {
   Graph g;
   const Value x = input(g, kFloat16, {3, 32, 48});
   const Value halves = concat({-slice(x, 2, 24, 24), slice(x, 2, 0, 24)}, 2);
-  std::vector<Value> rows;
-  for (int i = 0; i < 11; ++i) rows.push_back(slice(x, 1, 2 * i, 1) + i);
+  std::vector<Value> rows(11);
+  for (int i = 0; i < std::ssize(rows); ++i) rows[i] = slice(x, 1, 2 * i, 1) + i;
   const Value image = input(g, kFloat32, {2, 3, 9, 9});
   output({pad(image, {0, 1, 2, 0}, {1, 0, 1, 0}, 3)});
   output(
