@@ -202,7 +202,7 @@ std::vector<Tiling> shape_rows(const Tiling& tiling, int64_t rows, int64_t group
   } else {
     tilings.push_back(spread(elements, 1));
   }
-  for (const int threads : {256, 128}) {
+  for (const int threads : {128, 256}) {
     const std::optional<Tiling> stashing = stash_row(tiling, threads);
     if (!stashing || !has_clusters || groups < 2 * threads) continue;
     tilings.insert(

@@ -130,6 +130,7 @@ class EmulatedGpu : public runtime::Device {
     std::filesystem::remove(path);
     if (!library) fail<Error>("{}", dlerror());
     std::vector<void*> entries;
+    entries.reserve(kernels.size());
     for (const auto* kernel : kernels)
       entries.push_back(dlsym(library, ("run_" + kernel->name).c_str()));
     return entries;
@@ -141,6 +142,7 @@ class EmulatedGpu : public runtime::Device {
     std::vector<char*> shared_bases(launch.cluster);
     const int64_t cut = launch.tasks / launch.cluster / 2 * launch.cluster;
     std::vector<std::jthread> blocks;
+    blocks.reserve(launch.cluster);
     for (int rank = 0; rank < launch.cluster; ++rank) {
       blocks.emplace_back([&, rank] {
         BlockRunner runner(launch, cluster);
