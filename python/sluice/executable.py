@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any, ClassVar
 
 import torch
-from torch._C._dynamo import guards
 
 from sluice import aten_library, loops
 from sluice._native import runtime
 
 pass_names = runtime.pass_names
+guards = torch._C._dynamo.guards  # Its allocations and views skip the dispatcher.
 
 
 class Executable:

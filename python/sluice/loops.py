@@ -92,7 +92,9 @@ class _Ops:
             "square": lambda x: x * x,
             "reciprocal": lambda x: 1 / x,
             "relu": lambda x: _apply("maximum", x, 0),
-            "sigmoid": lambda x: 1 / (1 + _apply("exp", -x, floating=True)),
+            "sigmoid": lambda x: _apply(
+                "div", 1, _apply("add", 1, _apply("exp", -x, floating=True))
+            ),
         }
         vars(self).update(table)
 

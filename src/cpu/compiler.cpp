@@ -83,6 +83,7 @@ const std::string& processor_features() {
 
 void run_command(std::vector<std::string> command, const std::string& log_file) {
   std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
