@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ from onnx.backend import base
 
 from sluice import _native
 
-Model = onnx.ModelProto | bytes | str | os.PathLike
+Model: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike
 Inputs = Mapping[str, Any] | Sequence[Any] | np.ndarray
 
 

@@ -51,7 +51,7 @@ graph::Ints shape_from_dims(const Port& port, const DimValues& known) {
 }
 
 Tensor fit_constant(const Port& port, const Tensor& given) {
-  const Tensor value = given.cast(port.dtype);
+  Tensor value = given.cast(port.dtype);
   if (value.numel() != 1 || !port.shape) return value;
   return value.reshape(graph::Ints(port.shape->size(), 1));
 }

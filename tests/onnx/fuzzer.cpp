@@ -28,6 +28,7 @@ void run_if_small(const graph::Graph& general, const Bindings& bindings) {
   if (!std::ranges::all_of(graph.nodes(), is_small)) return;
 
   std::vector<Tensor> inputs;
+  inputs.reserve(shapes.size());
   for (size_t i = 0; i < shapes.size(); ++i)
     inputs.emplace_back(graph.inputs()[i].dtype(), shapes[i]);
   interpret(graph, inputs);

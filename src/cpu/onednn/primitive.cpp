@@ -72,10 +72,10 @@ std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& give
 }
 
 Primitive::Primitive(const dnnl::primitive_desc& description, const runtime::Call& call,
-                     Layout weight, std::shared_ptr<PackedWeights> cache)
+                     const Layout& weight, std::shared_ptr<PackedWeights> cache)
     : primitive_(description),
       x_(description.src_desc(0)),
-      given_weight_(std::move(weight)),
+      given_weight_(weight),
       kernel_weight_(description.weights_desc(0)),
       bias_(has_bias(call) ? description.weights_desc(1) : Layout()),
       result_(description.dst_desc(0)),

@@ -48,8 +48,8 @@ class PackedWeights {
 class Primitive {
  public:
   // The weight lies as `weight`. With `cache`, it is a constant and is packed only once.
-  Primitive(const dnnl::primitive_desc& description, const runtime::Call& call, Layout weight,
-            std::shared_ptr<PackedWeights> cache);
+  Primitive(const dnnl::primitive_desc& description, const runtime::Call& call,
+            const Layout& weight, std::shared_ptr<PackedWeights> cache);
 
   // The offsets are in elements. The residual's is the result's.
   void run(std::span<const runtime::Memory> operands, const runtime::Memory& result,

@@ -122,6 +122,7 @@ Value convert_non_zero(Call& call) {
   const Value flat = nonzero_positions(call, call[0]);
   const Shape strides = contiguous_strides(shape);
   std::vector<Value> coordinates;
+  coordinates.reserve(shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis)
     coordinates.push_back(flat / strides[axis] % shape[axis]);
   return stack(coordinates, 0);

@@ -203,7 +203,8 @@ Value convert_center_crop_pad(Call& call) {
 Value convert_depth_to_space(Call& call) {
   const Value x = call.ranked(0, 4, 4);
   const Size block = call.integer("blocksize");
-  const Size n = x.size(0), c = floor_div(x.size(1), block * block), h = x.size(2), w = x.size(3);
+  const Size &n = x.size(0), &h = x.size(2), &w = x.size(3);
+  const Size c = floor_div(x.size(1), block * block);
   const Value blocks = call.choice("mode", {"DCR", "CRD"}) == "DCR"
                            ? permute(reshape(x, {n, block, block, c, h, w}), {0, 3, 4, 1, 5, 2})
                            : permute(reshape(x, {n, c, block, block, h, w}), {0, 1, 4, 2, 5, 3});
@@ -213,7 +214,7 @@ Value convert_depth_to_space(Call& call) {
 Value convert_space_to_depth(Call& call) {
   const Value x = call.ranked(0, 4, 4);
   const Size block = call.integer("blocksize");
-  const Size n = x.size(0), c = x.size(1);
+  const Size &n = x.size(0), &c = x.size(1);
   const Size h = floor_div(x.size(2), block), w = floor_div(x.size(3), block);
   const Value blocks = reshape(x, {n, c, h, block, w, block});
   const bool depth_first = call.choice("mode", {"DCR", "CRD"}) == "DCR";

@@ -35,7 +35,7 @@ Window sliding_window(const Call& call, Value x, Ints kernel) {
     fail("a kernel of {} axes does not fit {}", kernel.size(), x.type());
   Window window = declared_window(call, std::move(kernel));
   for (int axis = 0; auto_pad(call).starts_with("SAME") && axis < x.rank() - 2; ++axis) {
-    const Size size = x.size(axis + 2);
+    const Size& size = x.size(axis + 2);
     const Size stride = window.strides[axis];
     const Size reach = (ceil_div(size, stride) - 1) * stride + window_span(window, axis);
     spread_padding(call, window, axis, max(reach - size, 0));
@@ -65,7 +65,7 @@ Value convert_conv_transpose(Call& call) {
   if (!target.empty() && std::ssize(target) < rank) fail("its output_shape is too short");
 
   for (int axis = 0; axis < rank; ++axis) {
-    const Size size = x.size(axis + 2);
+    const Size& size = x.size(axis + 2);
     const Size whole = (size - 1) * window.strides[axis] + window_span(window, axis) + extra[axis];
     if (!target.empty() || auto_pad(call).starts_with("SAME")) {
       const Size wanted = target.empty() ? size * window.strides[axis] : target.end()[axis - rank];
