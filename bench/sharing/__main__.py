@@ -29,7 +29,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--modes", default=",".join(BASE_MODES[:4]), help="%(default)s")
-    parser.add_argument("--seconds", type=float, default=5, help="of requests in each case")
+    parser.add_argument("--seconds", type=float, default=3, help="of requests, at the least")
     parser.add_argument("--first", choices=["job", "server"], default="job", help="to start")
     parser.add_argument("--overhead", action="store_true", help="of running alone, and of a hook")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))

@@ -15,7 +15,7 @@ import numpy as np
 from bench.sharing.modes import Mode
 
 JOB_ALONE_SECONDS = 1.5
-FEWEST_REQUESTS = 21
+FEWEST_REQUESTS = {"bert-graph": 1000, "bert-eager": 130, "llm": 21, "llm-serve": 63}
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Suite:
 
     def _serve(self, mode: Mode, server: str, load: float) -> dict:
         rate = self.rate(mode.reference, server, load)
-        seconds = max(self.seconds, FEWEST_REQUESTS / rate)
+        seconds = max(self.seconds, FEWEST_REQUESTS[server] / rate)
         return mode.server.call(
             "serve", name=server, rate=rate, seconds=seconds, threads=mode.threads
         )

@@ -35,11 +35,13 @@ class Cutter {
                          static_cast<double>(extent());
 
     // Slices are whole waves, since a part of one takes as long.
-    Wave wave = widest_under(goal.wave);
+    int64_t full = goal.wave;
+    Wave wave = widest_under(full);
     if (wave.width > kTooLongAWave * ideal && goal.roomy_wave > 0) {
-      wave = widest_under(goal.roomy_wave + 1);
+      full = goal.roomy_wave;
+      wave = widest_under(full + 1);
     }
-    if (wave.width == 0) wave = {axis_ == Axis::kBatch ? 1 : 4 * kGranule, goal.wave};
+    if (wave.width == 0) wave = {axis_ == Axis::kBatch ? 1 : 4 * kGranule, full};
     if (2 * wave.width > extent()) return std::nullopt;
 
     const int64_t waves = std::max<int64_t>(1, std::llround(ideal / wave.width));
@@ -47,7 +49,7 @@ class Cutter {
       const auto cut = cut_at((waves + more) * wave.width);
       if (!cut) continue;
       // Idle SMs cost the job its throughput, which weighs more than a slice's length.
-      const double fill = static_cast<double>(wave.blocks) / goal.wave;
+      const double fill = static_cast<double>(wave.blocks) / full;
       return RatedCut{*cut, std::pow(std::max(cut->width / ideal, 1.0), 0.25) / fill};
     }
     return std::nullopt;

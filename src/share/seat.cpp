@@ -87,8 +87,9 @@ void Seat::survey(Nanos time) {
   uint8_t company = 0;
   for (const Slot& other : roster_->slots()) {
     if (other.client == settings_.client || !Roster::is_live(other, time)) continue;
-    const Standing theirs{.domain = other.domain, .priority = other.priority};
+    const Standing theirs{.client = other.client, .domain = other.domain, .priority = other.priority, .busy = true, .latitude = other.latitude};
     if (theirs.priority < ours.priority) company |= kHigher;
+    if (!(admit(ours, {&theirs, 1}) & kBrief)) company |= kStrict;
     if (theirs.priority > ours.priority) company |= kLower;
     if (take_turns(ours, theirs)) company |= kEqual;
   }

@@ -23,6 +23,8 @@ class Seat {
   bool has_higher() const { return company_.load(std::memory_order_relaxed) & kHigher; }
   bool has_equal() const { return company_.load(std::memory_order_relaxed) & kEqual; }
   bool has_lower() const { return company_.load(std::memory_order_relaxed) & kLower; }
+  // Whether one of the higher ones would stop our brief kernels, if it were busy.
+  bool has_strict_higher() const { return company_.load(std::memory_order_relaxed) & kStrict; }
 
   void set_busy(bool busy, Nanos time);
   // A client that joins a backlog gets no credit for the time that it was away.
@@ -35,7 +37,7 @@ class Seat {
   void leave();
 
  private:
-  enum Company : uint8_t { kHigher = 1, kEqual = 2, kLower = 4 };
+  enum Company : uint8_t { kHigher = 1, kEqual = 2, kLower = 4, kStrict = 8 };
 
   void watch();
   void publish_identity();

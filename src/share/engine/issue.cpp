@@ -12,6 +12,7 @@ constexpr Nanos kMarkerInterval = 2ms;
 constexpr Nanos kLeastWeight = 15us;  // So that tiny and unknown operations bring markers too.
 // A held thread may own the GIL, or be the autograd thread that a higher client needs.
 constexpr Nanos kLongestHold = 10ms;
+constexpr int kLenientSpacing = 10;  // While nobody is in a hurry to stop us.
 constexpr size_t kMostHeldInFlight = 48;
 
 }  // namespace
@@ -46,8 +47,8 @@ Ticket Client::begin(Lane& lane, const Work& work, const Caller* caller) {
     const WorkClass work_class = classify(demand, settings_.sm_threshold);
     // What a stream did before a pause has long finished, and its last gate with it.
     if (activity_.pending() == 1) lane.spacer = {};
-    const bool gate_is_due =
-        lane.spacer.advance(work_class, demand.duration, settings_.gate_interval);
+    const Nanos interval = settings_.gate_interval * (seat_.has_strict_higher() ? 1 : kLenientSpacing);
+    const bool gate_is_due = lane.spacer.advance(work_class, demand.duration, interval);
     lock.unlock();
     yield_before(lane, work_class, gate_is_due);
   } else {

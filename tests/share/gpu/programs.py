@@ -289,6 +289,16 @@ def call_cublas():
     ]
 
 
+def run_compiled():
+    """Sluice's own kernels, long enough to come in slices."""
+    torch.manual_seed(0)
+    x = torch.randn(1 << 17, 4096, device="cuda", dtype=torch.bfloat16)
+    compiled = torch.compile(lambda x: (x.softmax(-1), F.gelu(x * 2 + 1)), backend="sluice")
+    before = total("kernels")
+    results = [[digest(output[::61]) for output in compiled(x)] for _ in range(4)]
+    return {"results": results, "kernels": total("kernels") - before}
+
+
 def convolve_both_ways():
     x = torch.randn(8, 16, 32, 32, device="cuda", requires_grad=True)
     F.conv2d(x, torch.randn(24, 16, 3, 3, device="cuda", requires_grad=True)).sum().backward()

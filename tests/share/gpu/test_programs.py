@@ -98,6 +98,14 @@ def test_the_rest_of_cublas_with_scalars_on_the_device(programs, tmp_path):
     assert len(set(calls)) == len(results) < len(calls)
 
 
+def test_compiled_kernels_come_in_slices(programs):
+    plain = programs.start("run_compiled")
+    programs.serving()
+    sliced = programs.run("run_compiled", flags=[])
+    assert sliced["results"] == programs.finish(plain)["results"]
+    assert sliced["kernels"] > 8
+
+
 @pytest.mark.parametrize("legacy", [False, True])
 def test_convolutions_are_recorded_with_their_flops(programs, tmp_path, legacy):
     trace = tmp_path / "trace.json"
