@@ -23,7 +23,7 @@ constexpr Nanos kBlockedAfter = 2ms;
 
 std::string roster_suffix() { return fmt::format(".roster{}", kStateVersion); }
 
-flock byte_lock(size_t index) {
+struct flock byte_lock(size_t index) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = off_t(index), .l_len = 1};
 }
 
@@ -95,7 +95,7 @@ void Roster::map(const Descriptor& file) {
 
 Slot& Roster::claim() {
   for (size_t index = 0; index < kCapacity; ++index) {
-    flock lock = byte_lock(index);
+    auto lock = byte_lock(index);
     if (lock_ && fcntl(lock_.get(), F_OFD_SETLK, &lock) != 0) continue;
     own_ = &layout_->slots[index];
     own_->client = 0;
@@ -114,7 +114,7 @@ std::span<Slot> Roster::slots() const {
 
 bool Roster::is_owned(const Slot& slot) const {
   if (&slot == own_) return true;
-  flock lock = byte_lock(&slot - layout_->slots);
+  auto lock = byte_lock(&slot - layout_->slots);
   return fcntl(lock_.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 

@@ -87,7 +87,11 @@ void Seat::survey(Nanos time) {
   uint8_t company = 0;
   for (const Slot& other : roster_->slots()) {
     if (other.client == settings_.client || !Roster::is_live(other, time)) continue;
-    const Standing theirs{.client = other.client, .domain = other.domain, .priority = other.priority, .busy = true, .latitude = other.latitude};
+    const Standing theirs{.client = other.client,
+                          .domain = other.domain,
+                          .priority = other.priority,
+                          .busy = true,
+                          .latitude = other.latitude};
     if (theirs.priority < ours.priority) company |= kHigher;
     if (!(admit(ours, {&theirs, 1}) & kBrief)) company |= kStrict;
     if (theirs.priority > ours.priority) company |= kLower;

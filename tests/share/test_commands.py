@@ -32,8 +32,8 @@ def test_other_preloaded_libraries_and_dlsym_work_as_before(stage):
     neighbour = stage.build / "fake" / "libneighbour.so"
     script = (
         "import ctypes, os; everything = ctypes.CDLL(None);"
-        "print(os.getppid() < 0, everything.curl_easy_init(), hasattr(everything, 'cuLaunchKernel'),"
-        "len(os.listdir('/proc/self/task')))"
+        "print(os.getppid() < 0, everything.curl_easy_init(),"
+        "hasattr(everything, 'cuLaunchKernel'), len(os.listdir('/proc/self/task')))"
     )
     environment = stage.environment | {"LD_PRELOAD": str(neighbour)}
     result = stage.run("run", "--", sys.executable, "-c", script, env=environment)
@@ -45,7 +45,9 @@ def test_the_library_needs_and_offers_only_what_it_should(preload_library):
     needed = subprocess.check_output(["objdump", "-p", preload_library], text=True)
     assert not [line for line in needed.splitlines() if "NEEDED" in line and "libcu" in line]
     exports = subprocess.check_output(["nm", "-Dj", "--defined-only", preload_library], text=True)
-    others = {name for name in exports.split() if not name.startswith(("cu", "nccl", "sluice_", "orion_"))}
+    others = {
+        name for name in exports.split() if not name.startswith(("cu", "nccl", "sluice_", "orion_"))
+    }
     assert others == {"dlsym", "kill", "raise", "_exit"}
 
 

@@ -47,7 +47,8 @@ Ticket Client::begin(Lane& lane, const Work& work, const Caller* caller) {
     const WorkClass work_class = classify(demand, settings_.sm_threshold);
     // What a stream did before a pause has long finished, and its last gate with it.
     if (activity_.pending() == 1) lane.spacer = {};
-    const Nanos interval = settings_.gate_interval * (seat_.has_strict_higher() ? 1 : kLenientSpacing);
+    const Nanos interval =
+        settings_.gate_interval * (seat_.has_strict_higher() ? 1 : kLenientSpacing);
     const bool gate_is_due = lane.spacer.advance(work_class, demand.duration, interval);
     lock.unlock();
     yield_before(lane, work_class, gate_is_due);
