@@ -14,10 +14,9 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 foreach(folder support share graph onnx loop runtime cuda cpu cmdq npu pipeline cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
-    add_subdirectory(src/${folder})
-  endif()
+  add_subdirectory(src/${folder})
 endforeach()
+include(cmake/Install.cmake)
 
 if(SLUICE_PYTHON)
   add_subdirectory(python/bindings)

@@ -16,7 +16,8 @@ build: .venv/ready
 
 test: build
 	ctest --test-dir build --output-on-failure --parallel 2
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
+	scripts/sanitize.sh thread -k 'not storm'
 
 lint: .venv/ready
 	scripts/apt-install.sh clang-format-19 clang-tidy-19 libomp-19-dev
@@ -32,11 +33,14 @@ format: .venv/ready
 	$(PYTHON) -m ruff format --quiet
 
 demo: build
-	$(PYTHON) -m bench.npu.demo
 	$(PYTHON) -m bench.sharing.demo
+	$(PYTHON) -m bench.npu.demo
 
 bench: build
-	$(PYTHON) -m bench.sharing
+	$(PYTHON) -m bench.sharing --overhead
+	$(PYTHON) -m bench.compiler
+	$(PYTHON) -m bench.onnx
+	$(PYTHON) -m bench.npu speed
 
 clean:
 	rm -rf build

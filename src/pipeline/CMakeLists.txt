@@ -1,5 +1,10 @@
-sluice_library(pipeline USES sluice_support)
-foreach(folder graph onnx loop runtime cuda cpu cmdq npu)
-  target_link_libraries(sluice_pipeline PUBLIC $<TARGET_NAME_IF_EXISTS:sluice_${folder}>)
-endforeach()
+sluice_library(pipeline USES sluice_graph sluice_onnx sluice_loop sluice_runtime sluice_cuda
+                             sluice_cpu sluice_cmdq sluice_npu)
 target_compile_definitions(sluice_pipeline PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")
+
+# The public C++ API as one shared library.
+add_library(sluice_api SHARED $<TARGET_OBJECTS:sluice_pipeline> $<TARGET_OBJECTS:sluice_support>)
+set_target_properties(sluice_api PROPERTIES
+  EXPORT_NAME sluice SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_link_libraries(sluice_api PRIVATE sluice_pipeline)
+target_compile_features(sluice_api INTERFACE cxx_std_20)

@@ -11,7 +11,6 @@ add_library(sluice_preload SHARED ${sources})
 set_target_properties(sluice_preload PROPERTIES OUTPUT_NAME sluice EXPORT_NAME share
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_libraries(sluice_preload PRIVATE sluice_share sluice_cuda_headers)
-target_include_directories(sluice_preload INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_options(sluice_preload PRIVATE -Wno-deprecated-declarations)
 target_link_options(sluice_preload PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined
@@ -24,4 +23,3 @@ endif()
 # The name under which Orion-style programs preload it.
 add_custom_command(TARGET sluice_preload POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink lib/libsluice.so ${PROJECT_BINARY_DIR}/libgpu_scheduler.so)
-install(TARGETS sluice_preload DESTINATION lib)

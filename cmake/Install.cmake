@@ -1,0 +1,21 @@
+# `cmake --install` gives the program, the libraries, the headers and a package with the targets
+# sluice::sluice and sluice::share. A wheel holds only what running needs.
+
+include(CMakePackageConfigHelpers)
+
+set(development COMPONENT development)
+if(SKBUILD)
+  list(APPEND development EXCLUDE_FROM_ALL)
+endif()
+
+install(TARGETS sluice DESTINATION bin)
+if(TARGET sluice_preload)
+  install(TARGETS sluice_preload EXPORT sluice DESTINATION lib INCLUDES DESTINATION include)
+endif()
+install(TARGETS sluice_api EXPORT sluice DESTINATION lib ${development} INCLUDES DESTINATION include)
+install(DIRECTORY include/sluice DESTINATION include ${development})
+install(EXPORT sluice NAMESPACE sluice:: FILE sluiceConfig.cmake DESTINATION lib/cmake/sluice
+        ${development})
+write_basic_package_version_file(sluiceConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/sluiceConfigVersion.cmake DESTINATION lib/cmake/sluice
+        ${development})
