@@ -60,6 +60,7 @@ class Worker:
     def __init__(self) -> None:
         self.steps: dict[str, workloads.Step] = {}
         self.batcher: Any = None
+        self.job: Job | None = None
 
     def ready(self) -> str:
         import torchvision.models  # noqa: F401
@@ -130,6 +131,8 @@ def main() -> None:
     for line in sys.stdin:
         method, arguments = json.loads(line)
         print(json.dumps(getattr(worker, method)(**arguments)), file=answers, flush=True)
+    if worker.job:  # Under MPS, ending with work in flight would hurt the others.
+        worker.stop_job()
     if worker.batcher:
         worker.batcher.send(None)
         worker.child.join()
