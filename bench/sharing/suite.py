@@ -88,11 +88,11 @@ class Suite:
     def _server_alone(self, mode: str, server: str, load: float) -> dict:
         return self._serve(self.modes[mode], server, load)
 
-    def _job_alone(self, mode: str, job: str) -> float:
+    def _job_alone(self, mode: str, job: str, seconds: float = JOB_ALONE_SECONDS) -> float:
         worker = self.modes[mode].job
         worker.call("start_job", name=job)
-        window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
-        time.sleep(JOB_ALONE_SECONDS)
+        window = [time.monotonic(), time.monotonic() + seconds]
+        time.sleep(seconds)
         return steps_per_second(worker.call("stop_job"), window)
 
     def run(self, pair: Pair, name: str) -> dict:
@@ -115,10 +115,14 @@ class Suite:
 
     def job_overheads(self) -> dict[str, float]:
         """Throughput under `sluice run` over that without. No server may have been built."""
-        return {
-            job: self._job_alone("sluice", job) / self.job_alone("time-slicing", job)
-            for job in self.jobs
-        }
+        ratios = {}
+        for job in self.jobs:
+            # The best of a few turns, since a launch-bound job's speed wanders with the CPU's.
+            modes = ("sluice", "time-slicing")
+            turns = [[self._job_alone(mode, job, 0.5) for mode in modes] for _ in range(3)]
+            under, plain = np.max(turns, axis=0)
+            ratios[job] = under / plain
+        return ratios
 
     def server_overhead(self, server: str, load: float) -> float:
         """Median latency under `sluice run` over that without, with the job idle."""

@@ -39,11 +39,19 @@ def bert_graph() -> Step:
     return as_graph(bert_eager())
 
 
+def new_decoder(dtype: torch.dtype) -> Decoder:
+    """Built in that type from the start: many processes do this at once, and memory is short."""
+    torch.set_default_dtype(dtype)
+    model = Decoder()
+    torch.set_default_dtype(torch.float)
+    return model
+
+
 class Generator:
     """The decoder with one graph that reads a prompt into `slot`, and one that steps all slots."""
 
     def __init__(self, slots: int) -> None:
-        model = Decoder().half().requires_grad_(False)
+        model = new_decoder(torch.half).requires_grad_(False)
         cache = model.new_cache(slots)
         prompt = torch.randint(VOCABULARY, (1, PROMPT_TOKENS))
         tokens, positions = torch.zeros(2, slots, dtype=torch.long)
@@ -105,7 +113,7 @@ def gpt2_train() -> Step:
 
 
 def lora_train() -> Step:
-    model = Decoder().bfloat16()
+    model = new_decoder(torch.bfloat16)
     model.add_adapters()
     tokens, targets = torch.randint(VOCABULARY, (2, 4, 512))
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
