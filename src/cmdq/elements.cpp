@@ -101,6 +101,7 @@ void write_view(std::byte* memory, const Operand& view, const Dims& shape, const
 
 int32_t load_integer(const std::byte* data, Type type, int64_t index) {
   int32_t value = 0;
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number here.
   visit_format(type, [&](auto format) { value = int32_t(format.load(data, index)); });
   return value;
 }

@@ -39,8 +39,8 @@ struct Inputs {
 };
 
 // Both keep a NaN, as ONNX does.
-auto larger(auto a, auto b) { return a > b || a != a ? a : b; }
-auto smaller(auto a, auto b) { return a < b || a != a ? a : b; }
+auto larger(auto a, auto b) { return a > b || std::isnan(a) ? a : b; }
+auto smaller(auto a, auto b) { return a < b || std::isnan(a) ? a : b; }
 
 template <class Real>
 void map_elements(const Vector& vector, Opcode opcode, Inputs<Real>& data) {

@@ -91,6 +91,7 @@ void describe_schedule(const loop::Schedule& schedule, const runtime::Device& de
     const runtime::KernelCode& code = codes[explanation.kernels.size()];
     const auto [flops, bytes] = work_of(kernel, schedule.program->hints);
     std::vector<std::string> nodes;
+    nodes.reserve(kernel.nodes.size());
     for (const loop::Buffer* node : kernel.nodes) nodes.push_back(node->name());
     explanation.kernels.push_back({code.name, code.source, std::move(nodes), flops, bytes});
     if (shown.insert(code.name).second) explanation.source += code.source + "\n";

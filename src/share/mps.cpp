@@ -93,7 +93,7 @@ std::optional<std::filesystem::path> find_mps_control() {
   const char* search_path = std::getenv("PATH");
   std::istringstream folders(search_path ? search_path : "");
   for (std::string folder; std::getline(folders, folder, ':');) {
-    const auto program = std::filesystem::path(folder) / kControl;
+    auto program = std::filesystem::path(folder) / kControl;
     if (access(program.c_str(), X_OK) == 0) return program;
   }
   return std::nullopt;

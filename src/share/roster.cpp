@@ -85,7 +85,8 @@ Roster::~Roster() { munmap(layout_, sizeof(Layout)); }
 
 void Roster::map(const Descriptor& file) {
   // Reserved now, since touching an unbacked page on a full disk would kill the program.
-  if ((errno = posix_fallocate(file.get(), 0, sizeof(Layout)))) {
+  if (const int failure = posix_fallocate(file.get(), 0, sizeof(Layout))) {
+    errno = failure;
     fail_with_errno<InputError>("can't make room in the state folder");
   }
   void* memory = mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);

@@ -77,7 +77,8 @@ std::vector<std::optional<WorkClass>> place_gates(const std::vector<Node>& nodes
   std::vector<size_t> unmet(nodes.size());
   std::vector<size_t> ready;
   for (size_t i = 0; i < nodes.size(); ++i) {
-    if ((unmet[i] = nodes[i].after.size()) == 0) ready.push_back(i);
+    unmet[i] = nodes[i].after.size();
+    if (unmet[i] == 0) ready.push_back(i);
   }
 
   while (!ready.empty()) {

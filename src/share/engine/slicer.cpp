@@ -28,10 +28,10 @@ class Plans {
     const auto found = table_.find(key);
     return found == table_.end() ? nullptr : found->second;
   }
-  std::shared_ptr<const Plan> put(uint64_t key, Plan plan) {
+  std::shared_ptr<const Plan> put(uint64_t key, const Plan& plan) {
     const std::lock_guard lock(mutex_);
     if (table_.size() >= kMostPlans) table_.clear();
-    return table_[key] = std::make_shared<const Plan>(std::move(plan));
+    return table_[key] = std::make_shared<const Plan>(plan);
   }
 
  private:
@@ -198,7 +198,7 @@ std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client,
   Plan fresh =
       make_plan(call, whole, duration.value_or(estimate(call.product, client.gpu())), client);
   fresh.is_final |= duration.has_value();
-  return plans().put(key, std::move(fresh));
+  return plans().put(key, fresh);
 }
 
 }  // namespace

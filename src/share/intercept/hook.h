@@ -101,11 +101,11 @@ struct Hook<kName, Result(Args...), kHandler> {
 // The exported symbol is a jump to the hook, so no signature has to be written out again.
 #define SLUICE_DEFINE_HOOK(id, name, Function, handler)                            \
   using id##_type = ::sluice::share::Hook<name, Function, handler>;                \
-  extern "C" [[gnu::used]] constinit const auto id = id##_type::kEntry;            \
+  extern "C" [[gnu::used]] constinit const auto id##_entry = id##_type::kEntry;    \
   [[gnu::used, gnu::section("sluice_hooks")]] static constinit auto* id##_symbol = \
       &id##_type::symbol;                                                          \
   asm(".pushsection .text\n.globl " name "\n.type " name ", @function\n" name      \
-      ":\n  endbr64\n  jmp *" #id "(%rip)\n.popsection")
+      ":\n  endbr64\n  jmp *" #id "_entry(%rip)\n.popsection")
 
 // For a symbol that the headers don't declare under its own name.
 #define SLUICE_HOOK_AS(name, Function, handler) \

@@ -198,7 +198,8 @@ CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t fla
   const std::string stem = name;
   const std::string suffix = flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM ? "_ptsz" : "";
   for (const std::string& symbol : {stem + "_v2" + suffix, stem + suffix, stem + "_v2", stem}) {
-    if ((*function = dlvsym(self, symbol.c_str(), "FAKE"))) break;
+    *function = dlvsym(self, symbol.c_str(), "FAKE");
+    if (*function) break;
   }
   const char* newer = std::getenv("FAKE_CUDA_NEWER");
   if (newer && stem == newer) *function = reinterpret_cast<void*>(newer_version);

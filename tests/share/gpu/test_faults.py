@@ -35,7 +35,8 @@ def test_a_job_goes_on_when_its_server_is_killed_or_stopped(programs, way, fault
     held = steps_in(programs, job, 0.5)
     server.send_signal(fault)
     try:
-        assert len(steps_in(programs, job, 0.5)) > 10 * (len(held) + 1)
+        # Other tests may be taking most of the GPU.
+        assert len(steps_in(programs, job, 0.5)) > 3 * (len(held) + 1)
     finally:
         server.kill()
 

@@ -192,10 +192,10 @@ long multiply_wrongly(Words&) {
                      nullptr, 2048, &one, nullptr, 1);
 }
 
-// Stays until it is killed.
+// The child stays for a minute.
 long fork_child(Words&) {
   const pid_t child = fork();
-  while (child == 0) pause();
+  if (child == 0) _exit(static_cast<int>(sleep(60)));
   return child;
 }
 
@@ -345,7 +345,8 @@ long run_line(const std::string& line) {
 int main() {
   cuInit(0);
   use_device(0);
-  for (std::string line; std::getline(std::cin, line);) std::cout << run_line(line) << std::endl;
+  for (std::string line; std::getline(std::cin, line);)
+    std::cout << run_line(line) << '\n' << std::flush;
   looping = false;
   while (loops > 0) usleep(1000);
 }
