@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import time
 from importlib.util import find_spec
@@ -9,6 +10,14 @@ import pytest
 
 # A sanitizer's build can stand in, with its own fake driver and library.
 BUILD = Path(os.environ.get("SLUICE_TEST_BUILD", Path(__file__).parents[2] / "build")).resolve()
+
+
+@pytest.fixture(autouse=True)
+def interruptible_children():
+    """A shell's background job ignores SIGINT, and its children would inherit that."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")
