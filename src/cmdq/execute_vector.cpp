@@ -87,6 +87,7 @@ void map_elements(const Vector& vector, Opcode opcode, Inputs<Real>& data) {
     SLUICE_MAP(kSub, x - y);
     SLUICE_MAP(kMul, x * y);
     SLUICE_MAP(kDiv, x / y);
+    SLUICE_MAP(kRem, std::fmod(x, y));
     SLUICE_MAP(kPow, std::pow(x, y));
     SLUICE_MAP(kMax, larger(x, y));
     SLUICE_MAP(kMin, smaller(x, y));

@@ -72,6 +72,7 @@ enum class Sfu : uint8_t { kNone, kExp, kRsqrt, kGelu };
   X(kSub, "VE_SUB_TILE", kBinary, 1, 0, kNone)                                       \
   X(kMul, "VE_MUL_TILE", kBinary, 1, 0, kNone)                                       \
   X(kDiv, "VE_DIV_TILE", kBinary, 1, 0, kRsqrt)                                      \
+  X(kRem, "VE_REM_TILE", kBinary, 3, 0, kRsqrt) /* C's fmod */                       \
   X(kPow, "VE_POW_TILE", kBinary, 1, 0, kExp)                                        \
   X(kMax, "VE_MAX_TILE", kBinary, 1, 0, kNone)                                       \
   X(kMin, "VE_MIN_TILE", kBinary, 1, 0, kNone)                                       \

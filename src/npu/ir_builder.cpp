@@ -46,6 +46,7 @@ const std::map<Op, VectorOp> kVectorOps{
     {Op::kSub, {Opcode::kSub}},
     {Op::kMul, {Opcode::kMul, Opcode::kMul}},
     {Op::kDiv, {Opcode::kDiv}},
+    {Op::kRem, {Opcode::kRem}},
     {Op::kPow, {Opcode::kPow}},
     {Op::kMaximum, {Opcode::kMax, Opcode::kMax}},
     {Op::kMinimum, {Opcode::kMin, Opcode::kMin}},

@@ -115,7 +115,6 @@ class Legalizer {
       case Op::kSinh: return (unary(Op::kExp, x) - unary(Op::kExp, -x)) / 2;
       case Op::kCosh: return (unary(Op::kExp, x) + unary(Op::kExp, -x)) / 2;
       case Op::kDiv: return on_floats ? Value() : cast(as_float(x) / as_float(in[1]), x.dtype());
-      case Op::kRem: return x - (on_floats ? truncated(x / in[1]) : x / in[1]) * in[1];
       case Op::kCast: {  // A VE rounds to the nearest integer, where a cast truncates.
         const bool rounds = on_floats && is_integer(node.type.dtype) && !is_truncated(x);
         return rounds ? cast(truncated(x), node.type.dtype) : Value();

@@ -20,6 +20,7 @@ constexpr float kLargestHalf = 65504;
 bool is_discontinuous(const Layer& layer) {
   return layer.kind == Kind::kVector &&
          (layer.opcode == Opcode::kFloor || layer.opcode == Opcode::kRound ||
+          layer.opcode == Opcode::kRem ||
           (layer.opcode >= Opcode::kEqual && layer.opcode <= Opcode::kGreaterEqual));
 }
 
