@@ -91,6 +91,7 @@ def test_under_mps_a_client_drains_before_it_ends(stage, tmp_path, prelude, endi
     job.do(f"{prelude}; launch 1 1; sync; sleep 30000")
     server.do(OCCUPY)
     job.do("launch 1000 100")
+    job.ask("sleep 20000000")  # ThreadSanitizer delivers signals only in calls that it knows.
     job.process.send_signal(ending)
     assert job.process.wait(10) == -ending
     server.do("stop; sleep 20000")
