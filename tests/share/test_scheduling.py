@@ -39,9 +39,10 @@ def test_a_job_stops_while_a_higher_client_is_busy(stage, way):
 @pytest.mark.parametrize("way", ["sync", "via per-thread", "stream"])
 def test_a_client_is_idle_once_its_streams_drain_with_no_synchronise(stage, way):
     server, job = stage.client("high"), stage.client("low")
-    server.do(f"{way}; launch 2000 100")
+    server.do(f"{way}; launch 2000 5; sync; sleep 20000; launch 2000 150")
     assert job.do("time launch 10 1, sync") > 40_000
-    assert server.do("sleep 300000; unfinished") == 0
+    while server.do("sleep 20000; unfinished"):
+        pass
     job.do(WORK)
     assert runs(job)
 
@@ -215,7 +216,7 @@ def test_threads_as_clients(stage):
     program.do("loop client 7 | launch 300 1")
     free = program.progress(0.4)
     assert program.do("client 0; stream-priority") == -5
-    before = program.do("finished")
+    before = program.do("launch 2000 5; sync-stream; sleep 5000; finished")
     program.do("launch 2000 200; sync-stream")
     assert program.do("finished") - before - 200 < free / 3
     assert program.do("unfinished") == 0

@@ -113,9 +113,8 @@ def test_gradients(device, build):
     with recorded_fallbacks() as fallbacks:
         actual = training_step(model, compiled(model, fullgraph=True), x)
     assert fallbacks == []
-    assert_as_accurate(
-        actual, training_step(eager, eager, x), training_step(exact, exact, x), factor=3
-    )
+    expected, truth = training_step(eager, eager, x), training_step(exact, exact, x)
+    assert_as_accurate(actual, expected, truth, factor=2 if device == "cpu" else 3)
 
 
 @pytest.mark.gpu
