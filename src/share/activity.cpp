@@ -17,7 +17,9 @@ bool Activity::begin(Nanos time) {
     linger_.observe(time - drained_);
     stretch_start_ = last_issue_ = last_progress_ = expected_drain_ = time;
     stretch_work_ = 0ns;
+    is_counted_ = true;
   }
+  if (!busy_) burst_start_ = time;
   ++pending_;
   return !std::exchange(busy_, true);
 }
@@ -45,6 +47,7 @@ void Activity::retire(size_t count, Nanos predicted, Nanos finished, Nanos time)
 
 void Activity::end_stretch(Nanos finished, Nanos time) {
   drained_ = time;
+  if (!is_counted_) return;
   feedback_.observe({.length = finished - stretch_start_,
                      .work = stretch_work_,
                      .tail = finished - last_issue_,
@@ -55,6 +58,7 @@ void Activity::end_stretch(Nanos finished, Nanos time) {
 bool Activity::expire(Nanos time) {
   if (!busy_ || pending_ > 0 || time < idle_at()) return false;
   busy_ = false;
+  patience_.observe(drained_ - burst_start_);
   return true;
 }
 

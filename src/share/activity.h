@@ -5,6 +5,7 @@
 
 #include "share/feedback.h"
 #include "share/linger.h"
+#include "share/patience.h"
 
 namespace sluice::share {
 
@@ -12,12 +13,15 @@ namespace sluice::share {
 // lock.
 class Activity {
  public:
-  explicit Activity(double target_slowdown) : feedback_(target_slowdown) {}
+  explicit Activity(double target_slowdown)
+      : feedback_(target_slowdown), patience_(target_slowdown) {}
 
   // An operation is about to be issued. True if that makes the client busy.
   bool begin(Nanos time);
   // It has been issued. An unknown duration is zero.
   void issue(Nanos time, Nanos predicted);
+  // More may be issued without a word, so this stretch says nothing of a slowdown.
+  void lose_count() { is_counted_ = false; }
   // `count` operations of that predicted total have finished, at `finished` or later.
   void retire(size_t count, Nanos predicted, Nanos finished, Nanos time);
   // True if the client has just become idle.
@@ -34,16 +38,20 @@ class Activity {
   bool backlogged(Nanos time) const;
   Nanos busy_total(Nanos time) const;
   const Feedback& feedback() const { return feedback_; }
+  Nanos patience() const { return patience_.duration(); }
 
  private:
   void end_stretch(Nanos finished, Nanos time);
 
   Linger linger_;
   Feedback feedback_;
+  Patience patience_;
   bool busy_ = false;
+  bool is_counted_ = true;
   size_t pending_ = 0;
   Nanos in_flight_{};
   Nanos busy_before_stretch_{};
+  Nanos burst_start_{};
   Nanos stretch_start_{};
   Nanos stretch_work_{};
   Nanos last_issue_{};

@@ -6,7 +6,7 @@ namespace sluice::share {
 
 Profile* Catalog::find(uint64_t key) {
   if (const auto found = by_key_.find(key); found != by_key_.end()) return found->second;
-  return by_key_.size() >= kMostShapes ? &overflow_ : nullptr;
+  return by_key_.size() >= kMostShapes ? &unknown_ : nullptr;
 }
 
 Profile& Catalog::add(uint64_t key, Profile described) {
@@ -21,6 +21,10 @@ Profile& Catalog::add(uint64_t key, Profile described) {
     profile.demand = {kernel.duration, static_cast<double>(kernel.sm_needed) / sm_count_,
                       kernel.bound};
   }
+  if (profile.first_launch_at > 0) {
+    calls_by_first_launch_.emplace(std::string_view(profile.id).substr(profile.first_launch_at),
+                                   &profile);
+  }
   return *(by_key_[key] = by_id_[profile.id] = &profile);
 }
 
@@ -28,8 +32,16 @@ void Catalog::unlearn(uint64_t key) {
   if (const auto found = by_key_.find(key); found != by_key_.end()) found->second->unlearn();
 }
 
+Demand Catalog::worst_demand(const Profile& kernel) const {
+  Demand worst = kernel.demand;
+  for (auto [call, end] = calls_by_first_launch_.equal_range(kernel.id); call != end; ++call) {
+    if (call->second->demand.duration > worst.duration) worst = call->second->demand;
+  }
+  return worst;
+}
+
 void Catalog::learn(Profile& profile, Nanos timing) {
-  if (&profile == &overflow_) return;
+  if (&profile == &unknown_) return;
   profile.learn(timing);
 
   const auto duration = [](const Profile* of) { return of ? of->demand.duration : 0ns; };

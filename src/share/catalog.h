@@ -21,8 +21,13 @@ class Catalog {
   // Null if the operation still has to be described and added.
   Profile* find(uint64_t key);
   Profile& add(uint64_t key, Profile described);
+  // For an operation that is not to be told from others.
+  Profile& unknown() { return unknown_; }
   // For a handle that the driver may reuse.
   void unlearn(uint64_t key);
+
+  // A graph's node doesn't say which call it came from, so it counts as the longest that it may be.
+  Demand worst_demand(const Profile& kernel) const;
 
   void learn(Profile& profile, Nanos timing);
   const std::array<const Profile*, 3>& longest() const { return longest_; }
@@ -34,7 +39,8 @@ class Catalog {
   std::deque<Profile> profiles_;
   std::unordered_map<uint64_t, Profile*> by_key_;
   std::unordered_map<std::string_view, Profile*> by_id_;
-  Profile overflow_;
+  std::unordered_multimap<std::string_view, const Profile*> calls_by_first_launch_;
+  Profile unknown_;
   std::array<const Profile*, 3> longest_{};
 };
 

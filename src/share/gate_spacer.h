@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "share/policy.h"
@@ -10,26 +11,35 @@ namespace sluice::share {
 // microseconds, so they are spaced by predicted time.
 class GateSpacer {
  public:
-  // Takes the next operation, and says whether it needs a gate of its class in front.
-  bool advance(WorkClass work, Nanos duration, Nanos interval) {
+  // Takes the next operation, and gives the class of the gate that it needs in front, if any.
+  std::optional<WorkClass> advance(WorkClass work, Nanos duration, Nanos interval) {
     if (duration <= 0ns) duration = kBriefLimit;
     since_gate_ += duration;
     // A few tiny operations may trail a full interval: a gate would cost more than they do.
     if (since_gate_ > interval) overshoot_ += duration;
-    if (gate_ && covers(*gate_, work) && overshoot_ <= kTrailingSlack) return false;
+    narrow_run_ = work < kBrief && work == last_ ? narrow_run_ + 1 : 0;
+    last_ = work;
+    if (gate_ && covers(*gate_, work) && overshoot_ <= kTrailingSlack) return std::nullopt;
 
-    gate_ = work;
+    // A narrow gate amid other work would need a second gate at once.
+    gate_ = narrow_run_ >= kLeastNarrowRun ? work : std::max(work, kBrief);
     since_gate_ = duration;
     overshoot_ = 0ns;
-    return true;
+    return gate_;
   }
+
+  // For when all that went before has finished, and the last gate with it.
+  void restart() { gate_.reset(); }
 
  private:
   static constexpr Nanos kTrailingSlack = 15us;
+  static constexpr int64_t kLeastNarrowRun = 4;
 
   std::optional<WorkClass> gate_;
   Nanos since_gate_{};
   Nanos overshoot_{};
+  WorkClass last_ = kLong;
+  int64_t narrow_run_ = 0;  // Operations in a row that had the same narrow class as the one before.
 };
 
 }  // namespace sluice::share

@@ -25,7 +25,8 @@ struct Cost {
 
 // What is known of one operation in one launch shape.
 struct Profile {
-  std::string id;  // The same from run to run, but for graphs.
+  std::string id;              // The same from run to run, but for graphs.
+  size_t first_launch_at = 0;  // Of a call or a declared kernel: where `id` names that launch.
   Kind kind = Kind::kKernel;
   Cost cost;
   int sm_needed = 0;

@@ -81,9 +81,12 @@ Roster::Roster(const std::filesystem::path& path) : lock_(open_state_file(path))
 
 Roster::Roster() { map(Descriptor(memfd_create("sluice", MFD_CLOEXEC))); }
 
-Roster::~Roster() { munmap(layout_, sizeof(Layout)); }
+Roster::~Roster() {
+  regrowth_.reset();
+  munmap(layout_, sizeof(Layout));
+}
 
-void Roster::map(const Descriptor& file) {
+void Roster::map(Descriptor file) {
   // Reserved now, since touching an unbacked page on a full disk would kill the program.
   if (const int failure = posix_fallocate(file.get(), 0, sizeof(Layout))) {
     errno = failure;
@@ -92,6 +95,7 @@ void Roster::map(const Descriptor& file) {
   void* memory = mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED) fail_with_errno("can't map the shared state");
   layout_ = static_cast<Layout*>(memory);
+  regrowth_.emplace(std::move(file), std::as_writable_bytes(std::span(layout_, 1)));
 }
 
 Slot& Roster::claim() {

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "share/regrowth.h"
 #include "share/slot.h"
 #include "support/files.h"
 
@@ -48,10 +50,11 @@ class Roster {
  private:
   struct Layout;
 
-  void map(const Descriptor& file);
+  void map(Descriptor file);
   bool write_gates(Nanos time) const;
 
   Layout* layout_ = nullptr;
+  std::optional<Regrowth> regrowth_;
   Descriptor lock_;  // Not the mapped description: a mapping would keep its locks alive.
   Slot* own_ = nullptr;
 };

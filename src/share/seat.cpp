@@ -1,9 +1,9 @@
 #include "share/seat.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <utility>
+
+#include "share/patience.h"
 
 namespace sluice::share {
 namespace {
@@ -15,9 +15,7 @@ constexpr Nanos kShareTurn = 10ms;
 
 Seat::Seat(std::unique_ptr<Roster> roster, const Settings& settings, uint64_t domain)
     : roster_(std::move(roster)), slot_(roster_->claim()), settings_(settings), domain_(domain) {
-  slot_.name.store(settings.name);
-  slot_.pid = getpid();
-  slot_.memory_cap = settings.memory_cap;
+  introduce();
   watch();
   watchdog_.start("sluice-watchdog", [this] {
     watch();
@@ -55,7 +53,17 @@ void Seat::leave() {
   roster_->move_gates(now());
 }
 
+void Seat::introduce() {
+  slot_.name.store(settings_.name);
+  slot_.pid = pid_;
+  slot_.memory_cap = settings_.memory_cap;
+}
+
 void Seat::watch() {
+  if (const pid_t found = slot_.pid; found != pid_) {
+    if (found == 0) was_wiped_ = true;
+    introduce();
+  }
   const Nanos time = now();
   const Nanos elapsed = std::min(time - std::exchange(last_watch_, time), Roster::kStaleAfter);
   const bool held = slot_.is_held();
@@ -85,6 +93,7 @@ void Seat::publish_identity() {
 void Seat::survey(Nanos time) {
   const Standing ours{.domain = domain_, .priority = settings_.priority};
   uint8_t company = 0;
+  Nanos patience = Patience::kSteps.back();
   for (const Slot& other : roster_->slots()) {
     if (other.client == settings_.client || !Roster::is_live(other, time)) continue;
     const Standing theirs{.client = other.client,
@@ -92,11 +101,16 @@ void Seat::survey(Nanos time) {
                           .priority = other.priority,
                           .busy = true,
                           .latitude = other.latitude};
-    if (theirs.priority < ours.priority) company |= kHigher;
+    company |= kAnyone;
+    if (theirs.priority < ours.priority) {
+      company |= kHigher;
+      patience = std::min(patience, other.patience.load());
+    }
     if (!(admit(ours, {&theirs, 1}) & kBrief)) company |= kStrict;
     if (theirs.priority > ours.priority) company |= kLower;
     if (take_turns(ours, theirs)) company |= kEqual;
   }
+  patience_ = company & kHigher ? patience : 0ns;
   company_ = company;
 }
 

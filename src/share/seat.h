@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <memory>
 
@@ -23,8 +25,14 @@ class Seat {
   bool has_higher() const { return company_.load(std::memory_order_relaxed) & kHigher; }
   bool has_equal() const { return company_.load(std::memory_order_relaxed) & kEqual; }
   bool has_lower() const { return company_.load(std::memory_order_relaxed) & kLower; }
+  bool is_alone() const { return company_.load(std::memory_order_relaxed) == 0; }
   // Whether one of the higher ones would stop our brief kernels, if it were busy.
   bool has_strict_higher() const { return company_.load(std::memory_order_relaxed) & kStrict; }
+  // How long the least patient of them can wait for us.
+  Nanos patience_of_higher() const { return patience_.load(std::memory_order_relaxed); }
+
+  // Whether the slot has ever been found blank, as it is after its file has been truncated.
+  bool was_wiped() const { return was_wiped_; }
 
   void set_busy(bool busy, Nanos time);
   // A client that joins a backlog gets no credit for the time that it was away.
@@ -37,9 +45,10 @@ class Seat {
   void leave();
 
  private:
-  enum Company : uint8_t { kHigher = 1, kEqual = 2, kLower = 4, kStrict = 8 };
+  enum Company : uint8_t { kHigher = 1, kEqual = 2, kLower = 4, kStrict = 8, kAnyone = 16 };
 
   void watch();
+  void introduce();
   void publish_identity();
   void survey(Nanos time);
   bool takes_min_share(Nanos elapsed, bool held);
@@ -48,7 +57,10 @@ class Seat {
   Slot& slot_;
   const Settings& settings_;
   uint64_t domain_;
+  const pid_t pid_ = getpid();
   std::atomic<uint8_t> company_ = 0;
+  std::atomic<bool> was_wiped_ = false;
+  std::atomic<Nanos> patience_{};
   std::atomic<Nanos> open_until_{};
   std::atomic<Nanos> stay_until_ = Nanos::max();
   Nanos last_watch_ = now();

@@ -56,7 +56,7 @@ double parse_percentage(std::string_view text, int most) {
 Nanos parse_interval(std::string_view text) {
   const auto [amount, unit] = split_quantity(text);
   if ((unit != "us" && unit != "ms") || amount <= 0 || amount > 1e6) {
-    fail("a time such as 100us or 1ms");
+    fail("auto, or a time such as 100us or 1ms");
   }
   return scaled(unit == "us" ? Nanos(1us) : Nanos(1ms), amount);
 }
@@ -90,9 +90,12 @@ constexpr Option kOptions[] = {
      [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
     {"--slice", "SLUICE_SLICE", "exact", "When to cut its long products: exact, always or off",
      [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
-    {"--gate-interval", "SLUICE_GATE_INTERVAL", "100us",
-     "How long it may run between two chances to yield",
-     [](Text text, Settings& into) { into.gate_interval = parse_interval(text); }},
+    {"--gate-interval", "SLUICE_GATE_INTERVAL", "auto",
+     "How long it may run between two chances to yield: auto, or a time such as 100us",
+     [](Text text, Settings& into) {
+       into.stretches_interval = text == "auto";
+       into.gate_interval = into.stretches_interval ? 100us : parse_interval(text);
+     }},
 };
 
 std::string_view environment(const char* variable) {

@@ -24,6 +24,9 @@ struct Settings {
   double min_share = 0;
   Slicing slicing = Slicing::kExact;
   Nanos gate_interval{};
+  bool stretches_interval = false;  // As far as the higher clients' patience goes.
+
+  bool may_slice() const { return slicing != Slicing::kOff && priority != kHighestPriority; }
 };
 
 struct Option {

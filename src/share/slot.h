@@ -7,7 +7,8 @@
 
 #include "share/policy.h"
 
-// The layout of shared state. Any change here needs a new kStateVersion.
+// The layout of shared state. A change needs a new kStateVersion, unless it adds a field at the end
+// whose zero means what earlier releases do.
 // Other processes may write anything to it, so every bit pattern must be harmless.
 namespace sluice::share {
 
@@ -69,6 +70,8 @@ struct alignas(kPageSize) Slot {
   Field<int32_t> pid;
   SharedText name;
   std::array<Kernel, 3> longest;
+
+  Field<Nanos> patience;  // How long it can wait for a lower client to yield.
 
   bool is_held() const { return busy && !(gate & kBrief); }
 };

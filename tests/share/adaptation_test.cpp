@@ -5,6 +5,8 @@
 #include <random>
 
 #include "share/activity.h"
+#include "share/catalog.h"
+#include "share/curiosity.h"
 #include "share/profile.h"
 
 namespace sluice::share {
@@ -59,6 +61,53 @@ TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndLingered) {
   EXPECT_FALSE(activity.expire(2s + 10us));
   EXPECT_TRUE(activity.expire(2s + 1ms));
   EXPECT_NEAR(seconds(activity.busy_total(5s)), 1, 0.001);
+}
+
+Nanos patience_after(Patience& patience, std::initializer_list<Nanos> bursts) {
+  for (const Nanos burst : bursts) patience.observe(burst);
+  return patience.duration();
+}
+
+TEST(Patience, FollowsTheTypicalBurst) {
+  Patience patience(0.05), strict(0);
+  EXPECT_EQ(patience_after(patience, {1ms, 1ms, 5s, 1ms, 1ms}), 0us);
+  EXPECT_EQ(patience_after(patience, {50ms, 50ms, 3ms, 50ms}), 400us);
+  EXPECT_EQ(patience_after(patience, {20ms, 20ms, 20ms}), 200us);
+  EXPECT_EQ(patience_after(strict, {5s, 5s, 5s}), 0us);
+}
+
+// Of a million operations, one each 10 us. A satisfied client looks at one in a hundred.
+int looks_at(int operations_between_news) {
+  Curiosity curiosity;
+  int looks = 0;
+  for (int i = 0; i < 1'000'000; ++i) {
+    if (curiosity.is_satisfied() && i % 100 != 0) continue;
+    curiosity.observe(i % operations_between_news != 0, i * 10us);
+    ++looks;
+  }
+  return looks;
+}
+
+TEST(Curiosity, LooksCloselyAfterNewsButNotForEver) {
+  EXPECT_NEAR(looks_at(1'000'000), 10'000 + 4'096, 100);
+  EXPECT_NEAR(looks_at(100'000), 10'000 + 40'960, 1000);
+  EXPECT_NEAR(looks_at(1), 135'000, 5000);
+}
+
+TEST(Catalog, TakesAKernelForTheLongestCallThatStartsWithIt) {
+  const SavedKernels none;
+  Catalog catalog(none, 16);
+  const auto add = [&](uint64_t key, const std::string& call, const char* kernel) -> Profile& {
+    Profile profile;
+    profile.id = call + kernel;
+    profile.first_launch_at = call.size();
+    return catalog.add(key, profile);
+  };
+  catalog.learn(add(1, "small: ", "gemm"), 10us);
+  catalog.learn(add(2, "large: ", "gemm"), 90us);
+  catalog.learn(add(3, "other: ", "conv"), 500us);
+  EXPECT_EQ(catalog.worst_demand(add(4, "", "gemm")).duration, 90us);
+  EXPECT_EQ(catalog.worst_demand(add(5, "", "scale")).duration, 0us);
 }
 
 TEST(Profile, IgnoresDisturbedTimingsYetFollowsAChange) {

@@ -112,7 +112,7 @@ TEST(Policy, SomeoneAlwaysRunsAndGatesCoverWhatTheyClaim) {
 int gates_among(int count, WorkClass work, Nanos duration) {
   GateSpacer spacer;
   int gates = 0;
-  for (int i = 0; i < count; ++i) gates += spacer.advance(work, duration, 100us);
+  for (int i = 0; i < count; ++i) gates += spacer.advance(work, duration, 100us).has_value();
   return gates;
 }
 
@@ -124,10 +124,20 @@ TEST(GateSpacer, SpacesByPredictedTime) {
 
 TEST(GateSpacer, WorseWorkNeedsItsOwnGateAndTinyWorkDoesNot) {
   GateSpacer spacer;
-  EXPECT_TRUE(spacer.advance(kNarrowMemory, 5us, 100us));
-  EXPECT_TRUE(spacer.advance(kBrief, 500us, 100us));
+  EXPECT_EQ(spacer.advance(kBrief, 5us, 2ms), kBrief);
+  EXPECT_EQ(spacer.advance(kLong, 1500us, 2ms), kLong);
+  EXPECT_EQ(spacer.advance(kBrief, 500us, 100us), kBrief);
   EXPECT_FALSE(spacer.advance(kNarrowMemory, 5us, 100us));
-  EXPECT_TRUE(spacer.advance(kBrief, 50us, 100us));
+  EXPECT_EQ(spacer.advance(kBrief, 50us, 100us), kBrief);
+}
+
+TEST(GateSpacer, OnlyARunOfNarrowWorkGetsNarrowGates) {
+  GateSpacer spacer;
+  EXPECT_EQ(spacer.advance(kNarrowMemory, 5us, 100us), kBrief);
+  EXPECT_FALSE(spacer.advance(kBrief, 20us, 100us));
+  for (int i = 0; i < 4; ++i) spacer.advance(kNarrowMemory, 90us, 100us);
+  EXPECT_EQ(spacer.advance(kNarrowMemory, 90us, 100us), kNarrowMemory);
+  EXPECT_EQ(spacer.advance(kNarrowCompute, 1us, 100us), kBrief);
 }
 
 }  // namespace

@@ -122,6 +122,24 @@ def test_state_that_is_overwritten_while_in_use_heals(stage):
     assert job.do("stop; disorders") == 0
 
 
+def test_state_that_is_truncated_while_in_use_grows_back(stage):
+    server, job = held_pair(stage)
+    os.truncate(stage.state / ROSTER, 0)
+    time.sleep(0.2)
+    held = job.progress(0.4)
+    assert list(stage.top()) == ["actor"]
+    server.do("stop")
+    assert job.progress(0.4) > 3 * held
+    assert job.do("stop; disorders") == 0
+
+
+def test_a_programs_own_bus_error_still_ends_it(stage):
+    program = stage.client("low")
+    program.ask("sleep 20000000")
+    program.process.send_signal(signal.SIGBUS)
+    assert program.process.wait(10) != 0
+
+
 @pytest.mark.parametrize(
     "failure", ["cuDeviceGetUuid_v2=999", "cuEventCreate=2", "cuEventQuery=700"]
 )

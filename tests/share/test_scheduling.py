@@ -91,6 +91,51 @@ def test_alone_there_are_no_gates(stage):
     assert report["gates_total"] == 0
 
 
+# Enough of one kernel for a client that is alone to stop looking at each.
+GROW_FAMILIAR = "launch 0 10; sync; launch 0 5000; sync"
+
+
+def test_alone_and_familiar_all_is_still_counted(stage):
+    job = stage.client("low", name="job")
+    expected = stage.start().do("multiply NN 100 200 1")
+    assert job.do(f"{GROW_FAMILIAR}; launch 0 1000; multiply NN 100 200 1") == expected
+    report = stage.top()["job"]
+    assert report["kernels_total"] == report["operations_total"] == 6012
+    assert report["state"] == "idle"
+
+
+def test_a_job_that_was_alone_and_familiar_is_held_once_a_server_comes(stage):
+    job = stage.client("low")
+    job.do(f"launch 300 5; {GROW_FAMILIAR}")
+    job.do(WORK)
+    stage.client("high").do(OCCUPY)
+    time.sleep(0.3)
+    assert is_held(job)
+
+
+def test_a_server_is_busy_for_work_that_it_issued_alone_and_familiar(stage):
+    server = stage.client("high", name="server")
+    server.do(f"launch 8000 5; {GROW_FAMILIAR}; launch 8000 200")
+    assert stage.top()["server"]["state"] == "busy"
+    server.do("sync; sleep 20000")
+    assert stage.top()["server"]["state"] == "idle"
+
+
+def test_a_capture_survives_when_alone_and_familiar(stage):
+    job = stage.client("low")
+    assert job.do(f"{GROW_FAMILIAR}; launch 0 100; graph 0 30") == 0
+    assert job.do("replay; sync; tally") == 30
+
+
+@pytest.mark.parametrize(("interval", "stretched"), [("auto", 400), ("100us", 100)])
+def test_slices_lengthen_beside_a_server_with_long_requests(stage, interval, stretched):
+    server, job = stage.client("high"), stage.client("low", gate_interval=interval)
+    server.do("launch 40000 1; sync; sleep 10000;" * 4 + "sleep 30000")
+    assert job.do("slice-time") == stretched
+    server.do("launch 100 1; sync; sleep 10000;" * 5 + "sleep 30000")
+    assert job.do("slice-time") == 100
+
+
 def test_gates_are_spaced_by_learned_durations(stage):
     stage.client("high")
     job = stage.client("low", name="job", gate_interval="10ms")

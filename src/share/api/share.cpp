@@ -124,7 +124,7 @@ void sluice_declare_cost(double flops, double bytes) { declare_next_operation({f
 double sluice_slice_seconds(void* given) {
   CUstream stream = destination(given ? static_cast<CUstream>(given) : CU_STREAM_LEGACY);
   const Client* client = client_of(stream);
-  return client && client->wants_slices(stream) ? seconds(client->settings().gate_interval) : 0;
+  return client ? seconds(client->slice_length(stream)) : 0;
 }
 
 const char* sluice_last_error() { return last_error.c_str(); }

@@ -62,13 +62,8 @@ void Client::stop() {
 
 Lane& Client::lane(Context& context, CUstream stream) {
   const Lock lock(mutex_);
-  const std::pair<const Context*, CUstream> key(&context, stream);
-  auto found = lanes_.find(key);
-  if (found == lanes_.end()) {
-    const auto number = static_cast<uint32_t>(lanes_.size() + 1);
-    found = lanes_.emplace(key, Lane{*this, context, stream, number}).first;
-  }
-  return found->second;
+  const auto number = static_cast<uint32_t>(lanes_.size() + 1);
+  return lanes_.try_emplace({&context, stream}, *this, context, stream, number).first->second;
 }
 
 Profile& Client::find_profile(Lock& lock, const Work& work, const Caller* caller) {
@@ -85,7 +80,9 @@ Profile& Client::find_profile(Lock& lock, const Work& work, const Caller* caller
 
 Profile Client::profile_of(const Work& work, const Caller* caller) {
   Lock lock(mutex_);
-  return find_profile(lock, work, caller);
+  Profile profile = find_profile(lock, work, caller);
+  if (!caller) profile.demand = catalog_.worst_demand(profile);
+  return profile;
 }
 
 void Client::unlearn(const Work& work) {
@@ -104,6 +101,7 @@ bool Client::has_pending_work() {
 }
 
 Nanos Client::schedule() {
+  if (seat_.was_wiped() && gate_address_) abandon_gates();
   Lock lock(mutex_);
   Nanos time = now();
   if (activity_.pending() > 0 &&
@@ -135,6 +133,7 @@ void Client::publish(Nanos time) {
   Slot& slot = seat_.slot();
   slot.due = activity_.due();
   slot.busy = activity_.busy();
+  slot.patience = activity_.patience();
   slot.bound = compute_lead_ > 0ns   ? Bound::kCompute
                : compute_lead_ < 0ns ? Bound::kMemory
                                      : Bound::kUnknown;
@@ -157,7 +156,7 @@ void Client::report(Nanos time) {
   last_report_ = time;
   Slot& slot = seat_.slot();
   slot.busy_time = activity_.busy_total(time);
-  slot.slowdown = static_cast<float>(activity_.feedback().slowdown());
+  slot.slowdown = seat_.is_alone() ? 0 : static_cast<float>(activity_.feedback().slowdown());
   for (size_t rank = 0; rank < slot.longest.size(); ++rank) {
     const Profile* profile = catalog_.longest()[rank];
     if (!profile || slot.longest[rank].duration.load() == profile->demand.duration) continue;

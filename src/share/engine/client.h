@@ -7,6 +7,8 @@
 
 #include "share/activity.h"
 #include "share/catalog.h"
+#include "share/curiosity.h"
+#include "share/engine/brief_mutex.h"
 #include "share/engine/lane.h"
 #include "share/engine/work.h"
 #include "share/seat.h"
@@ -29,20 +31,24 @@ struct Surroundings {
 struct Ticket {
   Lane* lane = nullptr;
   Record record;
+  std::optional<WorkClass> inner_gate;  // For between the kernels of a long library call.
+  bool is_coasting = false;
   bool needs_marker = false;
   bool made_busy = false;
 };
 
 // One client on one GPU: its queues of operation records, and the scheduler thread that retires
-// them and notices idleness. The program's own threads issue the operations (issue.cpp); the rest
-// is in client.cpp and retire.cpp.
+// them and notices idleness. The program's own threads issue the operations (issue.cpp and
+// yield.cpp); the rest is in client.cpp and retire.cpp.
 class Client {
  public:
   Client(const Settings& settings, const Gpu& gpu, Surroundings& surroundings);
 
   // Marks the client busy, and gates or holds the operation as needed.
   Ticket begin(Lane& lane, const Work& work, const Caller* caller);
-  void finish(Ticket ticket, bool was_issued);
+  // Before each further kernel of the same operation.
+  void resume(const Ticket& ticket);
+  void finish(const Ticket& ticket, bool was_issued);
 
   // Retires what has finished. `synchronised` says that the caller has just waited for the GPU.
   void poll(bool synchronised = false);
@@ -53,7 +59,7 @@ class Client {
   [[nodiscard]] std::unique_lock<std::mutex> pause_polling() { return std::unique_lock(polling_); }
 
   Lane& lane(Context& context, CUstream stream);
-  // A copy of what is known now.
+  // A copy of what is known now. With no caller, it is as long as under any caller.
   Profile profile_of(const Work& work, const Caller* caller);
   void unlearn(const Work& work);
   void export_profiles(SavedKernels& saved);
@@ -61,8 +67,8 @@ class Client {
   // Whether anyone can hold this client up, or be held up by it.
   bool may_be_held() const { return seat_.has_higher() || seat_.has_equal(); }
   bool holds_others() const { return seat_.has_lower(); }
-  // Whether long work on this stream should come in short pieces.
-  bool wants_slices(CUstream stream) const;
+  // How long the pieces of long work on this stream should be, or zero to leave it whole.
+  Nanos slice_length(CUstream stream) const;
   // The gate word as the GPU sees it, or zero if launches are held on the host instead.
   CUdeviceptr gate_address(const Context& context);
 
@@ -74,12 +80,17 @@ class Client {
   Seat& seat() { return seat_; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<BriefMutex>;
 
   Profile& find_profile(Lock& lock, const Work& work, const Caller* caller);
-  void yield_before(Lane& lane, WorkClass work, bool gate_is_due);
+  Ticket open_record(Lane& lane, const Work& work, const Caller* caller);
+  void close_record(Ticket ticket, bool was_issued);
+  bool may_coast(const Lane& lane) const;
+  Nanos gate_interval() const;
+  void yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate);
   void hold_on_host(WorkClass work);
   bool is_held_on_host() const;
+  void abandon_gates();
 
   void poll_lane(Lane& lane, bool synchronised);
   void retire(Lane& lane, size_t count, bool synchronised);
@@ -98,14 +109,16 @@ class Client {
   const uint32_t track_ = static_cast<uint32_t>(random_id() >> 44) + 1;
 
   std::mutex polling_;  // Held while streams are queried, and taken before mutex_.
-  std::mutex mutex_;    // Never held across a driver call.
+  BriefMutex mutex_;    // Never held across a driver call.
   Activity activity_;
   Catalog catalog_;
+  Curiosity curiosity_;
   std::map<std::pair<const Context*, CUstream>, Lane> lanes_;
   std::vector<Lane*> listed_;  // The lanes that may have records.
   Nanos compute_lead_{};       // Recent compute-bound time less memory-bound time.
 
   std::atomic<CUdeviceptr> gate_address_ = 0;
+  std::atomic<CUcontext> gate_context_ = nullptr;  // The one that pinned it.
   std::atomic<bool> gates_work_ = true;
 
   Nanos last_poll_{};

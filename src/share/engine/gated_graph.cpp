@@ -88,11 +88,10 @@ std::vector<std::optional<WorkClass>> place_gates(const std::vector<Node>& nodes
     if (node.after.size() == 1) spacers[i] = spacers[node.after.front()];
     if (const auto demand = demand_of(node.handle, client)) {
       const WorkClass work = classify(*demand, client.settings().sm_threshold);
-      if (spacers[i].advance(work, demand->duration, client.settings().gate_interval))
-        gates[i] = work;
+      gates[i] = spacers[i].advance(work, demand->duration, client.settings().gate_interval);
       if (gates[i] && node.has_special_edge) {
         gates[i].reset();
-        spacers[i] = {};  // The next node gets the gate.
+        spacers[i].restart();  // The next node gets the gate.
       }
     }
     for (const size_t next : node.before) {

@@ -3,30 +3,47 @@
 #include <algorithm>
 
 #include "share/engine/client.h"
-#include "support/log.h"
 
 namespace sluice::share {
 namespace {
 
 constexpr Nanos kMarkerInterval = 2ms;
 constexpr Nanos kLeastWeight = 15us;  // So that tiny and unknown operations bring markers too.
-// A held thread may own the GIL, or be the autograd thread that a higher client needs.
-constexpr Nanos kLongestHold = 10ms;
-constexpr int kLenientSpacing = 10;  // While nobody is in a hurry to stop us.
-constexpr size_t kMostHeldInFlight = 48;
+constexpr int kLenientSpacing = 10;   // While nobody is in a hurry to stop us.
 
 }  // namespace
 
 Ticket Client::begin(Lane& lane, const Work& work, const Caller* caller) {
+  return lane.is_coasting ? Ticket{.lane = &lane, .is_coasting = true}
+                          : open_record(lane, work, caller);
+}
+
+void Client::resume(const Ticket& ticket) {
+  if (ticket.inner_gate) yield_before(*ticket.lane, *ticket.inner_gate, ticket.inner_gate);
+}
+
+void Client::finish(const Ticket& ticket, bool was_issued) {
+  seat_.slot().operations.fetch_add(1);
+  if (!ticket.is_coasting) return close_record(ticket, was_issued);
+  // The record that it counted on may have ended before it was issued.
+  if (!ticket.lane->is_coasting)
+    close_record(open_record(*ticket.lane, {}, &kNameless), was_issued);
+}
+
+Ticket Client::open_record(Lane& lane, const Work& work, const Caller* caller) {
   Ticket ticket{.lane = &lane};
   const bool may_wait = may_be_held();
 
   Lock lock(mutex_);
   const Nanos time = now();
+  lane.is_coasting = false;
+  ++lane.open_tickets;
   ticket.made_busy = activity_.begin(time);
   if (ticket.made_busy) seat_.set_busy(true, time);
 
-  Profile& profile = find_profile(lock, work, caller);
+  const bool is_nameless = caller && !caller->name;
+  Profile& profile = is_nameless ? catalog_.unknown() : find_profile(lock, work, caller);
+  curiosity_.observe(is_nameless || profile.is_settled(), time);
   const Demand demand = profile.demand;
   ticket.record = {.profile = &profile, .predicted = demand.duration};
   // Beside a job, timings would absorb the very slowdown that they are there to reveal.
@@ -35,7 +52,7 @@ Ticket Client::begin(Lane& lane, const Work& work, const Caller* caller) {
       (profile.wants_timing() && !(crowded && profile.is_settled())) || surroundings_.trace;
 
   const Nanos marker_interval =
-      may_wait && is_held_on_host() ? settings_.gate_interval / 2 : kMarkerInterval;
+      may_wait && is_held_on_host() ? gate_interval() / 2 : kMarkerInterval;
   lane.since_marker += std::max(demand.duration, kLeastWeight);
   ticket.needs_marker = timed || lane.is_per_thread() || lane.since_marker >= marker_interval;
   if (ticket.needs_marker) lane.since_marker = 0ns;
@@ -43,15 +60,16 @@ Ticket Client::begin(Lane& lane, const Work& work, const Caller* caller) {
   // Other ranks may be waiting inside a collective, so it never waits here.
   if (may_wait && !work.gates_itself && profile.kind != Kind::kCollective) {
     const auto thread = std::this_thread::get_id();
-    if (lane.is_per_thread() && std::exchange(lane.last_thread, thread) != thread) lane.spacer = {};
+    const bool is_other_stream =
+        lane.is_per_thread() && std::exchange(lane.last_thread, thread) != thread;
+    if (is_other_stream || activity_.pending() == 1) lane.spacer.restart();
     const WorkClass work_class = classify(demand, settings_.sm_threshold);
-    // What a stream did before a pause has long finished, and its last gate with it.
-    if (activity_.pending() == 1) lane.spacer = {};
     const Nanos interval =
-        settings_.gate_interval * (seat_.has_strict_higher() ? 1 : kLenientSpacing);
-    const bool gate_is_due = lane.spacer.advance(work_class, demand.duration, interval);
+        seat_.has_strict_higher() ? gate_interval() : settings_.gate_interval * kLenientSpacing;
+    const auto gate = lane.spacer.advance(work_class, demand.duration, interval);
+    if (demand.duration > 2 * interval && !is_held_on_host()) ticket.inner_gate = work_class;
     lock.unlock();
-    yield_before(lane, work_class, gate_is_due);
+    yield_before(lane, work_class, gate);
   } else {
     lock.unlock();
   }
@@ -60,7 +78,7 @@ Ticket Client::begin(Lane& lane, const Work& work, const Caller* caller) {
   return ticket;
 }
 
-void Client::finish(Ticket ticket, bool was_issued) {
+void Client::close_record(Ticket ticket, bool was_issued) {
   Lane& lane = *ticket.lane;
   Record& record = ticket.record;
   if (!was_issued) {
@@ -78,70 +96,33 @@ void Client::finish(Ticket ticket, bool was_issued) {
   record.issued = now();
   activity_.issue(record.issued, record.predicted);
   lane.records.push_back(record);
+  --lane.open_tickets;
   if (!std::exchange(lane.is_listed, true)) listed_.push_back(&lane);
+  if (may_coast(lane)) {
+    lane.is_coasting = true;
+    activity_.lose_count();
+  }
   lock.unlock();
 
-  seat_.slot().operations.fetch_add(1, std::memory_order_relaxed);
   if (ticket.made_busy && is_attentive()) scheduler_.wake();
 }
 
-bool Client::wants_slices(CUstream stream) const {
-  if (settings_.slicing == Slicing::kOff || settings_.priority == kHighestPriority) return false;
+// Each poll ends the coasting, so about one operation a millisecond is still looked at.
+bool Client::may_coast(const Lane& lane) const {
+  return seat_.is_alone() && curiosity_.is_satisfied() && settings_.profile.empty() &&
+         !lane.records.back().end && lane.open_tickets == 0;
+}
+
+Nanos Client::gate_interval() const {
+  const Nanos patience = settings_.stretches_interval ? seat_.patience_of_higher() : 0ns;
+  return std::max(settings_.gate_interval, patience);
+}
+
+Nanos Client::slice_length(CUstream stream) const {
+  if (!settings_.may_slice()) return 0ns;
   // A graph can't be cut later, when a higher client has come.
-  return seat_.has_higher() || is_capturing(stream);
-}
-
-bool Client::is_held_on_host() const { return surroundings_.has_thread_clients || !gates_work_; }
-
-CUdeviceptr Client::gate_address(const Context& context) {
-  if (is_held_on_host()) return 0;
-  if (const CUdeviceptr known = gate_address_) return known;
-
-  const DriverScope scope(context.handle);
-  Slot* page = &seat_.slot();
-  constexpr unsigned kFlags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-  const CUresult pinned = SLUICE_CU(cuMemHostRegister, page, sizeof(Slot), kFlags);
-  CUdeviceptr address = 0;
-  if ((pinned != CUDA_SUCCESS && pinned != CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) ||
-      SLUICE_CU(cuMemHostGetDevicePointer, &address, &page->gate, 0U) != CUDA_SUCCESS) {
-    if (gates_work_.exchange(false)) {
-      log::warn(
-          "the driver can't pin the state folder, which should be on tmpfs; "
-          "launches are held on the host, which costs throughput");
-    }
-    return 0;
-  }
-  return gate_address_ = address;
-}
-
-void Client::yield_before(Lane& lane, WorkClass work, bool gate_is_due) {
-  const CUdeviceptr gate = gate_address(lane.context);
-  if (!gate) return hold_on_host(work);
-  if (!gate_is_due) return;
-
-  seat_.slot().gates.fetch_add(1, std::memory_order_relaxed);
-  const CUresult result =
-      SLUICE_CU(cuStreamWaitValue32, lane.stream, gate, work, CU_STREAM_WAIT_VALUE_AND);
-  if (result == CUDA_ERROR_NOT_SUPPORTED && gates_work_.exchange(false)) {
-    log::warn("this driver has no stream gates; launches are held on the host");
-  }
-}
-
-// With no gates, all that is issued will run, so little may be in flight.
-void Client::hold_on_host(WorkClass work) {
-  const Nanos allowance = seat_.has_higher() ? settings_.gate_interval : kTurn / 4;
-  for (const Nanos deadline = now() + kLongestHold; now() < deadline;) {
-    if (!(seat_.slot().gate & work)) {
-      std::this_thread::sleep_for(10us);
-      continue;
-    }
-    if (const Lock lock(mutex_);
-        activity_.in_flight() <= allowance && activity_.pending() <= kMostHeldInFlight) {
-      return;
-    }
-    poll();
-    std::this_thread::yield();
-  }
+  if (surroundings_.captures > 0 && is_capturing(stream)) return settings_.gate_interval;
+  return seat_.has_higher() ? gate_interval() : 0ns;
 }
 
 }  // namespace sluice::share

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <thread>
 
@@ -34,7 +35,11 @@ struct Lane {
   std::thread::id last_thread;
   Nanos since_marker{};
   Nanos seen_running{};  // The last time that a poll found work unfinished.
+  int open_tickets = 0;  // Records that threads are still issuing, and may yet put a marker on.
   bool is_listed = false;
+  // While this holds, operations get no record: the last one has no marker, so it lasts until the
+  // stream drains and stands for them too. Whoever would end that record clears this first.
+  std::atomic<bool> is_coasting = false;
 
   // The last traced operation's end, from which the next one is placed in time.
   Event anchor;

@@ -50,6 +50,8 @@ class Process {
   Client* own_client(CUdevice device);
   Context& context(CUcontext handle);
   std::vector<Client*> clients();
+  // False if none of its clients ever will, which is quicker to ask than whose a stream is.
+  bool may_slice() const { return settings_.may_slice() || surroundings_.has_thread_clients; }
 
   Tenant& add_thread_tenant(Settings settings);
   // The tenant's priority stream in the current context.

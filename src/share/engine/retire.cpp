@@ -23,7 +23,7 @@ Nanos time_between(Event first, Event second) {
 }  // namespace
 
 void Client::poll(bool synchronised) {
-  const Lock polling(polling_, std::try_to_lock);
+  const std::unique_lock polling(polling_, std::try_to_lock);
   if (!polling) return;
   for (size_t index = 0;;) {
     Lock lock(mutex_);
@@ -45,6 +45,7 @@ void Client::poll_lane(Lane& lane, bool synchronised) {
   while (true) {
     Lock lock(mutex_);
     if (lane.records.empty()) return;
+    lane.is_coasting = false;
     const auto marked = std::find_if(lane.records.begin(), lane.records.end(),
                                      [](const Record& record) { return bool(record.end); });
     const Event marker = marked == lane.records.end() ? Event{} : marked->end;
@@ -104,9 +105,10 @@ void Client::measure(Lane& lane, Record& record) {
 }
 
 void Client::seal(CUstream only) {
-  const Lock polling(polling_);
+  const std::lock_guard polling(polling_);
   Lock lock(mutex_);
   for (Lane* lane : std::vector(listed_)) {
+    lane->is_coasting = false;
     const bool is_open = !lane->records.empty() && !lane->records.back().end;
     if (!is_open || lane->is_per_thread() || (only && lane->stream != only)) continue;
     Record& last = lane->records.back();
@@ -124,6 +126,7 @@ void Client::drop_lanes(const Context& context) {
   const Lock lock(mutex_);
   for (Lane* lane : listed_) {
     if (&lane->context != &context || lane->records.empty()) continue;
+    lane->is_coasting = false;
     Nanos predicted{};
     for (const Record& record : lane->records) predicted += record.predicted;
     activity_.retire(lane->records.size(), predicted, 0ns, now());

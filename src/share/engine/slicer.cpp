@@ -44,11 +44,13 @@ Plans& plans() {
   return *instance;
 }
 
-uint64_t plan_key(const ProductCall& call, const Client& client) {
+uint64_t plan_key(const ProductCall& call, const Client& client, Nanos slice) {
   const Product& product = call.product;
   uint64_t key = mix(mix(call.variant, reinterpret_cast<uint64_t>(call.name)),
                      reinterpret_cast<uint64_t>(&client));
-  for (const int64_t size : {product.m, product.n, product.k, product.batch}) key = mix(key, size);
+  for (const int64_t size : {product.m, product.n, product.k, product.batch, slice.count()}) {
+    key = mix(key, size);
+  }
   for (const Operand& operand : {product.a, product.b, product.c, product.d}) {
     const int alignment = std::countr_zero(reinterpret_cast<uint64_t>(operand.data) | 256);
     for (const int64_t fact : {operand.row_step, operand.column_step, operand.batch_step}) {
@@ -122,7 +124,7 @@ std::optional<Algorithm> algorithm_behind(const ProductCall& call, const Arithme
   return std::nullopt;
 }
 
-Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos duration,
+Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos duration, Nanos slice,
                Client& client) {
   const Work* kernel = main_kernel(whole);
   Plan plan{.kernel = *kernel, .piece = whole.front()};
@@ -134,7 +136,7 @@ Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos du
   const int sm_count = client.gpu().sm_count;
   const CutGoal goal{
       .whole = duration,
-      .slice = client.settings().gate_interval,
+      .slice = slice,
       .wave = std::min(int64_t{sm_count} * facts.blocks_per_sm, kernel->blocks()),
       .roomy_wave = client.gpu().under_mps ? static_cast<int64_t>(kRoomyShare * sm_count) : 0};
   const auto cut_for = [&](const ProductRunner& run, bool same_bits) {
@@ -175,9 +177,9 @@ std::optional<Nanos> measured(const ProductCall& call, const Plan& plan, Client&
 }
 
 // Null to run the product whole. `status` is set if it has run already.
-std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client,
+std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client, Nanos slice,
                                      std::optional<int>& status) {
-  const uint64_t key = plan_key(call, client);
+  const uint64_t key = plan_key(call, client, slice);
   std::shared_ptr<const Plan> plan = plans().find(key);
   std::optional<Nanos> duration;
   if (plan && !plan->is_final) duration = measured(call, *plan, client);
@@ -195,8 +197,8 @@ std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client,
   } else {
     duration = measured(call, {.piece = whole.front()}, client);
   }
-  Plan fresh =
-      make_plan(call, whole, duration.value_or(estimate(call.product, client.gpu())), client);
+  Plan fresh = make_plan(call, whole, duration.value_or(estimate(call.product, client.gpu())),
+                         slice, client);
   fresh.is_final |= duration.has_value();
   return plans().put(key, fresh);
 }
@@ -204,9 +206,11 @@ std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client,
 }  // namespace
 
 bool may_slice(const Product& product) {
-  return product.m > 0 && product.n > 0 && product.k > 0 && product.cost().flops >= kLeastFlops &&
-         product.a.element_size > 0 && product.b.element_size > 0 && product.d.element_size > 0 &&
-         Rehearsal::is_safe();
+  bool may = false;
+  attempt([&](Process& process) { may = process.may_slice(); });
+  return may && product.m > 0 && product.n > 0 && product.k > 0 &&
+         product.cost().flops >= kLeastFlops && product.a.element_size > 0 &&
+         product.b.element_size > 0 && product.d.element_size > 0 && Rehearsal::is_safe();
 }
 
 int run_product(const ProductCall& call) {
@@ -215,7 +219,8 @@ int run_product(const ProductCall& call) {
   attempt([&](Process&) {
     CUstream stream = destination(call.stream ? call.stream : CU_STREAM_LEGACY);
     Client* client = client_of(stream);
-    if (client && client->wants_slices(stream)) plan = plan_for(call, *client, status);
+    const Nanos slice = client ? client->slice_length(stream) : 0ns;
+    if (slice > 0ns) plan = plan_for(call, *client, slice, status);
   });
   if (status) return *status;
   if (!plan || !plan->cut) return run_piece(call, call.run, call.product);

@@ -8,7 +8,9 @@ namespace {
 thread_local constinit LibraryCall* open_call = nullptr;
 thread_local constinit Rehearsal* open_rehearsal = nullptr;
 thread_local constinit Caller declared{};
-thread_local constinit Client* last_client = nullptr;
+thread_local constinit Lane* last_lane = nullptr;
+
+bool is_coasting() { return last_lane && last_lane->is_coasting; }
 
 void finish_ticket(const Ticket& ticket, bool was_issued) {
   if (!ticket.lane) return;
@@ -29,7 +31,7 @@ LibraryCall::~LibraryCall() {
 
 bool wants_library_call() {
   bool wanted = false;
-  if (!open_call && !open_rehearsal) attempt([&](Process&) { wanted = true; });
+  if (!open_call && !open_rehearsal && !is_coasting()) attempt([&](Process&) { wanted = true; });
   return wanted;
 }
 
@@ -50,16 +52,16 @@ bool Rehearsal::absorbs(const Work& work) {
 Submission::Submission(const Work& work, CUstream stream) {
   attempt([&](Process& process) {
     const Caller declaration = std::exchange(declared, {});
-    // Captured work is scheduled when its graph is launched.
-    Lane* lane = is_capturing(stream) ? nullptr : process.lane(stream);
+    // Captured work is scheduled when its graph is launched. Nothing coasts during a capture.
+    Lane* lane = !is_coasting() && is_capturing(stream) ? nullptr : process.lane(stream);
     if (!lane) return;
-    Client& client = *(last_client = &lane->client);
+    Client& client = (last_lane = lane)->client;
     if (work.kind == Kind::kKernel) {
       client.seat().slot().kernels.fetch_add(1, std::memory_order_relaxed);
     }
 
     // A call is an operation from its first launch on, which also tells us its stream.
-    if (open_call && open_call->ticket_.lane == lane) return;
+    if (open_call && open_call->ticket_.lane == lane) return client.resume(open_call->ticket_);
     wait_if_dying();
     const Caller* caller = open_call          ? &open_call->caller_
                            : declaration.name ? &declaration
@@ -98,7 +100,7 @@ Client* client_of(CUstream stream) {
 }
 
 void note_synchronisation() {
-  if (last_client) attempt([](Process&) { last_client->poll(true); });
+  if (last_lane) attempt([](Process&) { last_lane->client.poll(true); });
 }
 
 }  // namespace sluice::share

@@ -56,7 +56,8 @@ class Submission {
   Ticket ticket_;
 };
 
-// False where a library's hook has nothing to add: nothing is scheduled, or the call is nested.
+// False where a library's hook has nothing to add: nothing is scheduled, the call is nested, or
+// the client is coasting.
 bool wants_library_call();
 
 // Says what the thread's next operation costs.

@@ -84,8 +84,10 @@ Profile describe(const Work& work, const Caller* caller, const Gpu& gpu) {
   if (caller) {
     profile.kind = caller->kind;
     profile.cost = caller->cost;
-    profile.id = fmt::format("{}({:.0f} flops, {:.0f} bytes): {}", caller->name, caller->cost.flops,
-                             caller->cost.bytes, profile.id);
+    const std::string call = fmt::format("{}({:.0f} flops, {:.0f} bytes): ", caller->name,
+                                         caller->cost.flops, caller->cost.bytes);
+    profile.id.insert(0, call);
+    profile.first_launch_at = call.size();
     // Only a call's first operation is seen here, and its later kernels may be wider.
     if (work.kind != Kind::kKernel || caller->cost.flops > 1e9) profile.sm_needed = gpu.sm_count;
   }

@@ -34,6 +34,9 @@ struct Caller {
   Cost cost;
 };
 
+// Of an operation that is not worth a description.
+constexpr Caller kNameless{};
+
 // Tells operations apart quickly, within this process.
 uint64_t key_of(const Work& work, const Caller* caller);
 

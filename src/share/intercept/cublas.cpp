@@ -135,8 +135,6 @@ class AsMatmul {
 template <class Function, class Run>
 cublasStatus_t schedule_gemm(const Next<Function>& next, const Gemm& gemm, Run run) {
   const Product product = gemm.product();
-  if (!wants_library_call()) return run(product);
-
   cudaStream_t stream = nullptr;
   cublasMath_t math = CUBLAS_DEFAULT_MATH;
   if (!may_slice(product) || SLUICE_SIBLING(next.library, cublasGetStream)(gemm.handle, &stream) ||
@@ -285,14 +283,14 @@ using GemmStridedBatchedEx = cublasStatus_t(cublasHandle_t, Op, Op, int, int, in
 
 }  // namespace
 
-SLUICE_HOOK(cublasSgemm_v2, typed_gemm);
-SLUICE_HOOK(cublasSgemmBatched, typed_gemm);
-SLUICE_HOOK(cublasHgemm, typed_gemm);
-SLUICE_HOOK(cublasSgemmStridedBatched, typed_strided_gemm);
-SLUICE_HOOK(cublasHgemmStridedBatched, typed_strided_gemm);
-SLUICE_HOOK(cublasSgemmEx, mixed_gemm);
-SLUICE_HOOK_AS(cublasGemmEx, GemmEx, mixed_gemm);
-SLUICE_HOOK_AS(cublasGemmStridedBatchedEx, GemmStridedBatchedEx, mixed_strided_gemm);
+SLUICE_HOOK(cublasSgemm_v2, costed<typed_gemm>);
+SLUICE_HOOK(cublasSgemmBatched, costed<typed_gemm>);
+SLUICE_HOOK(cublasHgemm, costed<typed_gemm>);
+SLUICE_HOOK(cublasSgemmStridedBatched, costed<typed_strided_gemm>);
+SLUICE_HOOK(cublasHgemmStridedBatched, costed<typed_strided_gemm>);
+SLUICE_HOOK(cublasSgemmEx, costed<mixed_gemm>);
+SLUICE_HOOK_AS(cublasGemmEx, GemmEx, costed<mixed_gemm>);
+SLUICE_HOOK_AS(cublasGemmStridedBatchedEx, GemmStridedBatchedEx, costed<mixed_strided_gemm>);
 
 SLUICE_HOOK(cublasSetWorkspace_v2, change_workspace);
 SLUICE_HOOK(cublasSetStream_v2, change_workspace);

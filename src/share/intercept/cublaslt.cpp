@@ -24,9 +24,12 @@ class Attributes {
                        attribute);
   }
 
+  cudaDataType type(cublasLtMatrixLayout_t layout) const {
+    return static_cast<cudaDataType>(of<uint32_t>(layout, CUBLASLT_MATRIX_LAYOUT_TYPE));
+  }
+
   Storage storage(cublasLtMatrixLayout_t layout, bool is_transposed) const {
-    return {static_cast<cudaDataType>(of<uint32_t>(layout, CUBLASLT_MATRIX_LAYOUT_TYPE)),
-            is_transposed, of<int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_LD),
+    return {type(layout), is_transposed, of<int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_LD),
             of<int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET),
             of<int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_ORDER)};
   }
@@ -83,39 +86,40 @@ constexpr auto lt_matmul = [](auto next, cublasLtHandle_t handle, cublasLtMatmul
     return next(handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout,
                 algorithm, workspace, workspace_size, stream);
   };
-  if (!wants_library_call() || !operation || !a_layout || !b_layout || !c_layout || !d_layout) {
+  if (!operation || !a_layout || !b_layout || !c_layout || !d_layout) return run_as_given();
+
+  const Attributes read(next.library);
+  const bool a_is_transposed = read.of<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA);
+  const auto depth = a_is_transposed ? CUBLASLT_MATRIX_LAYOUT_ROWS : CUBLASLT_MATRIX_LAYOUT_COLS;
+  Product product{.m = read.of<int64_t>(d_layout, CUBLASLT_MATRIX_LAYOUT_ROWS),
+                  .n = read.of<int64_t>(d_layout, CUBLASLT_MATRIX_LAYOUT_COLS),
+                  .k = read.of<int64_t>(a_layout, depth),
+                  .batch = read.of<int32_t>(d_layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
+                  .a = {.element_size = element_size(read.type(a_layout))},
+                  .b = {.element_size = element_size(read.type(b_layout))},
+                  .d = {.element_size = element_size(read.type(d_layout))}};
+  if (!may_slice(product)) {
+    const LibraryCall call({next.name, Kind::kLibraryCall, product.cost()});
     return run_as_given();
   }
 
-  const Attributes read(next.library);
   const Matmul matmul{
       next.library,
       handle,
       operation,
       alpha,
       beta,
-      read.storage(a_layout, read.of<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA)),
+      read.storage(a_layout, a_is_transposed),
       read.storage(b_layout, read.of<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB)),
       read.storage(c_layout, false),
       read.storage(d_layout, false),
       workspace,
       workspace_size,
       stream};
-  const auto depth =
-      matmul.a.is_transposed ? CUBLASLT_MATRIX_LAYOUT_ROWS : CUBLASLT_MATRIX_LAYOUT_COLS;
-  Product product{.m = read.of<int64_t>(d_layout, CUBLASLT_MATRIX_LAYOUT_ROWS),
-                  .n = read.of<int64_t>(d_layout, CUBLASLT_MATRIX_LAYOUT_COLS),
-                  .k = read.of<int64_t>(a_layout, depth),
-                  .batch = read.of<int32_t>(d_layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
-                  .a = matmul.a.operand(a),
-                  .b = matmul.b.operand(b),
-                  .c = matmul.c.operand(c),
-                  .d = matmul.d.operand(d)};
-  if (!may_slice(product)) {
-    const LibraryCall call({next.name, Kind::kLibraryCall, product.cost()});
-    return run_as_given();
-  }
-
+  product.a = matmul.a.operand(a);
+  product.b = matmul.b.operand(b);
+  product.c = matmul.c.operand(c);
+  product.d = matmul.d.operand(d);
   restrict_cuts(read, matmul, d_layout, product);
   uint64_t variant =
       mix(read.of<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE), workspace_size);
@@ -138,6 +142,6 @@ constexpr auto lt_matmul = [](auto next, cublasLtHandle_t handle, cublasLtMatmul
 
 }  // namespace
 
-SLUICE_HOOK(cublasLtMatmul, lt_matmul);
+SLUICE_HOOK(cublasLtMatmul, costed<lt_matmul>);
 
 }  // namespace sluice::share

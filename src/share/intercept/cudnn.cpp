@@ -66,7 +66,6 @@ double convolution_flops(const Extent& filter, const Extent& y) {
 // The template arguments are the positions of the descriptors among the function's.
 template <size_t kX, size_t kFilter, size_t kY>
 constexpr auto convolve = [](auto next, auto... args) {
-  if (!wants_library_call()) return next(args...);
   const std::tuple all(args...);
   const Extent x = extent_of(next.library, std::get<kX>(all));
   const Extent filter = extent_of(next.library, std::get<kFilter>(all));
@@ -75,12 +74,11 @@ constexpr auto convolve = [](auto next, auto... args) {
   const LibraryCall call({next.name, Kind::kLibraryCall, cost});
   return next(args...);
 };
-constexpr auto convolve_forward = convolve<2, 4, 11>;
-constexpr auto convolve_backward_data = convolve<11, 2, 4>;
-constexpr auto convolve_backward_filter = convolve<2, 11, 4>;
+constexpr auto& convolve_forward = convolve<2, 4, 11>;
+constexpr auto& convolve_backward_data = convolve<11, 2, 4>;
+constexpr auto& convolve_backward_filter = convolve<2, 11, 4>;
 
 constexpr auto normalise_batch = [](auto next, auto... args) {
-  if (!wants_library_call()) return next(args...);
   const Extent x = extent_of(next.library, std::get<4>(std::tuple(args...)));
   const LibraryCall call({next.name, Kind::kLibraryCall, {6 * x.elements, 3 * x.bytes()}});
   return next(args...);
@@ -198,21 +196,20 @@ constexpr auto destroy_descriptor = [](auto next, void* descriptor) {
 };
 
 constexpr auto execute_plan = [](auto next, cudnnHandle_t handle, void* plan, void* variant_pack) {
-  if (!wants_library_call()) return next(handle, plan, variant_pack);
   const LibraryCall call({next.name, Kind::kLibraryCall, plan_costs().cost(plan)});
   return next(handle, plan, variant_pack);
 };
 
 }  // namespace
 
-SLUICE_HOOK(cudnnConvolutionForward, convolve_forward);
-SLUICE_HOOK(cudnnConvolutionBackwardData, convolve_backward_data);
-SLUICE_HOOK(cudnnConvolutionBackwardFilter, convolve_backward_filter);
-SLUICE_HOOK(cudnnBatchNormalizationForwardTraining, normalise_batch);
+SLUICE_HOOK(cudnnConvolutionForward, costed<convolve_forward>);
+SLUICE_HOOK(cudnnConvolutionBackwardData, costed<convolve_backward_data>);
+SLUICE_HOOK(cudnnConvolutionBackwardFilter, costed<convolve_backward_filter>);
+SLUICE_HOOK(cudnnBatchNormalizationForwardTraining, costed<normalise_batch>);
 
 SLUICE_HOOK(cudnnBackendSetAttribute, set_attribute);
 SLUICE_HOOK(cudnnBackendGetAttribute, get_attribute);
 SLUICE_HOOK(cudnnBackendDestroyDescriptor, destroy_descriptor);
-SLUICE_HOOK(cudnnBackendExecute, execute_plan);
+SLUICE_HOOK(cudnnBackendExecute, costed<execute_plan>);
 
 }  // namespace sluice::share

@@ -7,11 +7,8 @@ namespace sluice::share {
 namespace {
 
 // Follows a thread client's default stream to where its work went.
-constexpr auto on_stream = []<class... Args>(auto next, Args... args) {
-  [[maybe_unused]] const auto follow = [&]<class Argument>(Argument& argument) {
-    if constexpr (std::is_same_v<Argument, CUstream>) argument = next.stream(argument);
-  };
-  (follow(args), ...);
+constexpr auto on_stream = [](auto next, auto... args) {
+  next.redirect(args...);
   return next(args...);
 };
 

@@ -20,12 +20,7 @@ void read_size(Argument argument, size_t& bytes) {
 template <class Function, class... Args>
 CUresult transfer(Kind kind, size_t bytes, Next<Function> next, Args... args) {
   constexpr bool kIsAsync = (std::is_same_v<Args, CUstream> || ...);
-  CUstream stream = next.named(nullptr);
-  const auto take_stream = [&]<class Argument>(Argument& argument) {
-    if constexpr (std::is_same_v<Argument, CUstream>) stream = argument = next.stream(argument);
-  };
-  (take_stream(args), ...);
-
+  CUstream stream = next.redirect(args...);
   const CUresult result =
       submit({.kind = kind, .bytes = bytes}, stream, [&] { return next(args...); });
   if (!kIsAsync) note_synchronisation();

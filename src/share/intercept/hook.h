@@ -57,6 +57,26 @@ struct Next {
   }
   // The same, after a thread client's default stream has been moved.
   CUstream stream(CUstream stream) const { return destination(named(stream)); }
+
+  // Points a stream among a call's arguments to where its work goes, and gives that.
+  template <class... Args>
+  CUstream redirect(Args&... args) const {
+    CUstream found = named(nullptr);
+    [[maybe_unused]] const auto follow = [&]<class Argument>(Argument& argument) {
+      if constexpr (std::is_same_v<Argument, CUstream>) found = argument = stream(argument);
+    };
+    (follow(args), ...);
+    return found;
+  }
+};
+
+// The handler of a library function that gives the GPU work. `kDescribe` runs only if anybody
+// wants to know what the call costs.
+template <auto& kDescribe>
+constexpr auto costed = [](auto next, auto... args) {
+  if (wants_library_call()) return kDescribe(next, args...);
+  const LibraryCall call(kNameless);
+  return next(args...);
 };
 
 // Another function of the library that a hooked one is from. Null if it has none.
@@ -84,7 +104,12 @@ struct Hook<kName, Result(Args...), kHandler> {
       if (!target.function) target.function = find_driver_function(symbol);
       if (!target.function) return CUDA_ERROR_NOT_SUPPORTED;
     } else {
-      target = find_library_function(symbol, __builtin_return_address(0));
+      static thread_local constinit std::pair<const void*, Target> last{};
+      const void* caller = __builtin_return_address(0);
+      if (last.first != caller || !last.second.function) {
+        last = {caller, find_library_function(symbol, caller)};
+      }
+      target = last.second;
       if (!target.function) return static_cast<Result>(1);  // A failure in every library's terms.
     }
     const Next<Function> next{reinterpret_cast<Function*>(target.function), target.library,

@@ -94,16 +94,17 @@ void* find_driver_function(Symbol& symbol) {
 Target find_library_function(const Symbol& symbol, const void* caller) {
   static auto* const known = new std::map<std::pair<const Symbol*, const void*>, Target>;
   static std::mutex mutex;
-  if (const std::lock_guard lock(mutex); known->contains({&symbol, caller})) {
-    return known->at({&symbol, caller});
-  }
+  std::unique_lock lock(mutex);
+  if (const auto found = known->find({&symbol, caller}); found != known->end())
+    return found->second;
+  lock.unlock();
 
   void* function = find_symbol(library_holding(caller), symbol.name);
   if (!function) function = find_symbol(RTLD_NEXT, symbol.name);
   if (!function) function = find_at_home(symbol);
   if (!function) return {};
   const Target target{function, library_holding(function)};
-  const std::lock_guard lock(mutex);
+  lock.lock();
   return (*known)[{&symbol, caller}] = target;
 }
 

@@ -187,6 +187,11 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
                        {CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, fake::wait_task(address, value, flags)});
 }
 
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
+  const auto write = [=] { *reinterpret_cast<std::atomic<uint32_t>*>(address) = value; };
+  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, write});
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
                         unsigned, unsigned, unsigned, CUstream stream, void** parameters, void**) {
   if (x == 0) return CUDA_ERROR_INVALID_VALUE;
