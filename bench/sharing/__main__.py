@@ -4,13 +4,15 @@ import argparse
 import json
 from pathlib import Path
 
-from bench.sharing import report
+from bench.sharing import costs, report
 from bench.sharing.modes import BASE_MODES
 from bench.sharing.suite import Pair, Suite, started
 
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
 CASES = [
     *(f"{server}:{job}" for server in ("bert-graph", "llm") for job in JOBS),
+    "bert-graph:resnet50-compiled",
+    "bert-graph:gpt2-compiled",
     "bert-graph@50:resnet50-train",
     "bert-eager:resnet50-train",
     "llm-serve@50:lora-train",
@@ -32,34 +34,25 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=3, help="of requests, at the least")
     parser.add_argument("--first", choices=["job", "server"], default="job", help="to start")
     parser.add_argument("--overhead", action="store_true", help="of running alone, and of a hook")
+    parser.add_argument("--kernels", metavar="MODE", help="list each job's longest under it")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     return parser.parse_args(arguments)
-
-
-def print_server_overheads(suite: Suite, pairs: list[Pair]) -> None:
-    for server, load in {pair.server: pair.load for pair in reversed(pairs)}.items():
-        print(f"{server} alone under Sluice: p50 {suite.server_overhead(server, load):.3f}")
-    for mode, seconds in suite.launch_seconds().items():
-        print(f"a launch under {mode}: {1e6 * seconds:.2f} us")
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse_arguments(arguments)
     cases = [parse_case(case, options.modes) for case in options.cases]
     pairs = [pair for pair, _ in cases]
-    names = [name for _, names in cases for name in names] + ["sluice"] * options.overhead
+    names = [name for _, names in cases for name in names] + [*costs.MODES] * options.overhead
     options.output.mkdir(parents=True, exist_ok=True)
 
     results = []
     with started(names) as modes:
         suite = Suite(modes, pairs, options.seconds)
         gpu = suite.build(options.first)
-        if options.overhead and options.first == "job":
-            for job, throughput in suite.job_overheads().items():
-                print(f"{job} alone under Sluice: throughput {throughput:.3f}")
         suite.build("server" if options.first == "job" else "job")
         if options.overhead:
-            print_server_overheads(suite, pairs)
+            costs.print_overheads(suite)
 
         print(f"{gpu}, {options.first} first\n\n{report.HEADER}")
         for pair, names in cases:
@@ -67,6 +60,8 @@ def main(arguments: list[str] | None = None) -> None:
                 results.append(suite.run(pair, name))
                 print(report.row(results[-1]), flush=True)
                 (options.output / "sharing.json").write_text(json.dumps(results))
+        if options.kernels:
+            costs.print_longest_kernels(suite, options.kernels)
     report.plot(results, gpu, options.output / "sharing.png")
     print(f"\nThe samples and a plot are in {options.output}")
 

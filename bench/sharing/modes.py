@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 BASE_MODES = ("time-slicing", "mps", "sluice", "sluice-mps", "streams", "sluice-threads")
-PATIENCE_SECONDS = 90
+APART = "sluice-apart"  # Each side has a state folder of its own, and so is alone.
+PATIENCE_SECONDS = 180
 
 
 class Remote:
@@ -48,7 +49,7 @@ class Mode:
     def __init__(self, name: str, state: Path) -> None:
         self.name = name
         base, *changes = name.split("+")
-        if base not in BASE_MODES:
+        if base not in (*BASE_MODES, APART):
             raise ValueError(f"no mode {base}: there are {', '.join(BASE_MODES)}")
         self.under_mps = base.endswith("mps")
         self.threads = {"streams": "streams", "sluice-threads": "sluice"}.get(base)
@@ -56,7 +57,8 @@ class Mode:
         self.reference = "mps" if self.under_mps else "time-slicing"
 
         environment = {"SLUICE_STATE_DIR": str(state)}
-        job_environment, job_flags = dict(environment), []
+        job_environment = {"SLUICE_STATE_DIR": str(state / "job" if base == APART else state)}
+        job_flags = []
         for change in changes:
             if change.startswith("sms="):
                 job_environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = change.removeprefix("sms=")

@@ -1,7 +1,6 @@
 """Runs pairs under each mode, interleaved, and compares them with running alone."""
 
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -112,29 +111,3 @@ class Suite:
             "alone": alone,
             "alone without MPS": without_mps,
         }
-
-    def job_overheads(self) -> dict[str, float]:
-        """Throughput under `sluice run` over that without. No server may have been built."""
-        ratios = {}
-        for job in self.jobs:
-            # The best of a few turns, since a launch-bound job's speed wanders with the CPU's.
-            modes = ("sluice", "time-slicing")
-            turns = [[self._job_alone(mode, job, 0.5) for mode in modes] for _ in range(3)]
-            under, plain = np.max(turns, axis=0)
-            ratios[job] = under / plain
-        return ratios
-
-    def server_overhead(self, server: str, load: float) -> float:
-        """Median latency under `sluice run` over that without, with the job idle."""
-        under, plain = (
-            statistics.median(self.server_alone(mode, server, load)["latency"])
-            for mode in ("sluice", "time-slicing")
-        )
-        return under / plain
-
-    def launch_seconds(self) -> dict[str, float]:
-        rounds: dict[str, list[float]] = {"time-slicing": [], "sluice": []}
-        for _ in range(5):
-            for mode, times in rounds.items():
-                times.append(self.modes[mode].server.call("launch_seconds"))
-        return {mode: min(times) for mode, times in rounds.items()}

@@ -14,13 +14,15 @@ import torch
 
 from bench.sharing import traffic, workloads
 
+WARM_UP_REQUESTS = 3
+
 
 class Job(threading.Thread):
     """Runs steps, two ahead of the GPU, and notes when each one ends."""
 
-    def __init__(self, step: workloads.Step, place: AbstractContextManager) -> None:
+    def __init__(self, step: workloads.Step, place: AbstractContextManager, warm_up: int) -> None:
         super().__init__(daemon=True)
-        self.step, self.place = step, place
+        self.step, self.place, self.warm_up = step, place, warm_up
         self.is_steady, self.stopping = threading.Event(), threading.Event()
         self.ends: list[float] = []
 
@@ -33,7 +35,7 @@ class Job(threading.Thread):
                 self.step()
                 marks.append(self.mark())
                 marks[-2].synchronize()
-                if len(marks) > 6:
+                if len(marks) > self.warm_up:
                     self.is_steady.set()
             marks[-1].synchronize()
         self.ends = [origin + marks[0].elapsed_time(mark) / 1000 for mark in marks]
@@ -61,6 +63,7 @@ class Worker:
         self.steps: dict[str, workloads.Step] = {}
         self.batcher: Any = None
         self.job: Job | None = None
+        self.started: set[str] = set()
 
     def ready(self) -> str:
         import torchvision.models  # noqa: F401
@@ -92,6 +95,10 @@ class Worker:
         with place_for(threads, "high"):
             if threads:  # The job's thread has yet to hear of this one.
                 traffic.serve_one_by_one(self.steps[name], rate, 0.2)
+            for _ in range(WARM_UP_REQUESTS if name in self.steps else 0):
+                self.steps[name]()
+                workloads.synchronise()
+                time.sleep(0.002)
             start = time.monotonic()
             if name == "llm-serve":
                 self.batcher.send((rate, seconds))
@@ -101,7 +108,11 @@ class Worker:
         return {**samples, "window": [start, time.monotonic()]}
 
     def start_job(self, name: str, threads: str | None = None) -> None:
-        self.job = Job(self.steps[name], place_for(threads, "low"))
+        # The first steps beside a server time their slices, and record graphs of them.
+        self.job = Job(
+            self.steps[name], place_for(threads, "low"), 3 if name in self.started else 16
+        )
+        self.started.add(name)
         self.job.start()
         if not self.job.is_steady.wait(30):
             raise RuntimeError(f"{name} makes no progress")
@@ -111,6 +122,23 @@ class Worker:
         self.job.join()
         torch.cuda.empty_cache()
         return self.job.ends
+
+    def step_seconds(self, name: str, seconds: float) -> float:
+        """The median time of a step, or of a request, with none queued behind it."""
+        times, end = [], time.monotonic() + seconds
+        while (start := time.monotonic()) < end:
+            self.steps[name]()
+            workloads.synchronise()
+            times.append(time.monotonic() - start)
+        return statistics.median(times)
+
+    def kernel_seconds(self, name: str) -> list[tuple[str, float]]:
+        """Each kernel of one step, by PyTorch's profiler, which leaves launches slower for good."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.steps[name]()
+            workloads.synchronise()
+        on_gpu = (event for event in profile.events() if event.device_type.name == "CUDA")
+        return [(event.name, event.device_time / 1e6) for event in on_gpu]
 
     def launch_seconds(self) -> float:
         """The host's time for one launch of an empty kernel."""

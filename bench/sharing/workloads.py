@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from bench.sharing.decoder import PROMPT_TOKENS, REPLY_TOKENS, VOCABULARY, Decoder
 
 Step = Callable[[], object]
+Loss = Callable[[], torch.Tensor]
+Prepare = Callable[[Loss], Loss]
 
 
 def synchronise() -> None:
@@ -81,7 +83,15 @@ def llm() -> Step:
     return reply
 
 
-def training(optimiser: torch.optim.Optimizer, loss_of_batch: Callable[[], torch.Tensor]) -> Step:
+def as_it_is(loss: Loss) -> Loss:
+    return loss
+
+
+def compiled(loss: Loss) -> Loss:
+    return torch.compile(loss, backend="sluice")
+
+
+def training(optimiser: torch.optim.Optimizer, loss_of_batch: Loss) -> Step:
     def step() -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16):
             loss = loss_of_batch()
@@ -93,23 +103,31 @@ def training(optimiser: torch.optim.Optimizer, loss_of_batch: Callable[[], torch
     return step
 
 
-def resnet50_train() -> Step:
+def resnet50_train(prepare: Prepare = as_it_is) -> Step:
     from torchvision.models import resnet50
 
     model = resnet50().to(memory_format=torch.channels_last)
     images = torch.randn(128, 3, 224, 224).to(memory_format=torch.channels_last)
     labels = torch.randint(1000, (128,))
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    return training(optimiser, lambda: F.cross_entropy(model(images), labels))
+    return training(optimiser, prepare(lambda: F.cross_entropy(model(images), labels)))
 
 
-def gpt2_train() -> Step:
+def gpt2_train(prepare: Prepare = as_it_is) -> Step:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config(use_cache=False))
     tokens = torch.randint(VOCABULARY, (8, 1024))
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    return training(optimiser, lambda: model(tokens, labels=tokens).loss)
+    return training(optimiser, prepare(lambda: model(tokens, labels=tokens).loss))
+
+
+def resnet50_compiled() -> Step:
+    return resnet50_train(compiled)
+
+
+def gpt2_compiled() -> Step:
+    return gpt2_train(compiled)
 
 
 def lora_train() -> Step:
@@ -137,6 +155,7 @@ BUILDERS = {
     for builder in (
         *(bert_graph, bert_eager, llm),
         *(resnet50_train, gpt2_train, lora_train, gemm8k, gemm8k_graph),
+        *(resnet50_compiled, gpt2_compiled),
     )
 }
 

@@ -51,8 +51,8 @@ class Programs:
         return json.loads(process.stdout.readline())
 
     @staticmethod
-    def finish(process):
-        output, _ = process.communicate(timeout=100)
+    def finish(process, timeout=100):
+        output, _ = process.communicate(timeout=timeout)
         assert process.returncode == 0
         return json.loads(output.splitlines()[-1])
 

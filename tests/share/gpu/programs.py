@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +20,13 @@ def say(result):
     print(json.dumps(result), flush=True)
 
 
-def own_report():
+def reports():
     top = subprocess.check_output([sys.executable, "-m", "sluice", "top", "--json"])
-    return [client for client in json.loads(top)["clients"] if os.getpid() in client["pids"]]
+    return json.loads(top)["clients"]
+
+
+def own_report():
+    return [client for client in reports() if os.getpid() in client["pids"]]
 
 
 def total(counter):
@@ -46,7 +51,7 @@ def serve():
     say(total("kernels"))
 
 
-def occupy():
+def occupy(greeting="busy"):
     """Busy from now on, and does what each line of input says, printing the seconds it took."""
     stream = torch.cuda.Stream()
     torch.cuda._sleep(1)
@@ -60,19 +65,19 @@ def occupy():
                 previous.synchronize()
 
     threading.Thread(target=keep_busy, daemon=True).start()
-    say("busy")
+    say(greeting)
     for line in sys.stdin:
         start = time.monotonic()
         exec(line)
         say(time.monotonic() - start)
 
 
-def count_steps(way="eager"):
+def count_steps(way="eager", greeting="working"):
     """Works on. For each line of input, prints when its kernels finished since the last."""
     x = torch.randn(2048, 2048, device="cuda")
 
     def step():
-        for _ in range(10):
+        for _ in range(3000 if way == "deep" else 10):
             x.mul_(1.0)
 
     if way == "graph":
@@ -89,11 +94,20 @@ def count_steps(way="eager"):
 
     threading.Thread(target=answer, daemon=True).start()
     step()
-    say("working")
+    say(greeting)
     while True:
         step()
         torch.cuda.synchronize()
         ends.append(time.monotonic())
+
+
+def respawn(name):
+    """For each line of input, runs that program in a child, and says its pid once it has begun."""
+    for _ in sys.stdin:
+        if os.fork() == 0:
+            sys.stdin = os.fdopen(os.pipe()[0])
+            globals()[name](greeting=os.getpid())
+        os.wait()
 
 
 def trainer():
@@ -116,9 +130,23 @@ def trainer():
     return step
 
 
-def train():
+def train(steps=12):
     step = trainer()
-    return [step() for _ in range(12)]
+    return [step() for _ in range(int(steps))]
+
+
+def memory_of(client):
+    pages = Path(f"/proc/{client['pids'][0]}/statm").read_text().split()[1]
+    return int(pages) * os.sysconf("SC_PAGE_SIZE"), client["memory_bytes"]
+
+
+def soak(seconds):
+    """The different losses of one training, repeated, and everyone's memory after each round."""
+    outcomes, memory, end = set(), [], time.monotonic() + float(seconds)
+    while time.monotonic() < end:
+        outcomes.add(tuple(train(60)))
+        memory.append([size for client in reports() for size in memory_of(client)])
+    return {"outcomes": list(outcomes), "memory": memory}
 
 
 def train_in_a_thread():

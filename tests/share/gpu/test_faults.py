@@ -1,7 +1,10 @@
 """Gates hold real work, and let it go when their closer can't."""
 
+import os
+import random
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +42,60 @@ def test_a_job_goes_on_when_its_server_is_killed_or_stopped(programs, way, fault
         assert len(steps_in(programs, job, 0.5)) > 3 * (len(held) + 1)
     finally:
         server.kill()
+
+
+@pytest.mark.parametrize("way", ["eager", "graph", "deep"])
+def test_a_held_job_survives_the_truncation_of_the_state_file(programs, way):
+    server, job = start_held_job(programs, way)
+    for file in Path(programs.environment["SLUICE_STATE_DIR"]).glob("*.roster*"):
+        os.truncate(file, 0)
+    time.sleep(0.3)
+    server.terminate()
+    steps_in(programs, job, 1)
+    assert any(steps_in(programs, job, 1) for _ in range(10))
+
+
+def kill_twenty_times(programs, victims):
+    """Yields the time of each kill, at a random point of the victim's work."""
+    draw = random.Random(0)
+    for _ in range(20):
+        victim = tell(programs, victims)
+        time.sleep(0.1 + 0.1 * draw.random())
+        os.kill(victim, signal.SIGKILL)
+        yield time.monotonic()
+
+
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize(
+    ("victim", "priority", "survivor"), [("occupy", "high", "low"), ("count_steps", "low", "high")]
+)
+def test_either_side_survives_twenty_kills_of_the_other(programs, victim, priority, survivor):
+    victims = programs.start("respawn", victim, flags=["--priority", priority])
+    worker = programs.start("count_steps", flags=["--priority", survivor])
+    programs.read(worker)
+    waits = []
+    for killed in kill_twenty_times(programs, victims):
+        ends = []
+        while sum(end > killed for end in ends) < 3:
+            time.sleep(0.1)
+            ends += tell(programs, worker)
+        waits.append([end for end in ends if end > killed][2] - killed)
+    print(f"three steps after each kill, in ms: {sorted(round(1000 * wait) for wait in waits)}")
+    assert len(waits) == 20 and worker.poll() is None
+
+
+@pytest.mark.timeout(300)
+def test_a_soak_of_three_minutes_keeps_memory_flat_and_losses_unchanged(programs):
+    plain = programs.start("train", 60)
+    programs.serving()
+    soaked = programs.finish(programs.start("soak", 180, flags=[]), timeout=240)
+    assert soaked["outcomes"] == [programs.finish(plain)]
+
+    rounds = soaked["memory"]
+    half = len(rounds) // 2
+    growth = [max(sizes[half:]) - max(sizes[:half]) for sizes in zip(*rounds, strict=True)]
+    print(f"{len(rounds)} rounds; growth on the host and the GPU, server then job: {growth}")
+    assert len(growth) == 4 and max(growth) < 32 << 20
 
 
 def test_under_mps_the_server_can_allocate_and_load_and_the_job_can_be_interrupted(programs):
