@@ -14,6 +14,22 @@ auto& submodules() {
   return binders;
 }
 
+// A message may quote a user's file, and nanobind's own translator needs valid UTF-8.
+template <class Exception>
+nb::object add_exception(nb::module_& module, const char* name, nb::handle base) {
+  const nb::exception<Exception> type(module, name, base);
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* python_type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Exception& error) {
+          PyErr_Format(static_cast<PyObject*>(python_type), "%s", error.what());
+        }
+      },
+      type.ptr());
+  return nb::borrow(type);
+}
+
 }  // namespace
 
 Submodule::Submodule(const char* name, void (*bind)(nb::module_&)) { submodules()[name] = bind; }
@@ -22,9 +38,9 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = version();
   nb::set_leak_warnings(false);  // PyTorch keeps compiled functions until the process ends.
 
-  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
-  const nb::exception<InputError> input_error(module, "InputError", error);
-  const nb::exception<UnsupportedError> unsupported(module, "UnsupportedError", input_error);
+  const nb::object error = add_exception<Error>(module, "Error", PyExc_RuntimeError);
+  const nb::object input_error = add_exception<InputError>(module, "InputError", error);
+  add_exception<UnsupportedError>(module, "UnsupportedError", input_error);
 
   for (const auto& [name, bind] : submodules()) {
     nb::module_ submodule = module.def_submodule(name.c_str());

@@ -7,18 +7,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "module.h"
-#include "support/npy.h"
+#include "npy_files.h"
 
 namespace sluice::python {
 namespace {
-
-// Arrays cross as the bytes of .npy files.
-std::map<std::string, Tensor> tensors_from_npy(const std::map<std::string, nb::bytes>& files) {
-  std::map<std::string, Tensor> tensors;
-  for (const auto& [name, file] : files)
-    tensors[name] = to_tensor(parse_npy({file.c_str(), file.size()}));
-  return tensors;
-}
 
 const Submodule npu_module("npu", [](nb::module_& module) {
   using npu::CmdqArtifact, npu::CompileOptions, npu::Source;
@@ -41,10 +33,9 @@ const Submodule npu_module("npu", [](nb::module_& module) {
       .def_rw("seed", &CompileOptions::seed)
       .def_rw("search_seconds", &CompileOptions::search_seconds)
       .def("set_arrays",
-           [](CompileOptions& options, const std::map<std::string, nb::bytes>& calibration,
-              const std::map<std::string, nb::bytes>& constants) {
-             options.calibration = tensors_from_npy(calibration);
-             options.constants = tensors_from_npy(constants);
+           [](CompileOptions& options, const NpyFiles& calibration, const NpyFiles& constants) {
+             options.calibration = parse_npy_files(calibration);
+             options.constants = parse_npy_files(constants);
            });
 
   nb::class_<CmdqArtifact>(module, "CmdqArtifact")

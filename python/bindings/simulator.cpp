@@ -7,15 +7,14 @@
 #include "cmdq/checker.h"
 #include "cmdq/machine.h"
 #include "cmdq/report.h"
-#include "cmdq/summary.h"
+#include "cmdq/summary_text.h"
 #include "module.h"
+#include "npy_files.h"
 
-// Arrays cross as the bytes of .npy files, which both sides read and write already.
 namespace sluice::python {
 namespace {
 
 using Tokens = std::vector<int64_t>;
-using NpyFiles = std::map<std::string, nb::bytes>;
 
 // A program that has passed the checker.
 struct Simulator {
@@ -40,15 +39,14 @@ struct Simulator {
   }
 
   NpyFiles run(const NpyFiles& files, std::optional<uint64_t> shuffle) const {
-    cmdq::Arrays arrays;
-    for (const auto& [name, file] : files) arrays[name] = parse_npy({file.c_str(), file.size()});
+    cmdq::NamedTensors tensors = parse_npy_files(files);
     {
       const nb::gil_scoped_release unlocked;
-      arrays = cmdq::Machine(program, shuffle).run(arrays);
+      tensors = cmdq::Machine(program, shuffle).run(tensors);
     }
     NpyFiles outputs;
-    for (const auto& [name, array] : arrays) {
-      const std::string file = format_npy(array);
+    for (const auto& [name, tensor] : tensors) {
+      const std::string file = format_npy(tensor);
       outputs[name] = nb::bytes(file.data(), file.size());
     }
     return outputs;

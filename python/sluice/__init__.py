@@ -17,7 +17,7 @@ _HOME_OF = {
     "register_lowering": "backend.lowerings",
     "client": "share",
 }
-_SUBMODULES = ("npu", "onnx")
+_SUBMODULES = ("npu", "onnx", "simulator")
 
 
 def __getattr__(name: str) -> Any:

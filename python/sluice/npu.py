@@ -1,15 +1,14 @@
 """Compiles ONNX models to command queues for an NPU, as `sluice compile` does."""
 
-import io
 import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from sluice._native import npu as _native
+from sluice._npy import as_npy_files
 from sluice.simulator import Simulator
 
 __all__ = ["CmdqArtifact", "OfflineCompiler", "Simulator"]
@@ -78,7 +77,7 @@ class OfflineCompiler:
         are the flags of `sluice compile`.
         """
         options = _native.CompileOptions()
-        options.set_arrays(_as_npy(calibration or {}), _as_npy(constants or {}))
+        options.set_arrays(as_npy_files(calibration or {}), as_npy_files(constants or {}))
         options.shapes = {name: list(shape) for name, shape in (shapes or {}).items()}
         options.dims = dict(dims or {})
         options.optimization = optimization
@@ -96,10 +95,3 @@ def _as_source(value: Any) -> Any:
     elif hasattr(value, "SerializeToString"):
         value = value.SerializeToString()
     return _native.Source.in_memory(value) if isinstance(value, bytes) else _native.Source(value)
-
-
-def _as_npy(arrays: Mapping[str, ArrayLike]) -> dict[str, bytes]:
-    files = {name: io.BytesIO() for name in arrays}
-    for name, file in files.items():
-        np.save(file, arrays[name], allow_pickle=False)
-    return {name: file.getvalue() for name, file in files.items()}

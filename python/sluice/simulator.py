@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sluice._native import simulator as _native
+from sluice._npy import as_npy_files
 
 
 class Generation(NamedTuple):
@@ -42,7 +43,7 @@ class Simulator:
         self, inputs: Mapping[str, ArrayLike], shuffle: int | None = None
     ) -> dict[str, NDArray[Any]]:
         """The model's outputs by name. `shuffle` seeds a random order of execution."""
-        outputs = self._native.run({name: _npy(array) for name, array in inputs.items()}, shuffle)
+        outputs = self._native.run(as_npy_files(inputs), shuffle)
         return {name: np.load(io.BytesIO(file)) for name, file in outputs.items()}
 
     def generate(
@@ -59,9 +60,3 @@ class Simulator:
 
 def _ids(tokens: Iterable[int] | None) -> list[int] | None:
     return None if tokens is None else [int(token) for token in tokens]
-
-
-def _npy(array: ArrayLike) -> bytes:
-    file = io.BytesIO()
-    np.save(file, array, allow_pickle=False)
-    return file.getvalue()

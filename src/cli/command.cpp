@@ -24,6 +24,10 @@ void Flags::optional(const std::string& name, std::optional<int64_t>& value,
   app_.add_option_function<int64_t>(name, [&value](int64_t given) { value = given; }, help);
 }
 
+void Flags::optional(const std::string& name, double& value, const std::string& help) {
+  app_.add_option(name, value, help)->capture_default_str();
+}
+
 void Flags::choice(const std::string& name, std::string& value,
                    const std::vector<std::string>& choices, const std::string& help) {
   app_.add_option(name, value, help)->check(CLI::IsMember(choices))->capture_default_str();

@@ -23,6 +23,7 @@ class Flags {
   void required(const std::string& name, std::string& value, const std::string& help);
   void optional(const std::string& name, std::string& value, const std::string& help);
   void optional(const std::string& name, std::optional<int64_t>& value, const std::string& help);
+  void optional(const std::string& name, double& value, const std::string& help);
   void choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
               const std::string& help);
   void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help);

@@ -1,10 +1,11 @@
 #include "cli/compile_flags.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "cli/tensor_files.h"
 #include "support/error.h"
+#include "support/npy.h"
+#include "support/text.h"
 
 namespace sluice::cli {
 namespace {
@@ -14,11 +15,10 @@ template <class Number>
 std::optional<std::vector<Number>> parse_number_list(std::string_view text,
                                                      std::string_view separators) {
   std::vector<Number> numbers;
-  for (size_t at = text.find_first_not_of(separators); at != text.npos;) {
-    const std::string_view word = text.substr(at, text.find_first_of(separators, at) - at);
-    const auto [end, error] = std::from_chars(word.begin(), word.end(), numbers.emplace_back());
-    if (error != std::errc() || end != word.end()) return std::nullopt;
-    at = text.find_first_not_of(separators, at + word.size());
+  for (const std::string_view word : split_words(text, separators)) {
+    const std::optional<Number> number = parse_number<Number>(word);
+    if (!number) return std::nullopt;
+    numbers.push_back(*number);
   }
   return numbers;
 }
@@ -36,9 +36,9 @@ std::optional<int64_t> parse_one_size(std::string_view text) {
 }
 
 std::optional<Tensor> parse_constant_value(std::string_view text) {
-  if (text.ends_with(".npy")) return to_tensor(read_npy(text));
-  if (text == "true" || text == "True") text = "1";
-  if (text == "false" || text == "False") text = "0";
+  if (text.ends_with(".npy")) return read_npy(text);
+  if (lowercase(text) == "true") text = "1";
+  if (lowercase(text) == "false") text = "0";
   if (const auto whole = parse_number_list<int64_t>(text, ", []"); whole && !whole->empty()) {
     return Tensor::of({std::ssize(*whole)}, *whole);
   }
@@ -68,8 +68,8 @@ std::map<std::string, T> parse_assignments(const char* flag, const char* example
 
 void CompileFlags::declare(Flags& flags) {
   flags.required("MODEL", model, "An .onnx file");
-  flags.optional("--hw", hardware, "edge (the default), reference, or a hardware file");
-  flags.optional("--qconfig", qconfig, "w8a8 (the default), w4a8, fp32, or a QConfig file");
+  flags.optional("--hw", hardware, "edge, reference, or a hardware file");
+  flags.optional("--qconfig", qconfig, "w8a8, w4a8, fp32, or a QConfig file");
   flags.repeated("--calibrate", calibration,
                  "NAME=samples.npy, for each input; the first axis counts samples");
   flags.repeated("--shape", shapes, "NAME=1x3x224x224: the shape of an input");
@@ -83,7 +83,7 @@ void CompileFlags::declare(Flags& flags) {
   flags.optional("--prefill", prefill,
                  "The tokens that a run of a decoder's prefill queue takes (128)");
   flags.optional("--seed", seed, "The seed of -O2's search (0)");
-  flags.optional("--search-seconds", search_seconds, "The most time that -O2 searches for (24)");
+  flags.optional("--search-seconds", search_seconds, "The most time that -O2 searches for");
 }
 
 npu::CompileOptions CompileFlags::options() const {
@@ -96,10 +96,10 @@ npu::CompileOptions CompileFlags::options() const {
       .profile = profile,
       .context = context,
       .prefill = prefill,
-      .seed = static_cast<uint64_t>(seed.value_or(0))};
-  if (search_seconds) options.search_seconds = static_cast<double>(*search_seconds);
-  for (const auto& [name, array] : read_arrays("--calibrate", calibration))
-    options.calibration[name] = to_tensor(array);
+      .seed = static_cast<uint64_t>(seed.value_or(0)),
+      .search_seconds = search_seconds};
+
+  options.calibration = read_tensors("--calibrate", calibration);
   return options;
 }
 

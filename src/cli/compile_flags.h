@@ -9,7 +9,8 @@ namespace sluice::cli {
 struct CompileFlags {
   std::string model, hardware = "edge", qconfig = "w8a8", level = "1", profile;
   std::vector<std::string> calibration, shapes, dims, constants;
-  std::optional<int64_t> context, prefill, seed, search_seconds;
+  std::optional<int64_t> context, prefill, seed;
+  double search_seconds = npu::CompileOptions().search_seconds;
 
   void declare(Flags& flags);
   // Reads the files that the flags name.

@@ -14,20 +14,14 @@ struct InferFlags {
 
 int infer(const InferFlags& flags) {
   const onnx::Session session(flags.model, flags.device);
-  onnx::NamedTensors inputs;
-  for (const auto& [name, array] : read_arrays("--input", flags.inputs))
-    inputs[name] = to_tensor(array);
-
-  NamedArrays outputs;
-  for (const auto& [name, tensor] : session.run(inputs)) outputs[name] = to_array(tensor);
-  write_arrays(flags.output, outputs);
+  write_tensors(flags.output, session.run(read_tensors("--input", flags.inputs)));
   return 0;
 }
 
 const Command infer_command("infer", "Run an ONNX model", [](Flags& flags) -> Action {
   auto given = std::make_shared<InferFlags>();
   flags.required("MODEL", given->model, "An .onnx file");
-  flags.choice("--device", given->device, {"cpu", "cuda"}, "Where it runs");
+  flags.optional("--device", given->device, "cpu, cuda, cuda:N, or the slow interpreter");
   flags.repeated("--input", given->inputs, "NAME=FILE.npy, once for each input");
   flags.required("--output", given->output, "The folder that gets NAME.npy for each output");
   return [given] { return infer(*given); };

@@ -1,4 +1,3 @@
-#include <charconv>
 #include <memory>
 
 #include "cli/command.h"
@@ -6,11 +5,12 @@
 #include "cmdq/checker.h"
 #include "cmdq/machine.h"
 #include "cmdq/report.h"
-#include "cmdq/summary.h"
+#include "cmdq/summary_text.h"
 #include "cmdq/trace.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/log.h"
+#include "support/text.h"
 
 namespace sluice::cli {
 namespace {
@@ -28,14 +28,11 @@ constexpr int64_t kDefaultNewTokens = 20;
 
 // Ids apart by commas or spaces, perhaps in brackets as Python prints them.
 std::vector<int64_t> parse_prompt(std::string_view text) {
-  constexpr std::string_view kSeparators = ", \t\r\n[]";
   std::vector<int64_t> ids;
-  for (size_t at = text.find_first_not_of(kSeparators); at != text.npos;) {
-    const std::string_view word = text.substr(at, text.find_first_of(kSeparators, at) - at);
-    const auto [end, error] = std::from_chars(word.begin(), word.end(), ids.emplace_back());
-    if (error != std::errc() || end != word.end())
-      fail("--prompt takes token ids such as 464,2068,7586, not '{:.40}'", word);
-    at = text.find_first_not_of(kSeparators, at + word.size());
+  for (const std::string_view word : split_words(text, ", \t\r\n[]")) {
+    const std::optional<int64_t> id = parse_number<int64_t>(word);
+    if (!id) fail("--prompt takes token ids such as 464,2068,7586, not '{:.40}'", word);
+    ids.push_back(*id);
   }
   return ids;
 }
@@ -67,13 +64,9 @@ std::optional<std::vector<int64_t>> generate_tokens(const cmdq::Program& program
   cmdq::Generation made = cmdq::Machine(program, options.shuffle)
                               .generate(prompt, count, {.keep_logits = !options.output.empty()});
   if (!options.output.empty()) {
-    const auto bytes = [](const auto& values) {
-      const auto view = std::as_bytes(std::span(values));
-      return std::vector(view.begin(), view.end());
-    };
-    write_arrays(options.output,
-                 {{"tokens", {'i', 8, {count}, bytes(made.tokens)}},
-                  {"logits", {'f', 4, {count, program.decoder->vocabulary}, bytes(made.logits)}}});
+    write_tensors(options.output,
+                  {{"tokens", Tensor::of({count}, made.tokens)},
+                   {"logits", Tensor::of({count, program.decoder->vocabulary}, made.logits)}});
   }
   return std::move(made.tokens);
 }
@@ -95,7 +88,7 @@ int simulate(const SimulateOptions& options) {
   } else if (options.wants_values()) {
     cmdq::Machine machine(program, options.shuffle);
     if (options.output.empty()) fail("--input needs --output, the folder for the results");
-    write_arrays(options.output, machine.run(read_arrays("--input", options.inputs)));
+    write_tensors(options.output, machine.run(read_tensors("--input", options.inputs)));
   }
 
   const cmdq::Summary summary = cmdq::summarize(workload);

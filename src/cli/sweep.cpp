@@ -66,8 +66,7 @@ int run_sweep(const SweepFlags& flags) {
   const npu::Workload model = npu::load_workload(flags.model, options);
   const std::filesystem::path folder = flags.output, table = folder / "sweep.csv",
                               plot = folder / "sweep.svg";
-  if (std::error_code error; std::filesystem::create_directories(folder, error), error)
-    fail("can't write to {}: {}", folder.string(), error.message());
+  make_folder(folder);
 
   const auto start = std::chrono::steady_clock::now();
   size_t done = 0, failures = 0;

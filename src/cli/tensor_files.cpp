@@ -1,6 +1,8 @@
 #include "cli/tensor_files.h"
 
 #include "support/error.h"
+#include "support/files.h"
+#include "support/npy.h"
 
 namespace sluice::cli {
 namespace {
@@ -17,24 +19,22 @@ size_t end_of_tensor_name(const std::string& assignment) {
 
 }  // namespace
 
-NamedArrays read_arrays(const std::string& flag, const std::vector<std::string>& assignments) {
-  NamedArrays arrays;
+NamedTensors read_tensors(const std::string& flag, const std::vector<std::string>& assignments) {
+  NamedTensors tensors;
   for (const std::string& assignment : assignments) {
     const size_t split = end_of_tensor_name(assignment);
     if (split == assignment.npos) fail("{} takes NAME=FILE.npy, not '{}'", flag, assignment);
     const std::string name = assignment.substr(0, split);
-    if (arrays.contains(name)) fail("{} gives '{}' twice", flag, name);
-    arrays[name] = read_npy(assignment.substr(split + 1));
+    if (tensors.contains(name)) fail("{} gives '{}' twice", flag, name);
+    tensors[name] = read_npy(assignment.substr(split + 1));
   }
-  return arrays;
+  return tensors;
 }
 
-void write_arrays(const std::filesystem::path& folder, const NamedArrays& arrays) {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) fail("can't make the folder {}: {}", folder.string(), error.message());
-  for (const auto& [name, array] : arrays)
-    write_npy(folder / (safe_file_name(name) + ".npy"), array);
+void write_tensors(const std::filesystem::path& folder, const NamedTensors& tensors) {
+  make_folder(folder);
+  for (const auto& [name, tensor] : tensors)
+    write_file_atomically(folder / (safe_file_name(name) + ".npy"), format_npy(tensor));
 }
 
 }  // namespace sluice::cli

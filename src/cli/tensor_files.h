@@ -1,21 +1,24 @@
 #pragma once
 
-#include <filesystem>
-#include <map>
-#include <string>
 #include <vector>
 
-#include "support/npy.h"
+#include <string>
+
+#include <map>
+
+#include <filesystem>
+
+#include "sluice/tensor.h"
 
 // Tensors on the command line.
 namespace sluice::cli {
 
-using NamedArrays = std::map<std::string, NpyArray>;
+using NamedTensors = std::map<std::string, Tensor>;
 
 // Reads the files of a repeated flag such as `--input NAME=x.npy`. `flag` is for messages.
-NamedArrays read_arrays(const std::string& flag, const std::vector<std::string>& assignments);
+NamedTensors read_tensors(const std::string& flag, const std::vector<std::string>& assignments);
 
-// Writes FOLDER/NAME.npy for each array, and makes the folder if it is missing.
-void write_arrays(const std::filesystem::path& folder, const NamedArrays& arrays);
+// Writes FOLDER/NAME.npy for each tensor, and makes the folder if it is missing.
+void write_tensors(const std::filesystem::path& folder, const NamedTensors& tensors);
 
 }  // namespace sluice::cli

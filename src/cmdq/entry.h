@@ -120,8 +120,7 @@ struct Product {
 //               max' = max(max, x...)   out = exp(x - max')   rescale = exp(max - max')
 //               sum' = sum * rescale + the sum of out
 //   kRotary   out = in * in2 + turned(in) * in3, where turned((a, b)) = (-b, a) for the two halves
-//   of
-//             a row, or for each pair of neighbours if `interleaved`
+//             of a row, or for each pair of neighbours if `interleaved`
 //   kReduce   out[shape less its last axis] = alpha * the sum, maximum or minimum of each row
 //   kWindow   shape is [out_h, out_w, channels] and `in` has [in_h, in_w, channels]. Depthwise
 //             convolution gives the sum of in * in2[kernel_h, kernel_w, channels], times
@@ -148,8 +147,7 @@ struct Vector {
 //   kCopy    out[shape] = in[shape], which transposes, slices or broadcasts
 //   kFill    out[shape] = value
 //   kIm2col  shape is [out_h, out_w, channels]. out[out_h, out_w, kernel_h, kernel_w, channels]
-//   takes
-//            the taps of in[in_h, in_w, channels], and `value` for padding.
+//            takes the taps of in[in_h, in_w, channels], and `value` for padding.
 struct Move {
   Dims shape;
   Operand in, out;

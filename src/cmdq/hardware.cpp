@@ -8,6 +8,7 @@
 #include "support/document.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/text.h"
 
 namespace sluice::cmdq {
 namespace {
@@ -166,10 +167,7 @@ Hardware edge_hardware() {
 Hardware parse_hardware(std::string_view text, const std::string& origin) {
   const Document document = Document::parse(text, origin);
   const Value root = document.root();
-  if (const Value version = root["version"]; version && version.integer(1) > kHardwareVersion) {
-    version.refuse(fmt::format("{} is newer than this Sluice reads ({})", version.integer(),
-                               kHardwareVersion));
-  }
+  root["version"].refuse_newer_than(kHardwareVersion);
   Hardware hardware = preset_named(root["base"] ? kPresets[root["base"].choice(kPresets)] : "edge");
   hardware.name = root["name"] ? root["name"].text() : "custom";
   read_settings(root, hardware);
@@ -199,12 +197,6 @@ std::string to_json(const Hardware& hardware) {
         fmt::format("\n    \"{}\": {}", setting.name, std::visit(SettingWriter{}, setting.value));
   }
   return text + "\n  }\n}\n";
-}
-
-bool is_hardware_key(std::string_view key) {
-  Hardware any;
-  return std::ranges::any_of(settings_of(any),
-                             [&](const Setting& setting) { return is_named(setting, key); });
 }
 
 void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view value) {

@@ -89,7 +89,6 @@ Hardware parse_hardware(std::string_view text, const std::string& origin);
 std::string to_json(const Hardware& hardware);
 
 // A key is "section.name", or a bare name. The value is YAML, as in a file.
-bool is_hardware_key(std::string_view key);
 void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view value);
 
 }  // namespace sluice::cmdq

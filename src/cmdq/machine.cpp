@@ -4,6 +4,7 @@
 
 #include "cmdq/dependencies.h"
 #include "cmdq/execute.h"
+#include "cmdq/generation.h"
 #include "cmdq/ports.h"
 #include "support/error.h"
 
@@ -26,38 +27,6 @@ std::string port_names(const std::vector<Port>& ports) {
 
 }  // namespace
 
-std::vector<DecoderRun> plan_generation(const Program& program, std::span<const int64_t> prompt,
-                                        int64_t new_tokens) {
-  if (!program.decoder)
-    fail("only a decoder takes a prompt, and this model has no past keys and values");
-  const Decoder& decoder = *program.decoder;
-  const int64_t length = std::ssize(prompt);
-  if (length == 0) fail("the prompt is empty");
-  if (new_tokens < 1) fail("the number of new tokens is {}, but must be positive", new_tokens);
-  for (const int64_t token : prompt)
-    if (token < 0 || token >= decoder.vocabulary)
-      fail("token {} of the prompt is outside the vocabulary of {}", token, decoder.vocabulary);
-  // The last new token is never fed back, so it needs no room.
-  if (new_tokens - 1 > decoder.max_tokens - length) {
-    fail("a prompt of {} tokens and {} new ones go past the KV cache's length of {} tokens", length,
-         new_tokens, decoder.max_tokens);
-  }
-
-  const Queue& prefill = program.main.queue;
-  std::vector<DecoderRun> runs;
-  for (int64_t position = 0; position < length + new_tokens - 1;
-       position = runs.back().step.context()) {
-    const bool decode =
-        position >= length || position > prefill.max_position || prefill.tokens == 0;
-    if (decode && position > decoder.decode.queue.max_position)
-      fail("the decode queue runs up to position {}, not {}", decoder.decode.queue.max_position,
-           position);
-    const int64_t tokens = decode ? 1 : std::min(prefill.tokens, length - position);
-    runs.push_back({decode, {position, tokens}, position < length});
-  }
-  return runs;
-}
-
 Machine::Machine(const Program& program, std::optional<uint64_t> shuffle)
     : program_(program), shuffle_(shuffle), memory_(loaded_memory(program)) {}
 
@@ -75,9 +44,9 @@ void Machine::run_queue(const Queue& queue, Step step) {
   if (shuffle_) ++*shuffle_;
 }
 
-Arrays Machine::run(const Arrays& inputs) {
+NamedTensors Machine::run(const NamedTensors& inputs) {
   const Phase& phase = program_.main;
-  for (const auto& [name, array] : inputs)
+  for (const auto& [name, tensor] : inputs)
     if (!std::ranges::count(phase.inputs, name, &Port::name))
       fail("the model has no input '{}'; it has {}", name, port_names(phase.inputs));
   for (const Port& port : phase.inputs) {
@@ -87,7 +56,7 @@ Arrays Machine::run(const Arrays& inputs) {
     write_port(port, given->second, memory_);
   }
   run_queue(phase.queue, phase.queue.first_step());
-  Arrays outputs;
+  NamedTensors outputs;
   for (const Port& port : phase.outputs) outputs[port.name] = read_port(port, memory_);
   return outputs;
 }
@@ -124,7 +93,7 @@ Generation Machine::generate(std::span<const int64_t> prompt, int64_t new_tokens
                              const GenerateOptions& options) {
   Generation made;
   std::vector<int64_t> text(prompt.begin(), prompt.end());
-  for (const DecoderRun& run : plan_generation(program_, prompt, new_tokens)) {
+  for (const Run& run : plan_generation(program_, prompt, new_tokens)) {
     const Phase& phase = run.decode ? program_.decoder->decode : program_.main;
     write_step_inputs(phase, run.step, text);
     run_queue(phase.queue, run.step);

@@ -7,24 +7,12 @@
 
 #include "cmdq/memory.h"
 #include "cmdq/program.h"
-#include "support/npy.h"
+#include "sluice/tensor.h"
 
 // Computing a program's values.
 namespace sluice::cmdq {
 
-using Arrays = std::map<std::string, NpyArray>;
-
-// The runs that take a prompt and then make tokens. The first token comes from the last run of the
-// prompt, and each later one from a run of the decode queue.
-struct DecoderRun {
-  bool decode;  // Which queue.
-  Step step;
-  bool in_prompt;
-};
-
-// An InputError if the program is no decoder, or the tokens don't fit its vocabulary or its cache.
-std::vector<DecoderRun> plan_generation(const Program& program, std::span<const int64_t> prompt,
-                                        int64_t new_tokens);
+using NamedTensors = std::map<std::string, Tensor>;
 
 struct Generation {
   std::vector<int64_t> tokens;  // The most likely at each step.
@@ -33,8 +21,8 @@ struct Generation {
 
 struct GenerateOptions {
   bool keep_logits = false;
-  std::span<const int64_t>
-      forced;  // Fed back in place of the tokens made, for as long as it lasts.
+  // Fed back in place of the tokens made, for as long as it lasts.
+  std::span<const int64_t> forced;
 };
 
 // An NPU with a program in its DRAM. The program must have passed `check`, and outlive the machine.
@@ -45,7 +33,7 @@ class Machine {
   explicit Machine(const Program& program, std::optional<uint64_t> shuffle = {});
 
   // Runs the main queue. Inputs may be of any real type; outputs have their ports'.
-  Arrays run(const Arrays& inputs);
+  NamedTensors run(const NamedTensors& inputs);
 
   // Greedy generation, from an empty cache.
   Generation generate(std::span<const int64_t> prompt, int64_t new_tokens,

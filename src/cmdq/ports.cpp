@@ -2,22 +2,15 @@
 
 #include <cmath>
 
-#include "sluice/tensor.h"
 #include "support/error.h"
 
 namespace sluice::cmdq {
 namespace {
 
-DType dtype_named(const std::string& name, const Port& port) {
-  const std::optional<DType> dtype = parse_dtype(name);
-  if (!dtype) fail("'{}' has the unknown type {}", port.name, name);
+DType host_dtype(const Port& port) {
+  const std::optional<DType> dtype = parse_dtype(port.dtype);
+  if (!dtype) fail("'{}' has the unknown type {}", port.name, port.dtype);
   return *dtype;
-}
-
-char numpy_kind(DType dtype) {
-  if (dtype == DType::kBFloat16) return 'V';
-  if (dtype == DType::kBool) return 'b';
-  return is_floating(dtype) ? 'f' : is_unsigned(dtype) ? 'u' : 'i';
 }
 
 // Saturation suits activations. An index that changed on its way in would give a wrong answer.
@@ -35,31 +28,25 @@ void check_integers(const Port& port, const std::vector<double>& values) {
 
 }  // namespace
 
-void write_port(const Port& port, const NpyArray& array, Memory& memory) {
-  if (array.shape != port.shape) {
+void write_port(const Port& port, const Tensor& given, Memory& memory) {
+  if (given.shape() != port.shape) {
     fail("input '{}' has shape [{}], but the model was compiled for [{}]", port.name,
-         fmt::join(array.shape, ", "), fmt::join(port.shape, ", "));
+         fmt::join(given.shape(), ", "), fmt::join(port.shape, ", "));
   }
-  const Tensor given =
-      Tensor::copy_of(dtype_named(array.dtype_name(), port), array.shape, array.data);
-  if (is_floating(dtype_named(port.dtype, port)))
+  if (is_floating(host_dtype(port)))
     return memory.write(port.data, layout_of(port), given.to_vector<float>().data());
   const std::vector<double> values = given.to_vector<double>();
   check_integers(port, values);
   memory.write(port.data, layout_of(port), values.data());
 }
 
-NpyArray read_port(const Port& port, const Memory& memory) {
-  const DType dtype = dtype_named(port.dtype, port);
+Tensor read_port(const Port& port, const Memory& memory) {
+  const DType dtype = host_dtype(port);
   Tensor reals(DType::kFloat64, port.shape);
   read_reals(memory.of(port.data), port.data, layout_of(port), reals.values<double>().data());
   if (!is_floating(dtype))
     for (double& value : reals.values<double>()) value = std::nearbyint(value);
-  const Tensor result = reals.cast(dtype);
-  return {numpy_kind(dtype),
-          int(size_of(dtype)),
-          port.shape,
-          {result.bytes().begin(), result.bytes().end()}};
+  return reals.cast(dtype);
 }
 
 }  // namespace sluice::cmdq

@@ -3,6 +3,7 @@
 #include "support/document.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/text.h"
 
 namespace sluice::cmdq {
 namespace {
@@ -42,27 +43,34 @@ class TraceReader {
 
 // In JSON Lines the first line is a whole object, and another starts on the next.
 bool is_json_lines(std::string_view text) {
-  const size_t end = text.find('\n');
+  constexpr std::string_view kBlanks = " \t\r\n";
+  const size_t end = text.find_first_of("\r\n", text.find('{'));
   if (end == text.npos) return false;
-  const size_t last = text.find_last_not_of(" \r\n", end),
-               next = text.find_first_not_of(" \r\n", end);
-  return last != text.npos && next != text.npos && text[last] == '}' && text[next] == '{';
+  const size_t next = text.find_first_not_of(kBlanks, end);
+  return next != text.npos && text[text.find_last_not_of(kBlanks, end)] == '}' && text[next] == '{';
+}
+
+void take_lines(std::string_view text, const std::string& origin, TraceReader& reader) {
+  for (int64_t number = 1; !text.empty(); ++number) {
+    const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(line.size());
+    text.remove_prefix(text.starts_with("\r\n") ? 2 : !text.empty());
+    if (line.find_first_not_of(" \t") == line.npos) continue;
+    reader.take(Document::parse_json(line, fmt::format("{}:{}", origin, number)).root());
+  }
 }
 
 }  // namespace
 
 std::vector<TraceEvent> read_trace(const std::filesystem::path& path) {
   const std::string contents = read_file(path, kMaxTraceBytes);
+  std::string storage;
+  const std::string_view text = decode_text(contents, path.string(), storage);
   TraceReader reader;
-  if (std::string_view rest = contents; is_json_lines(rest)) {
-    for (int64_t number = 1; !rest.empty(); ++number) {
-      const std::string_view line = rest.substr(0, rest.find('\n'));
-      rest.remove_prefix(std::min(rest.size(), line.size() + 1));
-      if (line.find_first_not_of(" \r") == line.npos) continue;
-      reader.take(Document::parse_json(line, fmt::format("{}:{}", path.string(), number)).root());
-    }
+  if (is_json_lines(text)) {
+    take_lines(text, path.string(), reader);
   } else {
-    Document::stream_json(contents, path.string(), {"traceEvents", "timeline_events"},
+    Document::stream_json(text, path.string(), {"traceEvents", "timeline_events", ""},
                           [&](Value record) { reader.take(record); });
   }
   std::vector<TraceEvent> events = std::move(reader).events();

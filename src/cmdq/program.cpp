@@ -1,7 +1,6 @@
 #include "cmdq/program.h"
 
 #include <fstream>
-#include <random>
 #include <set>
 
 #include "cmdq/fields.h"
@@ -124,10 +123,10 @@ Dims layout_of(const Port& port) {
 
 void save_program(const Program& program, const fs::path& folder,
                   const std::map<std::string, std::string>& extra) {
-  const fs::path draft = folder / fmt::format(".sluice-{:08x}", std::random_device()());
-  std::error_code error;
-  if (fs::create_directories(draft, error); error)
-    fail("can't write to {}: {}", folder.string(), error.message());
+  make_folder(folder);
+  const fs::path draft = draft_path(folder);
+  make_folder(draft);
+  std::error_code ignored;
   try {
     const std::set<std::string> names = write_files(program, draft, extra);
     for (const std::string& name : names)
@@ -141,10 +140,10 @@ void save_program(const Program& program, const fs::path& folder,
     for (const std::string& name : names) fs::rename(draft / name, folder / name);
     fs::rename(draft / kManifest, folder / kManifest);
   } catch (...) {
-    fs::remove_all(draft, error);
+    fs::remove_all(draft, ignored);
     throw;
   }
-  fs::remove(draft, error);
+  fs::remove(draft, ignored);
 }
 
 Program load_program(const fs::path& folder, Constants constants) {
@@ -152,11 +151,7 @@ Program load_program(const fs::path& folder, Constants constants) {
     fail("{} is not a compiled model: it has no {}", folder.string(), kManifest);
   const Document manifest = Document::read_json(folder / kManifest);
   const Value root = manifest.root();
-  if (const Value version = root["version"]; version.integer(1) > kFolderVersion) {
-    version.refuse(
-        fmt::format("{} is newer than this Sluice reads ({})", version.integer(), kFolderVersion));
-  }
-
+  root["version"].refuse_newer_than(kFolderVersion);
   Program program{.hardware = load_hardware(folder / "hardware.json"),
                   .main = read_phase(root, folder / "cmdq.json")};
   const FieldReader io(root);
@@ -174,6 +169,8 @@ Program load_program(const fs::path& folder, Constants constants) {
 
 Program open_program(const fs::path& path, Constants constants) {
   std::error_code ignored;
+  if (path.extension() == ".onnx")
+    fail("{} is a model: simulate the folder that `sluice compile` makes of it", path.string());
   const fs::path queue = fs::is_directory(path, ignored) ? path / "cmdq.json" : path;
   if (queue.filename() == "cmdq.json" && fs::exists(queue.parent_path() / kManifest, ignored))
     return load_program(queue.parent_path(), constants);

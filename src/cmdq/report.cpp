@@ -5,6 +5,7 @@
 
 #include "cmdq/json_writer.h"
 #include "cmdq/occupancy.h"
+#include "cmdq/summary_text.h"
 
 // Gathers the data. report.js draws it.
 namespace sluice::cmdq {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cmdq/machine.h"
 #include "support/error.h"
 
 namespace sluice::cmdq {
@@ -53,12 +52,7 @@ Workload::Workload(const Program& program)
     : program_(program), runs_{{&program.main.queue, program.main.queue.first_step()}} {}
 
 Workload::Workload(const Program& program, std::span<const int64_t> prompt, int64_t new_tokens)
-    : program_(program), generates_(true) {
-  for (const DecoderRun& run : plan_generation(program, prompt, new_tokens)) {
-    const Phase& phase = run.decode ? program.decoder->decode : program.main;
-    runs_.push_back({&phase.queue, run.step, run.decode, run.in_prompt});
-  }
-}
+    : program_(program), runs_(plan_generation(program, prompt, new_tokens)), generates_(true) {}
 
 TimedRun Workload::time(const Run& run, int64_t start) const {
   return {run, &hardware(), time_queue(*run.queue, hardware(), run.step), start};

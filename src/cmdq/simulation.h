@@ -6,19 +6,11 @@
 #include <vector>
 
 #include "cmdq/cost.h"
-#include "cmdq/program.h"
+#include "cmdq/generation.h"
 #include "cmdq/timing.h"
 
 // Timing whole workloads, and adding up what happened.
 namespace sluice::cmdq {
-
-// One pass through a queue.
-struct Run {
-  const Queue* queue;
-  Step step;
-  bool decode = false;    // The queue is a decoder's decode queue.
-  bool in_prompt = true;  // It comes before the first new token.
-};
 
 // A command that kept an engine busy.
 struct Event {

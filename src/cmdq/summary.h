@@ -8,8 +8,6 @@
 
 namespace sluice::cmdq {
 
-class JsonWriter;
-
 // What some commands did: those of a layer, a phase or a whole workload.
 struct Totals {
   int64_t cycles = 0;
@@ -43,13 +41,5 @@ struct Summary {
 };
 
 Summary summarize(const Workload& workload);
-
-// The fields of `sluice simulate --json`, which are also the `summary_metrics` of a trace.
-void write_summary_fields(JsonWriter& json, const Summary& summary, const Workload& workload);
-// The same as one object. `tokens` are those generated, if they were computed.
-std::string summary_json(const Summary& summary, const Workload& workload,
-                         const std::optional<std::vector<int64_t>>& tokens = {});
-// For a person to read.
-std::string summary_text(const Summary& summary, const Workload& workload);
 
 }  // namespace sluice::cmdq

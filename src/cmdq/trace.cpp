@@ -8,6 +8,7 @@
 #include "cmdq/entry_json.h"
 #include "cmdq/histogram.h"
 #include "cmdq/json_writer.h"
+#include "cmdq/summary_text.h"
 
 namespace sluice::cmdq {
 namespace {

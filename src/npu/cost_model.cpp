@@ -30,7 +30,8 @@ BusyCycles busy_cycles(std::span<const cmdq::TraceEvent> events) {
   const auto is_first = [&](const cmdq::TraceEvent& event) {
     return event.entry == events[0].entry;
   };
-  const double runs = std::ranges::count_if(events, is_first);
+  const bool has_ids = !events.empty() && events[0].entry >= 0;
+  const double runs = has_ids ? std::ranges::count_if(events, is_first) : 1;
   for (const cmdq::TraceEvent& event : events) {
     const double cycles = is_transfer(event) ? shared_clock[event.end] - shared_clock[event.start]
                                              : event.end - event.start;

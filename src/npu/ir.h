@@ -97,8 +97,7 @@ struct Layer {
     kConv,       // x [B, H, W, C], weights [N, kh, kw, C / groups], bias [N] -> pixels x N
     kWindow,     // Pooling, or depthwise convolution with inputs as kConv's  -> pixels x C
     kMatMul,     // a [B..., M, K], b [B..., K, N]                            -> B * M x N
-    kAttention,  // q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], mask [B, H, L, S] -> B * L x H *
-                 // E
+    kAttention,  // q [B, H, L, D], k, v [B, G, S, D or E], mask [B, H, L, S] -> B * L x H * E
     kVector,  // Inputs of one shape, whose last `column_axes` make a row  -> as cmdq::Vector says
     kCopy,    // Parts that are joined along the rows, or else along the columns
     kGather,  // table [R, ...], indices [I...]                            -> I x the rest

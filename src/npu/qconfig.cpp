@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 #include <filesystem>
 
 #include "support/document.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace sluice::npu {
 namespace {
@@ -35,10 +35,8 @@ void read_leaves(const sluice::Value& object, Widths& widths) {
 // "3" or "head_3".
 std::optional<int> head_index(std::string_view key) {
   if (key.starts_with("head_")) key.remove_prefix(5);
-  int index = -1;
-  const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), index);
-  if (error != std::errc() || end != key.data() + key.size() || index < 0) return std::nullopt;
-  return index;
+  const std::optional<int> index = parse_number<int>(key);
+  return index >= 0 ? index : std::nullopt;
 }
 
 QConfig::Override read_override(const sluice::Value& layer) {
@@ -56,14 +54,12 @@ QConfig::Override read_override(const sluice::Value& layer) {
 
 QConfig read_qconfig(const Document& document, const std::string& origin) {
   sluice::Value root = document.root();
-  if (const sluice::Value version = root["version"];
-      version && version.number() >= kQConfigVersion + 1) {
-    version.refuse(
-        fmt::format("this file is newer than version {}, which Sluice reads", kQConfigVersion));
-  }
+  root["version"].refuse_newer_than(kQConfigVersion);
   if (root["quantization"]) {
     root.allow_keys({"version", "quantization"});
     root = root["quantization"];
+    root["version"].refuse_newer_than(kQConfigVersion);
+    if (root["quantization"]) root["quantization"].refuse("it is wrapped twice");
   }
   root.allow_keys(
       {"version", "default", "defaults", "override", "overrides", "layers", "quantization"});
@@ -132,8 +128,10 @@ Widths QConfig::widths_of(const std::string& layer, std::optional<int> head) con
 QConfig load_qconfig(const std::string& preset_or_path) {
   const std::map<std::string, Widths> presets{
       {"w8a8", {8, 8, 8}}, {"w4a8", {4, 8, 4}}, {"fp32", {32, 32, 32}}};
-  if (presets.contains(preset_or_path)) return {preset_or_path, presets.at(preset_or_path)};
-  if (std::error_code unknown; !std::filesystem::exists(preset_or_path, unknown)) {
+  std::error_code unknown;
+  if (presets.contains(preset_or_path) || !std::filesystem::exists(preset_or_path, unknown)) {
+    const auto preset = presets.find(lowercase(preset_or_path));
+    if (preset != presets.end()) return {preset->first, preset->second};
     fail("the QConfig '{}' is neither a file nor one of w8a8, w4a8 and fp32", preset_or_path);
   }
   return read_qconfig(Document::read(preset_or_path), preset_or_path);

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "graph/shapes.h"
-#include "npu/import/sources.h"
 #include "npu/quantize/number_types.h"
 #include "npu/spm_allocator.h"
 #include "support/error.h"

@@ -144,6 +144,16 @@ std::vector<View> View::boxes(Range positions) const {
   return result;
 }
 
+View broadcast_view(View view, const Ints& shape) {
+  view.shape.insert(view.shape.begin(), shape.size() - view.shape.size(), 1);
+  view.strides.insert(view.strides.begin(), shape.size() - view.strides.size(), 0);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] != shape[axis]) view.strides[axis] = 0;
+  }
+  view.shape = shape;
+  return view;
+}
+
 std::vector<int> inverse_permutation(std::span<const int> axes) {
   std::vector<int> inverse(axes.size());
   for (size_t i = 0; i < axes.size(); ++i) inverse[axes[i]] = static_cast<int>(i);

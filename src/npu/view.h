@@ -56,6 +56,9 @@ struct View {
   auto operator<=>(const View&) const = default;
 };
 
+// Adds leading axes if need be, and repeats along those of size 1.
+View broadcast_view(View view, const Ints& shape);
+
 std::vector<int> inverse_permutation(std::span<const int> axes);
 
 }  // namespace sluice::npu

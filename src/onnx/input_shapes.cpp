@@ -3,9 +3,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "support/error.h"
+#include "support/text.h"
 
 namespace sluice::onnx {
 namespace {
@@ -28,10 +28,7 @@ std::optional<graph::Size> evaluate_dim(std::string_view name, const DimValues& 
     if (!left || !right) return {};
     return name[at] == '+' ? *left + *right : name[at] == '-' ? *left - *right : *left * *right;
   }
-  int64_t number = 0;
-  const auto [end, error] = std::from_chars(name.begin(), name.end(), number);
-  if (error != std::errc() || end != name.end()) return {};
-  return number;
+  return parse_number<int64_t>(name);
 }
 
 graph::Ints shape_from_dims(const Port& port, const DimValues& known) {

@@ -3,10 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
 
 #include "onnx/errors.h"
+#include "support/text.h"
 
 namespace sluice::onnx {
 namespace {
@@ -51,11 +51,9 @@ Tensor widen_narrow_integers(ElementType type, const Tensor::Dims& shape, std::s
 }
 
 size_t parse_byte_count(const std::string& key, const std::string& text) {
-  size_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size())
-    fail("the {} of its external data is '{}', not a count of bytes", key, text);
-  return count;
+  const std::optional<size_t> count = parse_number<size_t>(text);
+  if (!count) fail("the {} of its external data is '{}', not a count of bytes", key, text);
+  return *count;
 }
 
 bool climbs_out(const fs::path& relative) {

@@ -1,6 +1,5 @@
 #include "pipeline/onnx_devices.h"
 
-#include <charconv>
 #include <mutex>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include "graph/transform.h"
 #include "pipeline/compile.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace sluice::onnx {
 namespace {
@@ -65,9 +65,8 @@ Compiler compiler_for(std::string_view device) {
   if (device == "interpreter") return interpreted;
   if (device == "cpu") return cpu_compiler();
   if (device == "cuda") return cuda_compiler(0);
-  if (int index = 0; device.starts_with("cuda:")) {
-    const auto [end, error] = std::from_chars(device.begin() + 5, device.end(), index);
-    if (error == std::errc() && end == device.end()) return cuda_compiler(index);
+  if (device.starts_with("cuda:")) {
+    if (const auto index = parse_number<int>(device.substr(5))) return cuda_compiler(*index);
   }
   fail("the device is '{}', not cpu, cuda, cuda:N or interpreter", device);
 }

@@ -1,36 +1,28 @@
 #include "support/document.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <numeric>
 #include <optional>
 #include <utility>
 
 #include "support/document_tree.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace sluice {
 namespace {
 
 using NodeKind = Value::Tree::Kind;
 
-template <class Number>
-std::optional<Number> parse_whole_text(std::string_view text, auto... base) {
-  Number value{};
-  if (text.starts_with('+')) text.remove_prefix(1);
-  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value, base...);
-  return error == std::errc() && stop == text.end() ? std::optional(value) : std::nullopt;
-}
-
-std::string without_underscores(std::string_view text) {
-  std::string digits(text);
+// Without the plus sign and the underscores that YAML allows.
+std::string bare_digits(std::string_view text) {
+  std::string digits(text.substr(text.starts_with('+')));
   std::erase(digits, '_');
   return digits;
 }
 
 std::optional<double> parse_finite(std::string_view text) {
-  const auto value = parse_whole_text<double>(without_underscores(text));
+  const auto value = parse_number<double>(bare_digits(text));
   return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
@@ -60,19 +52,6 @@ std::string path_to_node(const Value::Tree& tree, int32_t index) {
   if (tree.nodes[node.parent].kind == NodeKind::kArray)
     return fmt::format("{}[{}]", outer, node.position);
   return outer + (outer.empty() ? "" : ".") + shortened(tree.view(node.key));
-}
-
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replace = diagonal + (std::tolower(letter) != std::tolower(b[j - 1]));
-      diagonal = std::exchange(row[j], std::min({replace, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
 }
 
 }  // namespace
@@ -187,9 +166,9 @@ int64_t Value::integer(int64_t low, int64_t high) const {
   if (node.kind == NodeKind::kInteger) {
     value = node.integer;
   } else if (node.kind == NodeKind::kText) {
-    const std::string digits = without_underscores(text());
-    value = digits.starts_with("0x") ? parse_whole_text<int64_t>(digits.substr(2), 16)
-                                     : parse_whole_text<int64_t>(digits);
+    const std::string digits = bare_digits(text());
+    value = digits.starts_with("0x") ? parse_number<int64_t>(digits.substr(2), 16)
+                                     : parse_number<int64_t>(digits);
   }
   if (!value && is_number() && number() == std::trunc(number())) {
     if (std::abs(number()) >= 0x1p63) expected(fmt::format("a number from {} to {}", low, high));
@@ -214,8 +193,7 @@ bool Value::boolean() const {
   if (*this) {
     const auto& node = tree_->nodes[index_];
     if (node.kind == NodeKind::kBoolean) return node.integer;
-    std::string word(tree_->view(node.text));
-    for (char& letter : word) letter = char(std::tolower(letter));
+    const std::string word = lowercase(tree_->view(node.text));
     if (word == "true" || word == "yes" || word == "on") return true;
     if (word == "false" || word == "no" || word == "off") return false;
   }
@@ -227,23 +205,15 @@ std::string_view Value::text() const {
   return tree_->view(tree_->nodes[index_].text);
 }
 
-size_t Value::choice(std::span<const std::string_view> names) const {
-  const auto found = std::ranges::find(names, tree_->view(tree_->nodes[index_].text));
-  if (!*this || found == names.end()) expected(fmt::format("one of {}", fmt::join(names, ", ")));
-  return found - names.begin();
+void Value::refuse_newer_than(int newest) const {
+  if (*this && number() >= newest + 1)
+    refuse(fmt::format("{} is newer than this Sluice reads ({})", number(), newest));
 }
 
-std::string suggestion(std::string_view word, std::span<const std::string_view> known) {
-  size_t best = std::min<size_t>(4, word.size() / 3 + 1) + 1;
-  std::string hint;
-  for (const std::string_view name : known) {
-    if (std::max(name.size(), word.size()) - std::min(name.size(), word.size()) >= best) continue;
-    if (const size_t distance = edit_distance(word, name); distance < best) {
-      best = distance;
-      hint = fmt::format(" (did you mean '{}'?)", name);
-    }
-  }
-  return hint;
+size_t Value::choice(std::span<const std::string_view> names) const {
+  const auto found = std::ranges::find(names, lowercase(tree_->view(tree_->nodes[index_].text)));
+  if (!*this || found == names.end()) expected(fmt::format("one of {}", fmt::join(names, ", ")));
+  return found - names.begin();
 }
 
 }  // namespace sluice

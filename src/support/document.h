@@ -47,7 +47,10 @@ class Value {
   double number() const;
   bool boolean() const;
   std::string_view text() const;
-  size_t choice(std::span<const std::string_view> names) const;  // The index of its text.
+  // The index of its text, in any case, among lower-case names.
+  size_t choice(std::span<const std::string_view> names) const;
+  // For a format's `version`, which may be absent.
+  void refuse_newer_than(int newest) const;
 
   // Throws "ORIGIN: PATH: problem".
   [[noreturn]] void refuse(std::string_view problem) const;
@@ -72,8 +75,9 @@ class Document {
 
   // These three need only sluice_support.
   static Document parse_json(std::string_view text, std::string origin);
-  static Document read_json(const std::filesystem::path& path, size_t max_bytes = kMaxBytes);
+  static Document read_json(const std::filesystem::path& path);
   // For long files: hands over each item of the root's arrays `keys` and keeps none of them.
+  // The empty key stands for a root that is itself an array.
   static Document stream_json(std::string_view text, std::string origin,
                               const std::vector<std::string_view>& keys,
                               const std::function<void(Value)>& take);
@@ -89,9 +93,6 @@ class Document {
 
   std::shared_ptr<const Value::Tree> tree_;
 };
-
-// " (did you mean 'x'?)" if one of `known` is near `word`, else nothing.
-std::string suggestion(std::string_view word, std::span<const std::string_view> known);
 
 // A JSON string, quotes included. Bytes that aren't UTF-8 become U+FFFD.
 std::string json_quoted(std::string_view text);

@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <locale>
 #include <nlohmann/json.hpp>
 
 #include "support/document_tree.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/text.h"
 
 namespace sluice {
 namespace {
@@ -58,8 +58,9 @@ class JsonTreeBuilder {
 
   bool open(Kind kind) {
     tree_.open(kind);
-    if (kind == Kind::kArray && tree_.depth == 2 &&
-        std::ranges::count(streamed_keys_, tree_.view(tree_.nodes.back().key))) {
+    const std::string_view key = tree_.view(tree_.nodes.back().key);
+    if (kind == Kind::kArray && tree_.depth == (key.empty() ? 1 : 2) &&
+        std::ranges::count(streamed_keys_, key)) {
       streamed_ = tree_.current;
       kept_strings_ = tree_.strings.size();
     }
@@ -90,28 +91,6 @@ class JsonTreeBuilder {
 
 }  // namespace
 
-std::string_view decode_text(std::string_view text, const std::string& origin,
-                             std::string& storage) {
-  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
-  const bool big_endian = text.starts_with("\xFE\xFF");
-  if (!big_endian && !text.starts_with("\xFF\xFE")) return text;
-
-  std::u16string units;
-  for (size_t i = 2; i + 1 < text.size(); i += 2)
-    units += char16_t(uint8_t(text[i + big_endian]) | uint8_t(text[i + !big_endian]) << 8);
-  using Converter = std::codecvt<char16_t, char8_t, std::mbstate_t>;
-  std::u8string bytes(units.size() * 3, 0);
-  std::mbstate_t state{};
-  const char16_t* read = nullptr;
-  char8_t* written = nullptr;
-  const auto result = std::use_facet<Converter>(std::locale::classic())
-                          .out(state, units.data(), units.data() + units.size(), read, bytes.data(),
-                               bytes.data() + bytes.size(), written);
-  if (result != Converter::ok || text.size() % 2) fail("{}: not valid UTF-16", origin);
-  storage.assign(bytes.data(), written);
-  return storage;
-}
-
 Document Document::stream_json(std::string_view text, std::string origin,
                                const std::vector<std::string_view>& keys,
                                const std::function<void(Value)>& take) {
@@ -132,8 +111,8 @@ Document Document::parse_json(std::string_view text, std::string origin) {
   return stream_json(text, std::move(origin), {}, nullptr);
 }
 
-Document Document::read_json(const std::filesystem::path& path, size_t max_bytes) {
-  return parse_json(read_file(path, max_bytes), path.string());
+Document Document::read_json(const std::filesystem::path& path) {
+  return parse_json(read_file(path, kMaxBytes), path.string());
 }
 
 std::string json_quoted(std::string_view text) {

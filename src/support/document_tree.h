@@ -45,8 +45,4 @@ struct Value::Tree {
   int depth = 0;
 };
 
-// `text` as UTF-8 without a byte order mark. It may point into `storage`.
-std::string_view decode_text(std::string_view text, const std::string& origin,
-                             std::string& storage);
-
 }  // namespace sluice

@@ -9,6 +9,7 @@
 #include "support/document_tree.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/text.h"
 
 namespace sluice {
 namespace {

@@ -29,7 +29,18 @@ class Descriptor {
 // The whole of a file or pipe. An InputError if it can't be read or has more than `limit` bytes.
 std::string read_file(const std::filesystem::path& path, size_t limit);
 
-// Readers see the old contents or the new, never a part, even if the writer is killed.
+// With its parents, if it is missing. An InputError if it can't be made.
+void make_folder(const std::filesystem::path& folder);
+
+// An unused, hidden path in `folder`, for what is written aside before it is moved in.
+std::filesystem::path draft_path(const std::filesystem::path& folder);
+
+// A file name, less its extension, for any tensor name. Ordinary names stay as they are; slashes,
+// control characters, '%' and a leading dot become %XX; a very long name ends in a hash.
+std::string safe_file_name(std::string_view name);
+
+// Readers see the old contents or the new, never a part, even if the writer is killed. A link is
+// followed, and a pipe or a device is written to as it is.
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
 
 // The same for contents too long to hold: `produce` hands them to a sink piece by piece.

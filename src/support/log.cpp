@@ -5,6 +5,8 @@
 
 #include <cstdlib>
 
+#include "support/text.h"
+
 namespace sluice::log {
 namespace {
 
@@ -19,8 +21,7 @@ spdlog::logger& logger() {
     made->set_pattern("sluice: %l: %v");
     made->set_level(spdlog::level::warn);
     if (const char* setting = std::getenv("SLUICE_LOG_LEVEL"); setting && *setting) {
-      std::string name = setting;
-      for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+      const std::string name = lowercase(setting);
       const auto level = spdlog::level::from_str(name);
       if (level != spdlog::level::off || name == "off") {
         made->set_level(level);

@@ -78,70 +78,62 @@ NpyHeader take_npy_header(std::string_view& contents) {
   return header;
 }
 
-void set_npy_type(NpyArray& array, std::string_view descr) {
-  constexpr std::string_view kKnown[] = {"b1", "i1", "i2", "i4", "i8", "u1", "u2",
-                                         "u4", "u8", "f2", "f4", "f8", "V2"};
-  if (descr.size() != 3 || std::ranges::count(kKnown, descr.substr(1)) == 0)
-    fail("its dtype '{}' is not a boolean, an integer or a real number", descr.substr(0, 20));
-  array.kind = descr[1];
-  array.item_size = descr[2] - '0';
+// Such as "f4". The first letter of a dtype's name is NumPy's kind.
+std::string npy_code(DType dtype) {
+  const char kind = dtype == DType::kBFloat16 ? 'V' : name_of(dtype).front();
+  return fmt::format("{}{}", kind, size_of(dtype));
 }
 
-size_t npy_byte_count(const NpyArray& array) {
-  size_t bytes = array.item_size;
-  for (const int64_t size : array.shape) {
+DType npy_dtype(std::string_view descr) {
+  for (int index = 0; index <= int(DType::kFloat64) && !descr.empty(); ++index)
+    if (npy_code(DType(index)) == descr.substr(1)) return DType(index);
+  fail("its dtype '{}' is not a boolean, an integer or a real number", descr.substr(0, 20));
+}
+
+size_t npy_byte_count(DType dtype, const Tensor::Dims& shape) {
+  size_t bytes = size_of(dtype);
+  for (const int64_t size : shape) {
     if (__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes) || bytes > kMaxNpyBytes)
-      fail("its shape {} is over the limit of {} bytes", array.shape, kMaxNpyBytes);
+      fail("its shape {} is over the limit of {} bytes", shape, kMaxNpyBytes);
   }
-  return std::ranges::count(array.shape, 0) ? 0 : bytes;
+  return std::ranges::count(shape, 0) ? 0 : bytes;
 }
 
-std::vector<std::byte> from_column_major(const NpyArray& array) {
-  std::vector<std::byte> rows(array.data.size());
-  const size_t item = array.item_size;
-  for (size_t source = 0; source < rows.size() / item; ++source) {
-    size_t target = 0;
-    size_t rest = source;
-    for (const int64_t size : array.shape) {
+Tensor from_column_major(const Tensor& columns) {
+  Tensor rows(columns.dtype(), columns.shape());
+  const size_t item = size_of(rows.dtype());
+  for (int64_t source = 0; source < rows.numel(); ++source) {
+    int64_t target = 0, rest = source;
+    for (const int64_t size : rows.shape()) {
       target = target * size + rest % size;
       rest /= size;
     }
-    std::memcpy(&rows[target * item], &array.data[source * item], item);
+    std::memcpy(rows.data() + target * item, columns.data() + source * item, item);
   }
   return rows;
 }
 
 }  // namespace
 
-std::string NpyArray::dtype_name() const {
-  if (kind == 'b') return "bool";
-  if (kind == 'V') return "bfloat16";
-  return fmt::format("{}{}", kind == 'f' ? "float" : kind == 'i' ? "int" : "uint", item_size * 8);
-}
-
-NpyArray parse_npy(std::string_view contents) {
+Tensor parse_npy(std::string_view contents) {
   const NpyHeader header = take_npy_header(contents);
-  NpyArray array{.shape = header.shape()};
-  set_npy_type(array, header.descr());
-
-  const size_t bytes = npy_byte_count(array);
+  const Tensor::Dims shape = header.shape();
+  const DType dtype = npy_dtype(header.descr());
+  const size_t bytes = npy_byte_count(dtype, shape), item = size_of(dtype);
   if (contents.size() < bytes)
-    fail("it is truncated: shape {} needs {} bytes, not {}", array.shape, bytes, contents.size());
-  const auto* first = reinterpret_cast<const std::byte*>(contents.data());
-  array.data.assign(first, first + bytes);
+    fail("it is truncated: shape {} needs {} bytes, not {}", shape, bytes, contents.size());
 
+  // Any byte but zero is true.
+  const DType stored = dtype == DType::kBool ? DType::kUInt8 : dtype;
+  Tensor tensor = Tensor::copy_of(stored, shape, std::as_bytes(std::span(contents)).first(bytes));
   if (header.descr().starts_with('>')) {
-    for (auto item = array.data.begin(); item != array.data.end(); item += array.item_size)
-      std::reverse(item, item + array.item_size);
+    for (std::byte* at = tensor.data(); at != tensor.data() + bytes; at += item)
+      std::reverse(at, at + item);
   }
-  if (array.kind == 'b') {
-    for (std::byte& flag : array.data) flag = std::byte{flag != std::byte{0}};
-  }
-  if (header.fortran_order()) array.data = from_column_major(array);
-  return array;
+  return (header.fortran_order() ? from_column_major(tensor) : tensor).cast(dtype);
 }
 
-NpyArray read_npy(const std::filesystem::path& path) {
+Tensor read_npy(const std::filesystem::path& path) {
   const std::string contents = read_file(path, kMaxNpyBytes);
   try {
     return parse_npy(contents);
@@ -150,54 +142,19 @@ NpyArray read_npy(const std::filesystem::path& path) {
   }
 }
 
-std::string format_npy(const NpyArray& array) {
+std::string format_npy(const Tensor& tensor) {
   std::string header =
-      fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
-                  array.item_size == 1 ? '|' : '<', array.kind, array.item_size,
-                  fmt::join(array.shape, ", "), array.shape.size() == 1 ? "," : "");
+      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                  size_of(tensor.dtype()) == 1 ? '|' : '<', npy_code(tensor.dtype()),
+                  fmt::join(tensor.shape(), ", "), tensor.rank() == 1 ? "," : "");
   // The elements start at a multiple of 64 bytes; ten bytes come before the header.
   header.append(63 - (10 + header.size()) % 64, ' ').push_back('\n');
 
   std::string file(kNpyMagic);
   file += {1, 0, static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
   file += header;
-  file.append(reinterpret_cast<const char*>(array.data.data()), array.data.size());
+  file.append(reinterpret_cast<const char*>(tensor.data()), tensor.nbytes());
   return file;
-}
-
-void write_npy(const std::filesystem::path& path, const NpyArray& array) {
-  write_file_atomically(path, format_npy(array));
-}
-
-Tensor to_tensor(const NpyArray& array) {
-  return Tensor::copy_of(parse_dtype(array.dtype_name()).value(), array.shape, array.data);
-}
-
-NpyArray to_array(const Tensor& tensor) {
-  const DType dtype = tensor.dtype();
-  return {.kind = dtype == DType::kBFloat16 ? 'V' : name_of(dtype).front(),
-          .item_size = static_cast<int>(size_of(dtype)),
-          .shape = tensor.shape(),
-          .data = {tensor.bytes().begin(), tensor.bytes().end()}};
-}
-
-std::string safe_file_name(std::string_view name) {
-  constexpr size_t kLongest = 240;
-  std::string safe;
-  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a, which is the same in every build.
-  for (const unsigned char letter : name) {
-    hash = (hash ^ letter) * 0x100000001b3;
-    if (letter < ' ' || std::strchr("/\\%\x7f", letter) || (letter == '.' && safe.empty())) {
-      safe += fmt::format("%{:02X}", letter);
-    } else {
-      safe += static_cast<char>(letter);
-    }
-  }
-  if (!safe.empty() && safe.size() <= kLongest) return safe;
-
-  size_t kept = std::min(safe.size(), kLongest - 20);
-  while (kept > 0 && (safe[kept] & 0xc0) == 0x80) --kept;  // Keep UTF-8 characters whole.
-  return fmt::format("{}%-{:016x}", safe.substr(0, kept), hash);
 }
 
 }  // namespace sluice

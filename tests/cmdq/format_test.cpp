@@ -106,7 +106,7 @@ TEST(Hardware, SetsOneKey) {
   set_hardware_key(hardware, "rule", "sum");
   EXPECT_EQ(hardware.dma.t_setup, 100);
   EXPECT_EQ(hardware.dma.rule, DmaRule::kSum);
-  EXPECT_FALSE(is_hardware_key("weight"));
+  EXPECT_THAT(refusal([&] { set_hardware_key(hardware, "weight", "4"); }), HasSubstr("unknown"));
   EXPECT_THAT(refusal([&] { set_hardware_key(hardware, "lane", "1"); }), HasSubstr("'lanes'"));
 }
 

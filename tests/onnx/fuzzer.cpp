@@ -14,9 +14,8 @@ namespace {
 constexpr int64_t kLargestRun = 1 << 14;  // Elements of a tensor.
 
 void fuzz_npy(std::string_view bytes) {
-  const NpyArray array = parse_npy(bytes);
-  SLUICE_ASSERT(parse_npy(format_npy(array)) == array);
-  to_tensor(array);
+  const std::string file = format_npy(parse_npy(bytes));
+  SLUICE_ASSERT(format_npy(parse_npy(file)) == file);
 }
 
 void run_if_small(const graph::Graph& general, const Bindings& bindings) {

@@ -1,6 +1,9 @@
 #include "support/files.h"
 
+#include <fcntl.h>
 #include <gmock/gmock.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "support/error.h"
 
@@ -23,6 +26,39 @@ TEST(Files, AFailedWriteLeavesNothingBehind) {
   std::filesystem::create_directories(folder / "taken");
   EXPECT_THROW(write_file_atomically(folder / "taken", "text"), InputError);
   EXPECT_EQ(std::filesystem::remove_all(folder), 2U);
+}
+
+TEST(Files, AnyTensorNameMakesAFileName) {
+  EXPECT_EQ(safe_file_name("present.0.key"), "present.0.key");
+  EXPECT_EQ(safe_file_name("../a/b"), "%2E.%2Fa%2Fb");
+  EXPECT_NE(safe_file_name("a%2Fb"), safe_file_name("a/b"));
+  const std::string stem(1000, 'x');
+  EXPECT_LE(safe_file_name(stem).size(), 250U);
+  EXPECT_NE(safe_file_name(stem + "1"), safe_file_name(stem + "2"));
+}
+
+TEST(Files, AWriteFollowsALinkAndKeepsAFilePrivate) {
+  namespace fs = std::filesystem;
+  const fs::path folder = draft_path(testing::TempDir());
+  make_folder(folder);
+  write_file_atomically(folder / "real", "old");
+  fs::permissions(folder / "real", fs::perms::owner_read | fs::perms::owner_write);
+  fs::create_symlink("real", folder / "link");
+  write_file_atomically(folder / "link", "new");
+  EXPECT_EQ(read_file(folder / "real", 100), "new");
+  EXPECT_EQ(fs::status(folder / "real").permissions() & fs::perms::others_all, fs::perms::none);
+  EXPECT_EQ(fs::remove_all(folder), 3U);
+}
+
+TEST(Files, APipeIsWrittenToAndNotReplaced) {
+  const std::filesystem::path path = draft_path(testing::TempDir());
+  ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
+  const Descriptor reader(open(path.c_str(), O_RDONLY | O_NONBLOCK));
+  write_file_atomically(path, "text");
+  char text[8] = {};
+  EXPECT_EQ(read(reader.get(), text, sizeof text), 4);
+  EXPECT_TRUE(std::filesystem::is_fifo(path));
+  std::filesystem::remove(path);
 }
 
 TEST(Files, ReadingNamesTheCause) {

@@ -20,20 +20,23 @@ std::string npy_refusal(const std::string& contents) {
   return "accepted";
 }
 
-TEST(Npy, ArraysSurviveARoundTrip) {
-  for (const NpyArray& array :
-       {NpyArray{'f', 8, {}, std::vector(8, std::byte{3})},
-        NpyArray{'b', 1, {3}, std::vector(3, std::byte{1})}, NpyArray{'i', 2, {2, 0, 5}, {}}}) {
-    const std::string file = format_npy(array);
-    EXPECT_EQ((file.size() - array.data.size()) % 64, 0U);
-    EXPECT_EQ(parse_npy(file), array);
+TEST(Npy, TensorsSurviveARoundTrip) {
+  const Tensor bits = Tensor::of<int>({3}, {1, 0, 1});
+  for (const Tensor& tensor : {Tensor::of<double>({}, {3}), bits.cast(DType::kBool),
+                               bits.cast(DType::kBFloat16), Tensor(DType::kInt16, {2, 0, 5})}) {
+    const std::string file = format_npy(tensor);
+    EXPECT_EQ((file.size() - tensor.nbytes()) % 64, 0U);
+    const Tensor read = parse_npy(file);
+    EXPECT_EQ(read.dtype(), tensor.dtype());
+    EXPECT_EQ(read.shape(), tensor.shape());
+    EXPECT_EQ(read.to_vector<double>(), tensor.to_vector<double>());
   }
 }
 
 TEST(Npy, ColumnMajorBigEndianBecomesRowMajorLittleEndian) {
-  const NpyArray array = parse_npy(
+  const Tensor tensor = parse_npy(
       npy_file("{'descr': '>u2', 'fortran_order': True, 'shape': (2, 3), }", "AaDdBbEeCcFf"));
-  EXPECT_EQ(std::string(reinterpret_cast<const char*>(array.data.data()), 12), "aAbBcCdDeEfF");
+  EXPECT_EQ(std::string(reinterpret_cast<const char*>(tensor.data()), 12), "aAbBcCdDeEfF");
 }
 
 TEST(Npy, RefusalsNameTheCause) {
@@ -48,15 +51,6 @@ TEST(Npy, RefusalsNameTheCause) {
   EXPECT_THAT(npy_refusal(with("<f4", "(-1,)}")), HasSubstr("bad size"));
   EXPECT_THAT(npy_refusal(with("<f4", "(1,")), HasSubstr("bad size"));
   EXPECT_THAT(npy_refusal(with("<f4", "(4294967296, 4294967296)}")), HasSubstr("limit"));
-}
-
-TEST(Npy, AnyTensorNameMakesAFileName) {
-  EXPECT_EQ(safe_file_name("present.0.key"), "present.0.key");
-  EXPECT_EQ(safe_file_name("../a/b"), "%2E.%2Fa%2Fb");
-  EXPECT_NE(safe_file_name("a%2Fb"), safe_file_name("a/b"));
-  const std::string stem(1000, 'x');
-  EXPECT_LE(safe_file_name(stem).size(), 250U);
-  EXPECT_NE(safe_file_name(stem + "1"), safe_file_name(stem + "2"));
 }
 
 }  // namespace

@@ -19,16 +19,6 @@ int32_t unsigned_shift(DType dtype, int bits) { return is_unsigned(dtype) ? 1 <<
 
 }  // namespace
 
-View broadcast_view(View view, const Ints& shape) {
-  view.shape.insert(view.shape.begin(), shape.size() - view.shape.size(), 1);
-  view.strides.insert(view.strides.begin(), shape.size() - view.strides.size(), 0);
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    if (view.shape[axis] != shape[axis]) view.strides[axis] = 0;
-  }
-  view.shape = shape;
-  return view;
-}
-
 std::optional<View> apply_view(const graph::Node& node, const View& view) {
   const Ints shape = graph::evaluate(node.type.shape);
   View result{view.offset, shape, view.strides};

@@ -6,7 +6,6 @@
 // Graph nodes that need no layer: views, constants, and the scales of a QDQ model.
 namespace sluice::npu {
 
-View broadcast_view(View view, const Ints& shape);
 // What a view op makes of its operand's view. Nothing if the data has to move for it.
 std::optional<View> apply_view(const graph::Node& node, const View& view);
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "support/document.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace sluice::npu {
 namespace {

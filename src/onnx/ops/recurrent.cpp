@@ -1,8 +1,7 @@
 // RNN, GRU and LSTM, unrolled over time.
 
-#include <cctype>
-
 #include "onnx/ops/common.h"
+#include "support/text.h"
 
 namespace sluice::onnx {
 namespace {
@@ -43,8 +42,7 @@ class Cell {
   }
 
   Value activate(int role, Value x) const {
-    std::string name = activations_[role];
-    for (char& letter : name) letter = std::tolower(static_cast<unsigned char>(letter));
+    const std::string name = lowercase(activations_[role]);
     if (name != "sigmoid" && name != "tanh" && name != "relu")
       fail<UnsupportedError>("the activation {} is not supported", activations_[role]);
     return map(*parse_op(name), x);

@@ -1,0 +1,87 @@
+#include "npu/quantize/samples.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace sluice::npu {
+namespace {
+
+// How many entries of the first axis make one run: a sample is a whole input, or one of its batch.
+int64_t samples_per_run(graph::Value input, const Tensor& samples) {
+  check_samples(input->name, samples, input.dtype());
+  const Ints shape = graph::evaluate(input.shape());
+  const Ints sample(samples.shape().begin() + 1, samples.shape().end());
+  if (sample == shape) return 1;
+  if (!shape.empty() && std::ranges::equal(sample, std::span(shape).subspan(1))) return shape[0];
+  fail(
+      "the calibration data for '{}' has shape {}, but the input has {} and the first axis counts "
+      "samples",
+      input->name, samples.shape(), shape);
+}
+
+}  // namespace
+
+Tensor take_samples(const Tensor& samples, int64_t first, int64_t count, const Ints& shape) {
+  Tensor batch(samples.dtype(), shape);
+  const size_t bytes = samples.nbytes() / samples.shape()[0];
+  for (int64_t i = 0; i < count; ++i) {
+    const auto one = samples.bytes().subspan((first + i) % samples.shape()[0] * bytes, bytes);
+    std::ranges::copy(one, batch.data() + i * bytes);
+  }
+  return batch;
+}
+
+void check_samples(const std::string& name, const Tensor& samples, DType wanted) {
+  if (samples.rank() == 0 || samples.numel() == 0)
+    fail("the calibration data for '{}' has no samples", name);
+  if (!is_floating(samples.dtype())) return;
+  const Tensor floats = samples.cast(DType::kFloat32);
+  const std::span<const float> values = floats.values<float>();
+  if (std::ranges::any_of(values, [](float value) { return std::isnan(value); })) {
+    fail("the calibration data for '{}' holds NaN", name);
+  }
+  if (!is_floating(wanted) &&
+      std::ranges::any_of(values, [](float v) { return v != std::floor(v); })) {
+    fail("the calibration data for '{}' holds fractions, but the input is {}", name, wanted);
+  }
+}
+
+Calibration calibrate(const graph::Graph& graph, const Samples& samples) {
+  Calibration calibration;
+  if (samples.empty()) return calibration;
+  Ints per_run;
+  int64_t runs = 0;
+  for (const graph::Value input : graph.inputs()) {
+    if (!samples.contains(input->name)) {
+      fail(
+          "input '{0}' has no calibration data: give --calibrate {0}=samples.npy, or fix it with "
+          "--const",
+          input->name);
+    }
+    const Tensor& given = samples.at(input->name);
+    per_run.push_back(samples_per_run(input, given));
+    const int64_t own_runs = cmdq::ceil_div(given.shape()[0], per_run.back());
+    if (runs > 0 && own_runs != runs) {
+      fail("the calibration data for '{}' makes {} runs, but that for '{}' makes {}", input->name,
+           own_runs, graph.inputs()[0]->name, runs);
+    }
+    runs = own_runs;
+  }
+  for (int64_t run = 0; run < runs; ++run) {
+    std::vector<Tensor> inputs;
+    for (const graph::Value input : graph.inputs()) {
+      const int64_t count = per_run[inputs.size()];
+      const Ints shape = graph::evaluate(input.shape());
+      inputs.push_back(
+          take_samples(samples.at(input->name), run * count, count, shape).cast(input.dtype()));
+    }
+    calibration.observe(graph, inputs);
+  }
+  return calibration;
+}
+
+}  // namespace sluice::npu

@@ -1,0 +1,221 @@
+#include "pipeline/npu_decoder.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "graph/transform.h"
+#include "npu/import/legalize.h"
+#include "npu/import/positions.h"
+#include "npu/quantize/samples.h"
+#include "onnx/importer.h"
+#include "onnx/recognize.h"
+#include "support/error.h"
+#include "support/log.h"
+
+namespace sluice::npu {
+namespace {
+
+constexpr int64_t kDefaultContext = 1024, kDefaultPrefill = 128, kLongestContext = 1 << 20;
+
+constexpr int64_t kShortestGuess = 16;
+
+class DecoderModel {
+ public:
+  DecoderModel(const onnx::Model& model, const CompileOptions& options)
+      : model_(model), options_(options) {
+    for (const onnx::Port& port : model.inputs) {
+      const auto mentions = [&](const char* word) {
+        return port.name.find(word) != std::string::npos;
+      };
+      const size_t rank = port.shape ? port.shape->size() : 0;
+      // Whatever a past is called, it comes back longer as an output.
+      if (token_axis(port) && (mentions("past") || mentions("cache") || returns_pasts())) {
+        ports_.past.push_back(port.name);
+      } else if (rank == 2 && mentions("mask")) {
+        mask_ = port.name;
+      } else if (rank == 2 && mentions("position")) {
+        ports_.position_ids = port.name;
+      } else if (rank == 2 && is_integer(port.dtype) && ports_.token_ids.empty()) {
+        ports_.token_ids = port.name;
+      } else if (!options.constants.contains(port.name)) {
+        others_.push_back(port.name);
+      }
+    }
+  }
+
+  explicit operator bool() const { return !ports_.past.empty() && !ports_.token_ids.empty(); }
+
+  Workload load(std::string name) const {
+    if (!others_.empty()) {
+      fail(
+          "a decoder takes only tokens, positions, a mask and its past: fix '{0}' with --const "
+          "{0}=VALUE",
+          others_[0]);
+    }
+    const Lengths wanted = lengths();
+    auto [decode, context] = decode_step(wanted);
+    Workload workload{.name = std::move(name),
+                      .graph = step(std::min(wanted.prefill, context), context)};
+    DecoderPorts ports = ports_;
+    if (ports.position_ids.empty()) ports.position_ids = kPositionPort;
+    workload.decoding.emplace(std::move(decode), ports, context);
+    if (!options_.calibration.empty()) workload.calibration = calibrate_on_tokens(context);
+    return workload;
+  }
+
+ private:
+  struct Lengths {
+    int64_t context, prefill;
+    bool context_is_given;
+  };
+
+  // Of a past that is [batch, heads, tokens, size] or [batch, tokens, heads, size], perhaps with
+  // keys and values stacked in front.
+  static std::optional<size_t> token_axis(const onnx::Port& port) {
+    const size_t rank = port.shape ? port.shape->size() : 0;
+    if (!is_floating(port.dtype) || (rank != 4 && rank != 5)) return std::nullopt;
+    for (const size_t axis : {rank - 2, rank - 3})
+      if (!(*port.shape)[axis].value) return axis;
+    return std::nullopt;
+  }
+
+  bool returns_pasts() const {
+    const auto pasts = std::ranges::count_if(
+        model_.inputs, [](const onnx::Port& port) { return token_axis(port).has_value(); });
+    return pasts > 1 && std::ssize(model_.body.outputs) > pasts;
+  }
+
+  // The graph for one token, and the context. A model's tables and masks may be too short for the
+  // one wanted.
+  std::pair<graph::Graph, int64_t> decode_step(const Lengths& wanted) const {
+    for (int64_t context = wanted.context;; context /= 2) {
+      try {
+        graph::Graph graph = step(1, context);
+        const int64_t longest = longest_context(graph, ports_, context);
+        if (longest < wanted.context) {
+          log::write(wanted.context_is_given ? log::Level::kWarn : log::Level::kInfo,
+                     fmt::format("the KV cache holds {} tokens, since the model can't take {}",
+                                 longest, wanted.context));
+        }
+        return {std::move(graph), longest};
+      } catch (const InputError&) {
+        if (wanted.context_is_given || context <= kShortestGuess) throw;
+      }
+    }
+  }
+
+  // The size of an input's axis, if --shape or --dim gives it.
+  std::optional<int64_t> given_size(const std::string& input, size_t axis) const {
+    if (input.empty()) return std::nullopt;
+    const auto shape = options_.shapes.find(input);
+    if (shape != options_.shapes.end() && axis < shape->second.size()) return shape->second[axis];
+    const auto dim = options_.dims.find((*model_.input(input).shape)[axis].name);
+    return dim == options_.dims.end() ? std::nullopt : std::optional(dim->second);
+  }
+
+  Lengths lengths() const {
+    if (given_size(ports_.token_ids, 0).value_or(1) != 1) {
+      fail<UnsupportedError>("a decoder's cache holds one sequence, so its batch must be 1");
+    }
+    const std::optional<int64_t> fixed = (*model_.input(ports_.token_ids).shape)[1].value;
+    const int64_t tokens = fixed.value_or(given_size(ports_.token_ids, 1).value_or(0));
+    const int64_t past = given_size(ports_.past[0], *token_axis(model_.input(ports_.past[0])))
+                             .value_or(0),
+                  total = given_size(mask_, 1).value_or(0);
+    const int64_t context =
+        options_.context.value_or(total > tokens ? total
+                                  : past > 0     ? past + std::max<int64_t>(tokens, 1)
+                                                 : std::max(tokens, kDefaultContext));
+    const int64_t prefill = options_.prefill.value_or(
+        fixed || tokens > 1 ? tokens : std::min(context, kDefaultPrefill));
+    if (context < 2 || context > kLongestContext)
+      fail("--context must be from 2 to {}, not {}", kLongestContext, context);
+    if (prefill < 1 || prefill > context)
+      fail("--prefill must be from 1 to the context of {}, not {}", context, prefill);
+    return {context, prefill, options_.context || total > tokens || past > 0};
+  }
+
+  // `tokens` new ones at the end of the context.
+  graph::Graph step(int64_t tokens, int64_t context) const {
+    const int64_t past = std::max<int64_t>(context - tokens, 2);
+    onnx::Bindings bindings{.dims = options_.dims, .constants = options_.constants};
+    onnx::InputAxes varying;
+    for (const std::string& name : ports_.past) {
+      const std::vector<onnx::Dim>& dims = *model_.input(name).shape;
+      const auto size = [&](size_t axis) {
+        if (const auto known = dims[axis].value ? dims[axis].value : given_size(name, axis))
+          return *known;
+        fail("input '{}' has the open size '{}': give it with --dim or --shape", name,
+             dims[axis].name);
+      };
+      const size_t along = *token_axis(model_.input(name)), batch = dims.size() - 4;
+      Ints shape;
+      for (size_t axis = 0; axis < dims.size(); ++axis)
+        shape.push_back(axis == along ? past : axis == batch ? 1 : size(axis));
+      bindings.shapes[name] = shape;
+      varying.emplace(name, along);
+    }
+    bindings.shapes[ports_.token_ids] = {1, tokens};
+    if (!ports_.position_ids.empty()) bindings.shapes[ports_.position_ids] = {1, tokens};
+    if (!mask_.empty()) {
+      bindings.constants.erase(mask_);
+      bindings.shapes[mask_] = {1, past + tokens};
+      varying.emplace(mask_, 1);
+    }
+    // A model may count positions from the length of its past, even if it takes them as an input
+    // too. So that length is a symbol at first.
+    const graph::Graph general = onnx::import_general_graph(model_, bindings, varying).graph;
+    const graph::Graph fixed = harden_masks(expose_positions(general, ports_, mask_, past));
+    return legalize(
+        detach_cache(graph::eliminate_dead_code(onnx::recognize_layers(fixed)), ports_));
+  }
+
+  Calibration calibrate_on_tokens(int64_t context) const {
+    const std::string& name = ports_.token_ids;
+    if (!options_.calibration.contains(name))
+      fail("a decoder calibrates on token ids: give --calibrate {}=samples.npy", name);
+    const Tensor& given = options_.calibration.at(name);
+    check_samples(name, given, DType::kInt64);
+    if (given.rank() < 2 || given.shape().back() > context) {
+      fail("the calibration data for '{}' has shape {}, but must be samples of up to {} tokens",
+           name, given.shape(), context);
+    }
+    // A model that takes one token at a time is calibrated at that length too.
+    const int64_t tokens = (*model_.input(name).shape)[1].value.value_or(given.shape().back());
+    const graph::Graph graph = step(tokens, context);
+    const Tensor ids = given.reshape({given.numel() / tokens, tokens});
+    Calibration calibration;
+    for (int64_t sample = 0; sample < ids.shape()[0]; ++sample) {
+      Ints positions(tokens);
+      std::iota(positions.begin(), positions.end(), sample * tokens % given.shape().back());
+      std::vector<Tensor> inputs;
+      for (const graph::Value input : graph.inputs()) {
+        const Tensor values = input->name == name ? take_samples(ids, sample, 1, {1, tokens})
+                              : input->name == kLastIndexPort ? Tensor::of({1}, Ints{tokens - 1})
+                                                              : Tensor::of({1, tokens}, positions);
+        inputs.push_back(values.cast(input.dtype()));
+      }
+      calibration.observe(graph, inputs);
+    }
+    return calibration;
+  }
+
+  const onnx::Model& model_;
+  const CompileOptions& options_;
+  DecoderPorts ports_;
+  std::string mask_;
+  std::vector<std::string> others_;
+};
+
+}  // namespace
+
+std::optional<Workload> load_decoder(const onnx::Model& model, const std::string& name,
+                                     const CompileOptions& options) {
+  const DecoderModel decoder(model, options);
+  if (!decoder) return std::nullopt;
+  return decoder.load(name);
+}
+
+}  // namespace sluice::npu
