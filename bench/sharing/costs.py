@@ -1,7 +1,8 @@
 """What Sluice costs a program that nobody competes with, and what sets a server's tail."""
 
-import statistics
 from collections import Counter
+
+import numpy as np
 
 from bench.sharing.modes import APART, Remote
 from bench.sharing.suite import Suite
@@ -11,15 +12,14 @@ TURNS, TURN_SECONDS = 7, 0.12
 
 
 def slowdowns(plain: Remote, others: list[Remote], name: str) -> list[float]:
-    """In short turns, since a launch-bound program's speed wanders with the CPU's."""
+    """By the best step of many short turns: a busy host only ever slows a launch-bound program."""
+    workers = (plain, *others)
     turns = [
-        [
-            worker.call("step_seconds", name=name, seconds=TURN_SECONDS)
-            for worker in (plain, *others)
-        ]
+        [worker.call("step_seconds", name=name, seconds=TURN_SECONDS) for worker in workers]
         for _ in range(TURNS)
     ]
-    return [statistics.median(turn[i + 1] / turn[0] for turn in turns) for i in range(len(others))]
+    best = np.min(turns, axis=0)
+    return list(best[1:] / best[0])
 
 
 def print_overheads(suite: Suite) -> None:

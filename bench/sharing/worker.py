@@ -124,13 +124,13 @@ class Worker:
         return self.job.ends
 
     def step_seconds(self, name: str, seconds: float) -> float:
-        """The median time of a step, or of a request, with none queued behind it."""
+        """The least time of a step, or of a request, with none queued behind it."""
         times, end = [], time.monotonic() + seconds
         while (start := time.monotonic()) < end:
             self.steps[name]()
             workloads.synchronise()
             times.append(time.monotonic() - start)
-        return statistics.median(times)
+        return min(times)
 
     def kernel_seconds(self, name: str) -> list[tuple[str, float]]:
         """Each kernel of one step, by PyTorch's profiler, which leaves launches slower for good."""

@@ -12,6 +12,7 @@ constexpr Nanos kBacklogAge = 4ms;
 }  // namespace
 
 bool Activity::begin(Nanos time) {
+  expire(time);  // Nobody may have looked since.
   if (pending_ == 0) {
     busy_before_stretch_ = busy_total(time);
     linger_.observe(time - drained_);

@@ -24,7 +24,7 @@ struct CutGoal {
   int64_t roomy_wave;
 };
 
-inline bool is_worth_cutting(const CutGoal& goal) { return goal.whole >= 3 * goal.slice; }
+inline bool is_worth_cutting(const CutGoal& goal) { return goal.whole >= 2 * goal.slice; }
 
 // The number of blocks that a slice would launch, or nothing if it may not run as a slice.
 using BlockCount = std::function<std::optional<int64_t>(const Product&)>;

@@ -26,7 +26,7 @@ class Patience {
   Nanos duration() const { return duration_; }
 
   // Few, since a job plans its slices anew for each.
-  static constexpr std::array<Nanos, 2> kSteps{200us, 400us};
+  static constexpr std::array<Nanos, 2> kSteps{250us, 500us};
 
  private:
   double share_of_a_burst_;

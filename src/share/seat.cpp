@@ -29,6 +29,11 @@ void Seat::set_busy(bool busy, Nanos time) {
   roster_->move_gates(time);
 }
 
+void Seat::add_memory(uint64_t bytes) {
+  memory_ += bytes;
+  slot_.memory += bytes;
+}
+
 void Seat::set_backlogged(bool backlogged, Nanos time) {
   if (backlogged && !slot_.backlogged) {
     Nanos least = Nanos::max();
@@ -56,6 +61,7 @@ void Seat::leave() {
 void Seat::introduce() {
   slot_.name.store(settings_.name);
   slot_.pid = pid_;
+  slot_.memory = memory_.load();
   slot_.memory_cap = settings_.memory_cap;
 }
 

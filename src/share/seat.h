@@ -35,6 +35,8 @@ class Seat {
   bool was_wiped() const { return was_wiped_; }
 
   void set_busy(bool busy, Nanos time);
+  void add_memory(uint64_t bytes);
+  void remove_memory(uint64_t bytes) { add_memory(-bytes); }
   // A client that joins a backlog gets no credit for the time that it was away.
   void set_backlogged(bool backlogged, Nanos time);
   // Lets our work through until then, whatever the others are doing. Safe in a signal handler.
@@ -59,6 +61,7 @@ class Seat {
   uint64_t domain_;
   const pid_t pid_ = getpid();
   std::atomic<uint8_t> company_ = 0;
+  std::atomic<uint64_t> memory_ = 0;  // The slot's copy may be damaged.
   std::atomic<bool> was_wiped_ = false;
   std::atomic<Nanos> patience_{};
   std::atomic<Nanos> open_until_{};

@@ -94,7 +94,7 @@ constexpr Option kOptions[] = {
      "How long it may run between two chances to yield: auto, or a time such as 100us",
      [](Text text, Settings& into) {
        into.stretches_interval = text == "auto";
-       into.gate_interval = into.stretches_interval ? 100us : parse_interval(text);
+       into.gate_interval = into.stretches_interval ? 150us : parse_interval(text);
      }},
 };
 

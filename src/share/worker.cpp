@@ -46,6 +46,10 @@ void Worker::stop() {
 
 void Worker::sleep(Nanos span) {
   const Nanos until = now() + span;
+  if (span < kShortestSleep) {
+    while (now() < until) std::this_thread::yield();
+    return;
+  }
   const timespec deadline{until / 1s, (until % 1s).count()};
   sem_clockwait(&wakeups_, CLOCK_MONOTONIC, &deadline);
 }

@@ -71,8 +71,8 @@ Nanos patience_after(Patience& patience, std::initializer_list<Nanos> bursts) {
 TEST(Patience, FollowsTheTypicalBurst) {
   Patience patience(0.05), strict(0);
   EXPECT_EQ(patience_after(patience, {1ms, 1ms, 5s, 1ms, 1ms}), 0us);
-  EXPECT_EQ(patience_after(patience, {50ms, 50ms, 3ms, 50ms}), 400us);
-  EXPECT_EQ(patience_after(patience, {20ms, 20ms, 20ms}), 200us);
+  EXPECT_EQ(patience_after(patience, {50ms, 50ms, 3ms, 50ms}), 500us);
+  EXPECT_EQ(patience_after(patience, {25ms, 25ms, 25ms}), 250us);
   EXPECT_EQ(patience_after(strict, {5s, 5s, 5s}), 0us);
 }
 

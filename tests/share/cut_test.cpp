@@ -22,7 +22,7 @@ TEST(Cut, SlicesAreWholeWaves) {
 
 TEST(Cut, AShortForbiddenOrRefusedProductStaysWhole) {
   Product product{8192, 8192, 8192};
-  EXPECT_FALSE(choose_cut(product, {200us, 100us, 132, 0}, persistent_blocks));
+  EXPECT_FALSE(choose_cut(product, {180us, 100us, 132, 0}, persistent_blocks));
   EXPECT_FALSE(choose_cut(product, {2ms, 100us, 132, 0}, [](auto&) { return std::nullopt; }));
   product.rows_may_be_cut = product.columns_may_be_cut = false;
   EXPECT_FALSE(choose_cut(product, {2ms, 100us, 132, 0}, persistent_blocks));

@@ -122,6 +122,15 @@ def test_state_that_is_overwritten_while_in_use_heals(stage):
     assert job.do("stop; disorders") == 0
 
 
+def test_a_memory_cap_outlasts_damage_to_the_state(stage):
+    job = stage.client("low", memory="1G")
+    address = job.do("allocate plain 600")
+    with open(stage.state / ROSTER, "r+b") as roster:
+        roster.write(random.Random(0).randbytes(1 << 20))
+    assert job.do("sleep 100000; free-memory") == 1024 - 600
+    assert job.do(f"free {address}; allocate plain 1000") > 0
+
+
 def test_state_that_is_truncated_while_in_use_grows_back(stage):
     server, job = held_pair(stage)
     os.truncate(stage.state / ROSTER, 0)

@@ -127,13 +127,13 @@ def test_a_capture_survives_when_alone_and_familiar(stage):
     assert job.do("replay; sync; tally") == 30
 
 
-@pytest.mark.parametrize(("interval", "stretched"), [("auto", 400), ("100us", 100)])
+@pytest.mark.parametrize(("interval", "stretched"), [("auto", 500), ("150us", 150)])
 def test_slices_lengthen_beside_a_server_with_long_requests(stage, interval, stretched):
     server, job = stage.client("high"), stage.client("low", gate_interval=interval)
-    server.do("launch 40000 1; sync; sleep 10000;" * 4 + "sleep 30000")
+    server.do("launch 45000 1; sync; sleep 10000;" * 4 + "sleep 30000")
     assert job.do("slice-time") == stretched
     server.do("launch 100 1; sync; sleep 10000;" * 5 + "sleep 30000")
-    assert job.do("slice-time") == 100
+    assert job.do("slice-time") == 150
 
 
 def test_gates_are_spaced_by_learned_durations(stage):
@@ -282,4 +282,4 @@ def test_kernel_authors_learn_when_to_slice(stage):
     job = stage.client("low")
     assert job.do("slice-time") == 0
     server = stage.client("high")
-    assert (job.do("slice-time"), server.do("slice-time")) == (100, 0)
+    assert (job.do("slice-time"), server.do("slice-time")) == (150, 0)

@@ -14,6 +14,7 @@ namespace {
 constexpr uint64_t kMpsDomain = 2;  // Random ids are odd.
 
 constexpr Nanos kIdlePeriod = 10ms;
+constexpr Nanos kLonePeriod = 4ms;
 constexpr Nanos kRelaxedPeriod = 1ms;
 constexpr Nanos kAttentivePeriod = 25us;
 // A query takes the driver's lock, which would slow a thread that is still launching.
@@ -120,11 +121,13 @@ Nanos Client::schedule() {
 
 Nanos Client::next_poll_in(Nanos time) const {
   if (!activity_.busy()) return kIdlePeriod;
-  if (!is_attentive()) return kRelaxedPeriod;
+  if (!is_attentive()) return seat_.is_alone() ? kLonePeriod : kRelaxedPeriod;
   if (activity_.pending() == 0) return activity_.idle_at() - time;
   const Nanos earliest_end = std::max(activity_.last_issue() + kLaunchPause,
                                       time + scaled(activity_.expected_drain() - time, 0.8));
-  return std::clamp(earliest_end - time, kAttentivePeriod,
+  // Spinning pays only while the end is near.
+  const bool is_overdue = time > activity_.expected_drain() + kRelaxedPeriod;
+  return std::clamp(earliest_end - time, is_overdue ? Worker::kShortestSleep : kAttentivePeriod,
                     surroundings_.trace ? kLaunchPause : kRelaxedPeriod);
 }
 

@@ -107,7 +107,7 @@ void Client::close_record(Ticket ticket, bool was_issued) {
   if (ticket.made_busy && is_attentive()) scheduler_.wake();
 }
 
-// Each poll ends the coasting, so about one operation a millisecond is still looked at.
+// Each poll ends the coasting, so an operation is still looked at every few milliseconds.
 bool Client::may_coast(const Lane& lane) const {
   return seat_.is_alone() && curiosity_.is_satisfied() && settings_.profile.empty() &&
          !lane.records.back().end && lane.open_tickets == 0;

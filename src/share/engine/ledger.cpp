@@ -23,7 +23,7 @@ struct Ledger {
   void release(Allocation allocation) {
     const auto found = holdings.find(allocation);
     if (found == holdings.end() || --found->second.references > 0) return;
-    found->second.client->seat().slot().memory -= found->second.bytes;
+    found->second.client->seat().remove_memory(found->second.bytes);
     holdings.erase(found);
   }
 };
@@ -55,9 +55,9 @@ uint64_t held_by(Client& client) {
 bool reserve(Client& client, size_t bytes) {
   const uint64_t cap = client.settings().memory_cap;
   if (cap && bytes > cap) return false;
-  client.seat().slot().memory += bytes;
+  client.seat().add_memory(bytes);
   if (!cap || held_by(client) <= cap) return true;
-  client.seat().slot().memory -= bytes;
+  client.seat().remove_memory(bytes);
   return false;
 }
 
@@ -91,7 +91,7 @@ CUresult allocate_within_cap(Request request,
   }
   const CUresult result = allocate(allocation, bytes);
   if (result != CUDA_SUCCESS) bytes = 0;
-  client->seat().slot().memory += bytes - request.bytes;
+  client->seat().add_memory(bytes - request.bytes);
   if (bytes == 0) return result;
 
   const bool outlives_context = request.is_pooled || allocation.space == Allocation::kHandle;
@@ -134,7 +134,7 @@ void note_context_gone(CUcontext context) {
   update_ledger([&](Ledger& books) {
     std::erase_if(books.holdings, [&](const auto& entry) {
       const Holding& holding = entry.second;
-      if (holding.context == context) holding.client->seat().slot().memory -= holding.bytes;
+      if (holding.context == context) holding.client->seat().remove_memory(holding.bytes);
       return holding.context == context;
     });
   });

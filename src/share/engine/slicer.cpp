@@ -18,6 +18,7 @@ struct Plan {
   std::optional<Algorithm> pinned;
   Work kernel;            // The whole's main kernel.
   Work piece;             // The first thing that the first slice launches, or the whole if uncut.
+  Nanos duration{};       // Of the whole, as it was taken to be.
   bool is_final = false;  // Rests on a measured duration, or can't be cut at all.
 };
 
@@ -127,7 +128,7 @@ std::optional<Algorithm> algorithm_behind(const ProductCall& call, const Arithme
 Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos duration, Nanos slice,
                Client& client) {
   const Work* kernel = main_kernel(whole);
-  Plan plan{.kernel = *kernel, .piece = whole.front()};
+  Plan plan{.kernel = *kernel, .piece = whole.front(), .duration = duration};
   const KernelFacts facts = inspect_kernel(*kernel);
   const bool exact = client.settings().slicing == Slicing::kExact;
   const Arithmetic arithmetic(whole, call.product);
@@ -176,13 +177,20 @@ std::optional<Nanos> measured(const ProductCall& call, const Plan& plan, Client&
   return scaled(profile.demand.duration, call.product.cost().flops / caller.cost.flops);
 }
 
+// The whole's duration, if that is a reason to plan again. Sharing only ever lengthens a timing, so
+// a measured one gives way only to one that is clearly shorter.
+std::optional<Nanos> better_duration(const ProductCall& call, const Plan& plan, Client& client) {
+  if (plan.is_final && !plan.cut) return std::nullopt;
+  const std::optional<Nanos> duration = measured(call, plan, client);
+  return !plan.is_final || duration < scaled(plan.duration, 0.75) ? duration : std::nullopt;
+}
+
 // Null to run the product whole. `status` is set if it has run already.
 std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client, Nanos slice,
                                      std::optional<int>& status) {
   const uint64_t key = plan_key(call, client, slice);
   std::shared_ptr<const Plan> plan = plans().find(key);
-  std::optional<Nanos> duration;
-  if (plan && !plan->is_final) duration = measured(call, *plan, client);
+  std::optional<Nanos> duration = plan ? better_duration(call, *plan, client) : std::nullopt;
   if (plan && !plan->cut && !duration) return nullptr;
 
   // Asked each time, since a new workspace or math mode can change the library's choice.

@@ -40,9 +40,9 @@ CUdeviceptr Client::gate_address(const Context& context) {
 // still wait on that page, and only the GPU can write to it now.
 void Client::abandon_gates() {
   const std::lock_guard polling(polling_);
+  gates_work_ = false;
   const CUdeviceptr word = gate_address_.exchange(0);
   if (!word) return;
-  gates_work_ = false;
   log::warn("the state file was wiped while in use; launches are now held on the host");
 
   const DriverScope scope(gate_context_);
