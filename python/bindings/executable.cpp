@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "casters.h"
+#include "cpu/library.h"
 #include "graph/transform.h"
 #include "loops.h"
 #include "pipeline/compile.h"
@@ -25,6 +26,9 @@ auto run_pipeline(const graph::Graph& graph, const std::string& device, int inde
   options.environment = {.host = make_torch_host(glue),
                          .library = make_torch_library(glue, device != "cpu"),
                          .replay = replay};
+  if (auto& place = options.environment; device == "cpu") {
+    place.library = cpu::with_direct_products(place.library, place.host);
+  }
   options.lower_custom = [&](loop::GraphLowering& lowering, const graph::Node& node,
                              std::span<const loop::TensorBox> operands) {
     const nb::gil_scoped_acquire gil;

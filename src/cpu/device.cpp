@@ -2,18 +2,17 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
 #include "cpu/codegen.h"
 #include "cpu/compiler.h"
+#include "cpu/threads.h"
 #include "support/error.h"
 
 namespace sluice::cpu {
 namespace {
-
-// A kernel with fewer operations and bytes than this is done before another thread wakes.
-constexpr int64_t kMinParallelWork = 1 << 17;
 
 class CpuDevice : public runtime::Device {
  public:
@@ -33,19 +32,11 @@ class CpuDevice : public runtime::Device {
   void launch(const runtime::Launch& launch, std::span<int64_t> arguments,
               runtime::Stream) override {
     const auto function = reinterpret_cast<KernelFunction>(launch.function);
-    const int64_t tasks = launch.tasks;
-    int failed = 0;
-    if (launch.serial || tasks == 1 || launch.work.flops + launch.work.bytes < kMinParallelWork) {
-      failed = function(arguments.data(), 0, tasks);
-    } else {
-#pragma omp parallel reduction(| : failed)
-      {
-        const int64_t thread = omp_get_thread_num();
-        const int64_t threads = omp_get_num_threads();
-        failed |=
-            function(arguments.data(), tasks * thread / threads, tasks * (thread + 1) / threads);
-      }
-    }
+    const int threads = launch.serial ? 1 : threads_for(launch.work.flops + launch.work.bytes);
+    std::atomic<bool> failed = false;
+    share_out(launch.tasks, threads, [&](int64_t begin, int64_t end) {
+      if (function(arguments.data(), begin, end)) failed = true;
+    });
     if (failed) fail("index out of range");
   }
 

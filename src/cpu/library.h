@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/host.h"
 #include "runtime/library.h"
 
 namespace sluice::cpu {
@@ -7,5 +8,11 @@ namespace sluice::cpu {
 // float32 products and convolutions through oneDNN, or null in a build without it. Executables
 // that share a library and a weight also share its packed copy.
 std::shared_ptr<runtime::Library> open_library();
+
+// For a framework, whose weights may change between calls: runs a product or convolution in
+// Sluice's own code where that is faster than `other`, and leaves it the rest. `other` must take a
+// convolution's weight in either layout, and is offered no epilogues.
+std::shared_ptr<runtime::Library> with_direct_products(std::shared_ptr<runtime::Library> other,
+                                                       std::shared_ptr<runtime::Host> host);
 
 }  // namespace sluice::cpu

@@ -149,10 +149,10 @@ Shape GraphLowering::add_convolution_operands(const graph::Node& node, ExternCal
   };
   const bool use_last = rank == 4 && (channels_last_ || is_channels_last(x));
   const AxisOrder& order = use_last ? last : first;
-  const bool is_constant = lies_as(weight, first) && weight.as_view()->buffer->constant;
-  call.operands = {
-      x.realize(*program_, dense_strides(x.sizes(), order)),
-      weight.realize(*program_, dense_strides(weight.sizes(), is_constant ? first : order))};
+  const bool stays = lies_as(weight, first) && (weight.as_view()->buffer->constant ||
+                                                options_.library->reads_row_major_weights());
+  call.operands = {x.realize(*program_, dense_strides(x.sizes(), order)),
+                   weight.realize(*program_, dense_strides(weight.sizes(), stays ? first : order))};
   return dense_strides(node.type.shape, order);
 }
 

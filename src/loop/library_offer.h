@@ -25,6 +25,8 @@ class LibraryOffer {
   virtual bool fuses(const graph::Node& /*node*/, Epilogue /*epilogue*/) const { return false; }
   // If not, a generated kernel adds the bias.
   virtual bool adds_bias(const graph::Node& /*node*/) const { return true; }
+  // If so, a row-major weight is not copied for a channels-last convolution.
+  virtual bool reads_row_major_weights() const { return false; }
 };
 
 }  // namespace sluice::loop

@@ -15,7 +15,7 @@ namespace sluice::runtime {
 // MatMul: each matrix has a unit stride along one of its last two axes and does not overlap itself;
 //   batch strides may be anything, zero included. The bias is dense and the result row-major.
 // Conv, ConvTranspose: x and the result are both row-major or both channels-last. The weight is
-//   dense: as x is, unless it is a constant, which is left as it lies.
+//   dense: as x is, or row-major if it is a constant or the library reads_row_major_weights().
 // Attention: the last axis of q, k and v has a unit stride. The result's axes are ordered as q's.
 struct Call {
   graph::Op op;

@@ -225,9 +225,10 @@ const std::vector<TestProgram>& test_programs() {
 
 Graph random_program(unsigned seed) { return RandomProgram(seed).build(); }
 
-void expect_matches_interpreter(Graph graph, const std::shared_ptr<runtime::Device>& device) {
-  const auto executable =
-      compile(rebuild(graph, [](auto&&...) { return Value(); }), {{.device = device}});
+void expect_matches_interpreter(Graph graph, const std::shared_ptr<runtime::Device>& device,
+                                const std::shared_ptr<runtime::Library>& library) {
+  const auto executable = compile(rebuild(graph, [](auto&&...) { return Value(); }),
+                                  {{.device = device, .library = library}});
   std::mt19937 random(1);
   for (int growth = 0; growth <= (graph.symbols().empty() ? 0 : 5); growth += 5) {
     Ints symbols;

@@ -20,6 +20,7 @@ const std::vector<TestProgram>& test_programs();
 graph::Graph random_program(unsigned seed);
 
 // On random inputs. A symbolic graph runs with its hints and then with larger sizes.
-void expect_matches_interpreter(graph::Graph graph, const std::shared_ptr<runtime::Device>& device);
+void expect_matches_interpreter(graph::Graph graph, const std::shared_ptr<runtime::Device>& device,
+                                const std::shared_ptr<runtime::Library>& library = nullptr);
 
 }  // namespace sluice::testing

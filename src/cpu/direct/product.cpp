@@ -1,0 +1,280 @@
+#include "cpu/direct/product.h"
+
+#include <algorithm>
+
+#include "cpu/threads.h"
+#include "runtime/library_layouts.h"
+
+namespace sluice::cpu::direct {
+namespace {
+
+// A task is a block of the result: these rows, by the columns of one tile. It takes one panel of
+// weights for each run of terms, which also keeps rounding errors as small as a blocked sum's.
+constexpr int64_t kBlockRows = 256;
+constexpr int64_t kPanelTerms = 384;
+constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+
+int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
+const char* element(const void* data, DType dtype, int64_t index) {
+  return static_cast<const char*>(data) + index * size_of(dtype);
+}
+char* element(void* data, DType dtype, int64_t index) {
+  return static_cast<char*>(data) + index * size_of(dtype);
+}
+
+}  // namespace
+
+// One thread's share of a run.
+class Product::Worker {
+ public:
+  struct Operands {
+    const float* x;
+    const void *weights, *bias;
+    void* result;
+  };
+
+  Worker(const Product& product, const Operands& operands, int64_t blocks)
+      : product_(product),
+        kernels_(product.kernels_),
+        operands_(operands),
+        dtype_(product.weights_.dtype),
+        blocks_(blocks),
+        strips_(parts_of(product.columns(), kernels_.columns)) {}
+
+  void run(int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      if (task == begin || task % strips_ == 0) find_rows(task / strips_);
+      run_task(task);
+    }
+  }
+
+ private:
+  int64_t first_column(int64_t task) const { return task % strips_ * kernels_.columns; }
+
+  Weights weights_of(int64_t task, int64_t term) const {
+    Weights part = product_.weights_;
+    part.data = element(operands_.weights, dtype_,
+                        term * part.term_stride + first_column(task) * part.column_stride);
+    part.terms = std::min(part.terms - term, product_.panel_terms_);
+    part.columns = std::min<int64_t>(part.columns - first_column(task), kernels_.columns);
+    return part;
+  }
+
+  void find_rows(int64_t block) {
+    first_row_ = product_.rows() * block / blocks_;
+    row_count_ = product_.rows() * (block + 1) / blocks_ - first_row_;
+    const Images& read = product_.read_;
+    const graph::Ints& strides = product_.window_.strides;
+    const int64_t height = product_.result_height_, width = product_.result_width_;
+    for (int64_t i = 0; i < row_count_;) {
+      const int64_t line = (first_row_ + i) / width;
+      const int64_t top = line / height * read.height + line % height * strides[0];
+      for (int64_t column = (first_row_ + i) % width; column < width && i < row_count_; ++column) {
+        rows_[i++] = (top * read.width + column * strides[1]) * read.pitch;
+      }
+    }
+  }
+
+  void run_task(int64_t task) {
+    const int64_t columns = weights_of(task, 0).columns;
+    const int64_t pitch = product_.columns();
+    char* const result = element(operands_.result, dtype_, first_row_ * pitch + first_column(task));
+    // Tiles store whole vectors of float32.
+    const bool in_place = dtype_ == DType::kFloat32 && columns % kernels_.lanes == 0;
+    float bias[kMostTileColumns] = {};
+    if (operands_.bias) {
+      kernels_.widen(element(operands_.bias, dtype_, first_column(task)), dtype_, bias, columns);
+    }
+    Tile whole{.x = operands_.x,
+               .rows = rows_,
+               .panel = panel_,
+               .start = bias,
+               .start_pitch = 0,
+               .result = in_place ? reinterpret_cast<float*>(result) : sums_,
+               .result_pitch = in_place ? pitch : kernels_.columns,
+               .fetch = product_.panel_offsets_};
+
+    for (int64_t term = 0; term < product_.terms(); term += product_.panel_terms_) {
+      const Weights part = weights_of(task, term);
+      if (part.data != packed_) kernels_.pack(part, panel_);
+      packed_ = part.data;
+      const int64_t next = term + part.terms;
+      whole.terms = std::span(product_.term_offsets_).subspan(term, part.terms);
+      whole.fetch_base =
+          (next < product_.terms() ? weights_of(task, next) : weights_of(task + 1, 0)).data;
+      multiply(whole, parts_of(columns, kernels_.lanes));
+      whole.start = whole.result;
+      whole.start_pitch = whole.result_pitch;
+    }
+    for (int64_t i = 0; !in_place && i < row_count_; ++i) {
+      kernels_.narrow(sums_ + i * kernels_.columns, element(result, dtype_, i * pitch), dtype_,
+                      columns);
+    }
+  }
+
+  // Cuts the block into tiles whose heights differ by one at most, since low tiles are slow.
+  void multiply(const Tile& whole, int64_t vectors) const {
+    const int64_t tiles = parts_of(row_count_, kTileRows);
+    const int64_t low = row_count_ / tiles, high_tiles = row_count_ % tiles;
+    const size_t lines = parts_of(whole.fetch.size(), tiles);
+    Tile tile = whole;
+    for (int64_t i = 0; i < tiles; ++i) {
+      const int64_t height = low + (i < high_tiles);
+      tile.fetch = whole.fetch.subspan(std::min(i * lines, whole.fetch.size() - lines), lines);
+      kernels_.multiply[height - 1][vectors - 1](tile);
+      tile.rows += height;
+      tile.start += height * tile.start_pitch;
+      tile.result += height * tile.result_pitch;
+    }
+  }
+
+  alignas(kCacheLine) float panel_[kPanelTerms * kMostTileColumns];
+  alignas(kCacheLine) float sums_[kBlockRows * kMostTileColumns];
+  int64_t rows_[kBlockRows];  // Where the window of each of the block's rows starts.
+
+  const Product& product_;
+  const TileKernels& kernels_;
+  Operands operands_;
+  DType dtype_;
+  int64_t blocks_, strips_;
+  int64_t first_row_ = 0, row_count_ = 0;
+  const void* packed_ = nullptr;  // The weights that are in the panel.
+};
+
+bool Product::covers(const runtime::Call& call) {
+  const DType dtype = call.results.empty() ? DType::kBool : call.results[0].dtype;
+  if (dtype != DType::kFloat32 && dtype != DType::kBFloat16) return false;
+  if (std::ranges::any_of(call.operands, [](const auto& x) { return x.span_bytes() == 0; })) {
+    return false;
+  }
+  if (call.op == graph::Op::kMatMul) {
+    const runtime::ProductLayout layout(call);
+    return layout.batch.empty() && layout.a.is_row_major;
+  }
+  if (call.op != graph::Op::kConv) return false;
+  const auto& window = std::get<graph::Window>(call.attributes);
+  return window.kernel.size() == 2 && window.groups == 1 && is_channels_last(call) &&
+         std::ranges::min(window.pad_before) >= 0 && std::ranges::min(window.pad_after) >= 0;
+}
+
+Product::Product(const runtime::Call& call, const TileKernels& kernels) : kernels_(kernels) {
+  weights_.dtype = call.results[0].dtype;
+  call.op == graph::Op::kMatMul ? describe_matmul(call) : describe_convolution(call);
+  plan_panels();
+}
+
+void Product::plan_panels() {
+  const int64_t panels = parts_of(terms(), kPanelTerms);
+  panel_terms_ = parts_of(terms(), panels * kernels_.lanes) * kernels_.lanes;
+  const bool by_term = weights_.column_stride == 1;
+  const int64_t size = size_of(weights_.dtype);
+  const int64_t width = std::min<int64_t>(columns(), kernels_.columns);
+  const int64_t pitch = (by_term ? weights_.term_stride : weights_.column_stride) * size;
+  for (int64_t run = 0; run < (by_term ? panel_terms_ : width); ++run) {
+    for (int64_t byte = 0; byte < (by_term ? width : panel_terms_) * size; byte += kFetchBytes) {
+      panel_offsets_.push_back(run * pitch + byte);
+    }
+  }
+}
+
+void Product::describe_matmul(const runtime::Call& call) {
+  const runtime::ProductLayout layout(call);
+  weights_.terms = layout.k;
+  weights_.columns = layout.n;
+  weights_.term_stride = layout.b.is_row_major ? layout.b.pitch : 1;
+  weights_.column_stride = layout.b.is_row_major ? 1 : layout.b.pitch;
+  window_ = {.strides = {1, 1}, .pad_before = {0, 0}, .pad_after = {0, 0}};
+  x_ = {.width = layout.m, .channels = layout.k, .pitch = layout.a.pitch};
+  result_width_ = layout.m;
+  plan_staging();
+  for (int64_t term = 0; term < layout.k; ++term) term_offsets_.push_back(term);
+}
+
+void Product::describe_convolution(const runtime::Call& call) {
+  const graph::Ints& sizes = call.operands[0].sizes;
+  const runtime::TensorSpec& weight = call.operands[1];
+  window_ = std::get<graph::Window>(call.attributes);
+  weights_.terms = weights_.column_stride = sizes[1] * window_.kernel[0] * window_.kernel[1];
+  weights_.columns = weight.sizes[0];
+  weights_.term_stride = 1;
+  x_ = {sizes[0], sizes[2], sizes[3], sizes[1], sizes[1]};
+  result_height_ = call.results[0].sizes[2];
+  result_width_ = call.results[0].sizes[3];
+  plan_staging();
+
+  term_offsets_.resize(terms());
+  for (int64_t channel = 0; channel < x_.channels; ++channel) {
+    for (int64_t i = 0; i < window_.kernel[0]; ++i) {
+      for (int64_t j = 0; j < window_.kernel[1]; ++j) {
+        const int64_t pixel = i * window_.dilations[0] * read_.width + j * window_.dilations[1];
+        term_offsets_[channel * weight.strides[1] + i * weight.strides[2] + j * weight.strides[3]] =
+            pixel * read_.pitch + channel;
+      }
+    }
+  }
+}
+
+void Product::plan_staging() {
+  read_ = x_;
+  read_.height += window_.pad_before[0] + window_.pad_after[0];
+  read_.width += window_.pad_before[1] + window_.pad_after[1];
+  stages_ =
+      weights_.dtype != DType::kFloat32 || read_.height != x_.height || read_.width != x_.width;
+  // With a round pitch, the pixels that a tile reads would all fall into a few sets of the cache.
+  if (stages_) read_.pitch = x_.channels + (x_.channels % 128 == 0 ? kLineFloats : 0);
+}
+
+int64_t Product::scratch_floats() const {
+  return stages_ ? read_.images * read_.height * read_.width * read_.pitch : 0;
+}
+
+void Product::stage(const void* x, float* staged) const {
+  const DType dtype = weights_.dtype;
+  const int64_t left = window_.pad_before[1], right = left + x_.width;
+  const bool is_dense = x_.pitch == x_.channels && read_.pitch == x_.channels;
+  const auto copy = [&](int64_t pixel, int64_t end) {
+    for (int64_t count = 0; pixel < end; pixel += count) {
+      const int64_t line = pixel / read_.width, at = pixel % read_.width;
+      const int64_t y = line % read_.height - window_.pad_before[0];
+      float* to = staged + pixel * read_.pitch;
+      count = std::min((at < left ? left : at < right ? right : read_.width) - at, end - pixel);
+      if (y < 0 || y >= x_.height || at < left || at >= right) {
+        std::fill_n(to, count * read_.pitch, 0.f);
+        continue;
+      }
+      const int64_t first = (line / read_.height * x_.height + y) * x_.width + at - left;
+      const int64_t run = is_dense ? count : 1;
+      for (int64_t i = 0; i < count; i += run) {
+        kernels_.widen(element(x, dtype, (first + i) * x_.pitch), dtype, to + i * read_.pitch,
+                       run * x_.channels);
+      }
+    }
+  };
+  share_out(read_.images * read_.height * read_.width, threads_for(4 * scratch_floats()), copy);
+}
+
+void Product::run(const void* x, const void* weights, const void* bias, void* result,
+                  float* scratch) const {
+  // A vector's worth of multiplications counts as one operation.
+  const int threads = threads_for((rows() / kLineFloats + 1) * columns() * terms());
+  if (stages_) stage(x, scratch);
+  const Worker::Operands operands{stages_ ? scratch : static_cast<const float*>(x), weights, bias,
+                                  result};
+
+  // Each block packs all the weights again. More of them pay only if threads would idle.
+  const int64_t strips = parts_of(columns(), kernels_.columns);
+  const auto cost = [&](int64_t blocks) {
+    constexpr int64_t kPackingInRows = 16;
+    return parts_of(blocks * strips, threads) * (parts_of(rows(), blocks) + kPackingInRows);
+  };
+  const int64_t fewest = parts_of(rows(), kBlockRows);
+  int64_t blocks = fewest;
+  for (int64_t more = fewest + 1; more < fewest + threads && more <= rows(); ++more) {
+    if (cost(more) < cost(blocks)) blocks = more;
+  }
+  share_out(blocks * strips, threads,
+            [&](int64_t begin, int64_t end) { Worker(*this, operands, blocks).run(begin, end); });
+}
+
+}  // namespace sluice::cpu::direct
