@@ -12,6 +12,7 @@
 #include "graph/transform.h"
 #include "loops.h"
 #include "pipeline/compile.h"
+#include "runtime/device.h"
 #include "torch_host.h"
 
 namespace sluice::python {
@@ -81,6 +82,8 @@ const Submodule kRuntimeModule("runtime", [](nb::module_& m) {
 
   m.def("compile", run_pipeline<compile>);
   m.def("explain", run_pipeline<explain>);
+  m.def("future_slice_seconds",
+        [](int gpu) { return open_device("cuda", gpu)->future_slice_seconds(); });
   m.def("pass_names", compile_pass_names);
 });
 

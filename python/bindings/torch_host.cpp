@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "casters.h"
+#include "loop/program.h"
 
 namespace sluice::python {
 namespace {
@@ -108,7 +109,11 @@ class TorchHost : public runtime::Host {
 
 nb::dict attributes_of(const runtime::Call& call) {
   nb::dict attributes;
-  if (const auto* window = std::get_if<graph::Window>(&call.attributes)) {
+  attributes["slice_seconds"] = call.slice_seconds;
+  if (call.op == Op::kMatMul) {
+    constexpr const char* kActivations[] = {"", "relu", "gelu", "gelu_tanh"};
+    attributes["activation"] = kActivations[static_cast<int>(call.epilogue.activation)];
+  } else if (const auto* window = std::get_if<graph::Window>(&call.attributes)) {
     attributes["strides"] = window->strides;
     attributes["dilations"] = window->dilations;
     attributes["pad_before"] = window->pad_before;
@@ -153,7 +158,19 @@ class TorchLibrary : public runtime::Library {
     return !is_gpu_ || node.op == Op::kMatMul;
   }
 
-  bool allocates_results(Op op) const override { return op != Op::kMatMul; }
+  // cuBLASLt's GELU is the form with tanh, and good enough only for a 16-bit result.
+  bool fuses(const graph::Node& node, loop::Epilogue epilogue) const override {
+    const bool is_linear_layer =
+        node.op == Op::kMatMul && node.operands.size() == 3 && node.operands[1].rank() == 2;
+    return is_gpu_ && is_linear_layer && is_half(node.type.dtype) && !epilogue.has_residual &&
+           epilogue.activation != loop::Activation::kGelu;
+  }
+
+  bool writes_unaligned_rows() const override { return true; }
+
+  bool allocates_results(const loop::ExternCall& call) const override {
+    return !stores_result(call.op, call.attributes);
+  }
 
   bool is_capturable(const runtime::Call& call) const override {
     const auto* callee = std::get_if<graph::Callee>(&call.attributes);
@@ -167,11 +184,14 @@ class TorchLibrary : public runtime::Library {
     nb::list operands, results;
     for (const TensorSpec& spec : call.operands) operands.append(torch_->describe(spec));
     for (const TensorSpec& spec : call.results) results.append(torch_->describe(spec));
-    const auto function = share_with_runtime(
-        torch_->glue.attr("prepare")(call.op, attributes_of(call), operands, results));
+    const bool allocates = !stores_result(call.op, call.attributes);
+    nb::dict attributes = attributes_of(call);
+    if (call.op == Op::kConv) attributes["has_out"] = !allocates;
+    const auto function =
+        share_with_runtime(torch_->glue.attr("prepare")(call.op, attributes, operands, results));
 
-    return [torch = torch_, function, call, allocates = allocates_results(call.op)](
-               std::span<const Memory> operands, std::span<Memory> results, Stream) {
+    return [torch = torch_, function, call, allocates](std::span<const Memory> operands,
+                                                       std::span<Memory> results, Stream) {
       const nb::gil_scoped_acquire gil;
       nb::list tensors;
       for (size_t i = 0; i < operands.size(); ++i) {
@@ -186,6 +206,13 @@ class TorchLibrary : public runtime::Library {
   }
 
  private:
+  // Products and cuDNN's plain convolutions take an `out`.
+  bool stores_result(Op op, const graph::Attributes& attributes) const {
+    if (op != Op::kConv) return op == Op::kMatMul;
+    const auto& window = std::get<graph::Window>(attributes);
+    return is_gpu_ && window.groups == 1 && window.kernel.size() == 2;
+  }
+
   std::shared_ptr<TorchCalls> torch_;
   bool is_gpu_;
 };

@@ -317,7 +317,7 @@ std::string prelude() {
   constexpr std::string_view kOwn =
 #include "prelude.hpp.inc"
       ;
-  return fmt::format("{}\n{}\n", kOwn, runtime::ops_prelude());
+  return fmt::format("{}\n{}\n{}\n", runtime::types_prelude(), kOwn, runtime::ops_prelude());
 }
 
 }  // namespace sluice::cpu

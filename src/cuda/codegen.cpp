@@ -52,6 +52,7 @@ class Generator {
   }
 
   runtime::KernelCode run(bool wide) {
+    out_.line("if (!await_last_kernel()) return;");
     out_.line("const Index block = Index(blockIdx.x) + Index(first_block);");
     out_.line("const Index thread = threadIdx.x;");
     out_.line("int failed = 0;");
@@ -360,7 +361,8 @@ std::string portable_prelude() {
   constexpr std::string_view kCollectives =
 #include "collectives.cuh.inc"
       ;
-  return fmt::format("\n{}\n{}\n{}\n", kNumbers, runtime::ops_prelude(), kCollectives);
+  return fmt::format("\n{}\n{}\n{}\n{}\n", runtime::types_prelude(), kNumbers,
+                     runtime::ops_prelude(), kCollectives);
 }
 
 }  // namespace sluice::cuda

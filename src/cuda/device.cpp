@@ -8,6 +8,7 @@
 #include "cuda/codegen.h"
 #include "cuda/driver.h"
 #include "cuda/loaded_kernel.h"
+#include "cuda/slicing.h"
 #include "support/error.h"
 
 namespace sluice::cuda {
@@ -126,6 +127,9 @@ class CudaDevice : public runtime::Device {
     if (result == CUDA_ERROR_ASSERT) fail("index out of range");
     check(result, "the GPU failed");
   }
+
+  double slice_seconds(Stream stream) const override { return cuda::slice_seconds(stream); }
+  double future_slice_seconds() const override { return cuda::future_slice_seconds(); }
 
   bool can_replay(Stream stream) const override {
     return as_stream(stream) != CU_STREAM_PER_THREAD && !is_capturing(as_stream(stream));

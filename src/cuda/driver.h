@@ -43,12 +43,15 @@ struct Driver {
   SLUICE_IMPORT(cuModuleLoadData);
   SLUICE_IMPORT(cuModuleGetFunction);
   SLUICE_IMPORT(cuLaunchKernel);
+  SLUICE_IMPORT(cuLaunchKernelEx);
+  SLUICE_IMPORT(cuOccupancyMaxActiveBlocksPerMultiprocessor);
   SLUICE_IMPORT(cuEventCreate);
   SLUICE_IMPORT(cuEventRecord);
   SLUICE_IMPORT(cuEventSynchronize);
   SLUICE_IMPORT(cuEventElapsedTime);
   SLUICE_IMPORT(cuEventDestroy);
   SLUICE_IMPORT(cuStreamCreate);
+  SLUICE_IMPORT(cuStreamDestroy);
   SLUICE_IMPORT(cuStreamSynchronize);
   SLUICE_IMPORT(cuStreamIsCapturing);
   SLUICE_IMPORT(cuStreamBeginCapture);

@@ -68,14 +68,18 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
     }
     entry.name_ = kernel->name;
     entry.winners_ = winners;
-    entry.multiprocessors_ = gpu.multiprocessors;
+    entry.gpu_ = gpu;
     entry.needs_tuning_ = entry.variants_.size() > 1;
   }
   const std::vector<std::string> cubins = compile_kernels(codes, gpu.capability);
   auto cubin = cubins.begin();
   for (const auto& entry : loaded) {
-    for (Variant& variant : entry->variants_)
+    for (Variant& variant : entry->variants_) {
       variant.function = load_function(*cubin++, variant.name);
+      check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &variant.resident_blocks, variant.function, variant.threads, 0),
+            "can't load a kernel");
+    }
   }
   return loaded;
 }
@@ -83,16 +87,15 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
 void LoadedKernel::launch(const runtime::Launch& launch, std::span<int64_t> arguments,
                           CUstream stream) {
   // Beside a higher client, timings would be wrong and whole launches would be in its way.
-  const double seconds = slice_seconds(stream);
-  if (needs_tuning_ && seconds == 0 && !is_capturing(stream) && needs_tuning_.exchange(false)) {
+  if (needs_tuning_ && launch.slice_seconds == 0 && !is_capturing(stream) &&
+      needs_tuning_.exchange(false)) {
     tune(launch, arguments, stream);
   }
-  launch_variant(variants_[chosen_], launch, arguments, stream, seconds);
+  launch_variant(variants_[chosen_], launch, arguments, stream);
 }
 
 void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch,
-                                  std::span<int64_t> arguments, CUstream stream,
-                                  double seconds) const {
+                                  std::span<int64_t> arguments, CUstream stream) const {
   constexpr int64_t kMaxGrid = int64_t{1} << 30;
   if (variant.name != name_) launch.tasks = *variant.blocks;
   launch.threads = variant.threads;
@@ -103,12 +106,17 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
   parameters.clear();
   for (int64_t& argument : arguments) parameters.push_back(&argument);
   parameters.push_back(&first_block);
-  const int64_t slice = std::min(blocks_per_slice(launch, seconds, multiprocessors_), kMaxGrid);
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{1, 1, 1, static_cast<unsigned>(launch.threads), 1, 1, 0, stream, &overlap};
+  config.numAttrs = launch.may_overlap && gpu_.capability >= 90;
+
+  const int64_t slice =
+      std::min(blocks_per_slice(launch, gpu_.multiprocessors, variant.resident_blocks), kMaxGrid);
   for (; first_block < launch.tasks; first_block += slice) {
-    const int64_t blocks = std::min(slice, launch.tasks - first_block);
-    declare_cost(launch.work, 1.0 * blocks / launch.tasks);
-    check(driver().cuLaunchKernel(variant.function, blocks, 1, 1, launch.threads, 1, 1, 0, stream,
-                                  parameters.data(), nullptr),
+    config.gridDimX = std::min(slice, launch.tasks - first_block);
+    declare_cost(launch.work, 1.0 * config.gridDimX / launch.tasks);
+    check(driver().cuLaunchKernelEx(&config, variant.function, parameters.data(), nullptr),
           "can't launch a kernel");
   }
 }
@@ -120,9 +128,9 @@ void LoadedKernel::tune(const runtime::Launch& launch, std::span<int64_t> argume
   for (int round = 0; round < kRounds; ++round) {
     for (size_t i = 0; i < variants_.size(); ++i) {
       // The first launch keeps the GPU busy while the timed one is enqueued.
-      launch_variant(variants_[i], launch, arguments, stream, 0);
+      launch_variant(variants_[i], launch, arguments, stream);
       const Event start(stream);
-      launch_variant(variants_[i], launch, arguments, stream, 0);
+      launch_variant(variants_[i], launch, arguments, stream);
       best[i] = std::min(best[i], Event(stream).milliseconds_since(start));
     }
   }

@@ -32,16 +32,17 @@ class LoadedKernel {
     int threads = 0;
     int cluster = 1;
     std::optional<int64_t> blocks;  // Unless they depend on symbols.
+    int resident_blocks = 1;        // On one multiprocessor.
   };
 
   void launch_variant(const Variant& variant, runtime::Launch launch, std::span<int64_t> arguments,
-                      CUstream stream, double seconds) const;
+                      CUstream stream) const;
   void tune(const runtime::Launch& launch, std::span<int64_t> arguments, CUstream stream);
 
   std::string name_;
   std::vector<Variant> variants_;
   std::shared_ptr<const runtime::KernelCache> winners_;
-  int multiprocessors_ = 1;
+  Gpu gpu_;
   std::atomic<size_t> chosen_ = 0;
   std::atomic<bool> needs_tuning_ = false;
 };

@@ -60,6 +60,17 @@ FN float approximate_quotient(float a, float b) {
 FN void report_bad_index() { assert(!"index out of range"); }
 
 #if __CUDA_ARCH__ >= 900
+// Waits until the kernel before this one has ended, and lets the next one's blocks start and wait
+// likewise. It gives true: only a branch keeps the compiler from moving read-only loads above it.
+FN bool await_last_kernel() {
+  unsigned ended;
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, 1;"
+               : "=r"(ended)
+               :
+               : "memory");
+  return ended;
+}
+
 // The arrival must release: a relaxed one may overtake a read from another block, which then ends.
 FN void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -81,6 +92,7 @@ FN T* in_block(T* shared, unsigned rank) {
   return shared;
 }
 #else
+FN bool await_last_kernel() { return true; }
 FN void sync_cluster() {}
 template <class T>
 FN T* in_block(T* shared, unsigned) {

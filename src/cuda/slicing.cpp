@@ -3,7 +3,9 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "cuda/driver.h"
 #include "sluice/share.h"
 
 namespace sluice::cuda {
@@ -12,29 +14,42 @@ namespace {
 // Round figures for one multiprocessor of a recent GPU. A slice need be only roughly right.
 constexpr double kBytesPerSecond = 20e9;
 constexpr double kFlopsPerSecond = 150e9;
-constexpr int kResidentThreads = 2048;
 
 template <class Function>
 Function* if_preloaded(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
+const auto kAskLimit = if_preloaded<decltype(sluice_slice_seconds)>("sluice_slice_seconds");
+
 }  // namespace
 
-int64_t blocks_per_slice(const runtime::Launch& launch, double seconds, int multiprocessors) {
+int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int resident_blocks) {
   const double whole =
       std::max(launch.work.bytes / kBytesPerSecond, launch.work.flops / kFlopsPerSecond) /
       multiprocessors;
-  if (seconds <= 0 || whole <= seconds) return launch.tasks;
-  const int64_t wave = int64_t{multiprocessors} * kResidentThreads / launch.threads /
-                       launch.cluster * launch.cluster;
-  const auto waves = static_cast<int64_t>(launch.tasks * seconds / whole) / wave;
+  if (launch.slice_seconds <= 0 || whole <= launch.slice_seconds) return launch.tasks;
+  const int64_t wave =
+      std::max(multiprocessors * resident_blocks / launch.cluster, 1) * launch.cluster;
+  const double slices = std::ceil(whole / launch.slice_seconds);
+  const int64_t waves = std::llround(std::ceil(1.0 * launch.tasks / wave) / slices + 0.25);
   return std::min(launch.tasks, std::max<int64_t>(waves, 1) * wave);
 }
 
-double slice_seconds(runtime::Stream stream) {
-  static const auto ask = if_preloaded<decltype(sluice_slice_seconds)>("sluice_slice_seconds");
-  return ask ? ask(stream) : 0;
+double slice_seconds(runtime::Stream stream) { return kAskLimit ? kAskLimit(stream) : 0; }
+
+// A graph can't be cut later, so a capturing stream has the limit even while its client is alone.
+double future_slice_seconds() {
+  if (!kAskLimit) return 0;
+  CUstream stream = nullptr;
+  CUgraph graph = nullptr;
+  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "can't create a stream");
+  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "can't capture");
+  const double seconds = slice_seconds(stream);
+  check(driver().cuStreamEndCapture(stream, &graph), "can't capture");
+  driver().cuGraphDestroy(graph);
+  driver().cuStreamDestroy(stream);
+  return seconds;
 }
 
 void declare_cost(const loop::Work& work, double share) {

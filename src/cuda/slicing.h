@@ -5,12 +5,14 @@
 // The link to the scheduler, which is there only in a program that `sluice run` started.
 namespace sluice::cuda {
 
-// How many of a launch's blocks may run as one kernel, if that should take `seconds` at most. Zero
-// seconds means no limit. A slice has whole clusters, and enough blocks to fill the GPU.
-int64_t blocks_per_slice(const runtime::Launch& launch, double seconds, int multiprocessors);
+// How many of a launch's blocks may run as one kernel. A slice has whole clusters, and fills each
+// multiprocessor with its `resident_blocks` a whole number of times.
+int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int resident_blocks);
 
 // The scheduler's limit for a kernel on this stream.
 double slice_seconds(runtime::Stream stream);
+// The same, for when a higher client comes.
+double future_slice_seconds();
 // Tells the scheduler that the thread's next kernel does this share of the work.
 void declare_cost(const loop::Work& work, double share);
 

@@ -1,6 +1,7 @@
 #include "graph/pass_manager.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 
 #include "graph/transform.h"
@@ -11,24 +12,28 @@ namespace {
 
 struct NamedPass {
   std::string_view name;
-  Graph (*transform)(const Graph&);
+  std::function<Graph(const Graph&)> transform;
 };
 
-constexpr NamedPass kCleanUpPasses[] = {
+const NamedPass kCleanUpPasses[] = {
     {"simplify", simplify},
     {"constant_folding", [](const Graph& graph) { return fold_constants(graph); }},
     {"cse", eliminate_common_subexpressions},
     {"dce", eliminate_dead_code},
 };
 
-constexpr NamedPass kLoopPasses[] = {
+const NamedPass kLoopPasses[] = {
     {"fuse_elementwise", fuse_elementwise},
 };
 
-constexpr NamedPass kGpuPasses[] = {
-    {"merge_products", merge_products},
-    {"align_products", align_products},
-};
+std::array<NamedPass, 3> gpu_passes(bool any_result_rows) {
+  return {{
+      {"merge_products", merge_products},
+      {"align_products",
+       [=](const Graph& graph) { return align_products(graph, any_result_rows); }},
+      {"expose_activations", expose_activations},
+  }};
+}
 
 }  // namespace
 
@@ -56,15 +61,17 @@ void optimize(Graph& graph, const PassManager& passes) {
   for (const NamedPass& pass : kLoopPasses) passes.run(pass.name, graph, pass.transform);
 }
 
-void optimize_for_gpu(Graph& graph, const PassManager& passes) {
-  for (const NamedPass& pass : kGpuPasses) passes.run(pass.name, graph, pass.transform);
+void optimize_for_gpu(Graph& graph, const PassManager& passes, bool any_result_rows) {
+  for (const NamedPass& pass : gpu_passes(any_result_rows)) {
+    passes.run(pass.name, graph, pass.transform);
+  }
 }
 
 std::vector<std::string> pass_names() {
   std::vector<std::string> names;
   for (const NamedPass& pass : kCleanUpPasses) names.emplace_back(pass.name);
   for (const NamedPass& pass : kLoopPasses) names.emplace_back(pass.name);
-  for (const NamedPass& pass : kGpuPasses) names.emplace_back(pass.name);
+  for (const NamedPass& pass : gpu_passes(false)) names.emplace_back(pass.name);
   return names;
 }
 

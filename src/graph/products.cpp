@@ -82,16 +82,17 @@ Value split_product(Value a, Value b, Value bias, int64_t n) {
       {columns(0, n - odd), slice(columns(n - kRowUnit, kRowUnit), 1, kRowUnit - odd, odd)}, 1);
 }
 
-Value aligned_product(Graph&, const Node& node, std::span<const Value> in) {
-  constexpr int64_t kLarge = 512, kFewestRows = 32, kManyColumns = 8192;
+Value aligned_product(const Node& node, std::span<const Value> in, bool any_result_rows) {
+  constexpr int64_t kLarge = 512, kFewestRows = 32, kManyRows = 2048, kManyColumns = 8192;
   if (node.op != Op::kMatMul || !is_half(node.type.dtype) || in[0].rank() != 2) return {};
   const Value a = in[0], b = in[1], bias = in.size() > 2 ? in[2] : Value();
   const auto m = a.size(0).constant(), n = b.size(1).constant(), k = a.size(1).constant();
   if (!m || !n || !k) return {};
+  const bool has_odd_logits = *n >= kManyColumns && shortfall(*n) > 0 && shortfall(*k) == 0 &&
+                              is_transposed(b) && !is_transposed(a);
+  if (has_odd_logits && any_result_rows && !bias && *m >= kManyRows) return {};
   if (std::min({*m, *n, *k}) >= kLarge) return padded_product(a, b, bias, *m, *n, *k);
-  const bool splits = *m >= kFewestRows && *n >= kManyColumns && shortfall(*n) > 0 &&
-                      shortfall(*k) == 0 && is_transposed(b) && !is_transposed(a);
-  return splits ? split_product(a, b, bias, *n) : Value();
+  return has_odd_logits && *m >= kFewestRows ? split_product(a, b, bias, *n) : Value();
 }
 
 }  // namespace
@@ -144,8 +145,11 @@ Graph merge_products(const Graph& graph) {
   return eliminate_dead_code(copier.finish());
 }
 
-Graph align_products(const Graph& graph) {
-  return eliminate_dead_code(eliminate_common_subexpressions(rebuild(graph, aligned_product)));
+Graph align_products(const Graph& graph, bool any_result_rows) {
+  const auto align = [&](Graph&, const Node& node, std::span<const Value> operands) {
+    return aligned_product(node, operands, any_result_rows);
+  };
+  return eliminate_dead_code(eliminate_common_subexpressions(rebuild(graph, align)));
 }
 
 }  // namespace sluice::graph

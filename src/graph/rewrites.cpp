@@ -75,6 +75,32 @@ Graph simplify(const Graph& graph) {
   return rewrite(graph, kRules);
 }
 
+Graph expose_activations(const Graph& graph) {
+  const Pattern layer = such_that({}, [](Value value) {
+    return value->op == Op::kMatMul && value->operands.size() == 3 && is_half(value.dtype());
+  });
+  // GPT-2's spelling, in halves. Each step with a constant that a half can't hold is in float32.
+  const auto cast_of = [](Pattern operand) { return node(Op::kCast, {std::move(operand)}); };
+  const auto scaled = [&](Pattern operand, double factor) {
+    return cast_of(cast_of(std::move(operand)) * number(factor, 1e-6));
+  };
+  const Pattern x = capture(0, node(Op::kReshape, {layer})), wide = cast_of(x);
+  const Pattern inner = scaled(x + scaled(cast_of(wide * wide * wide), 0.044715), 0.7978845608);
+  static const Rule kSpellings[] = {
+      {x * number(0.5) * (node(Op::kTanh, {inner}) + number(1)), fused_as(Op::kGeluTanh)},
+  };
+
+  const Pattern reshaped = only_use(node(Op::kReshape, {capture(0, only_use(layer))}));
+  const auto before_reshape = [](const Match& m) {
+    return reshape(elementwise(m.root->op, {m[0]}), m.root.shape());
+  };
+  static const Rule kMoves[] = {
+      {node(Op::kRelu, {reshaped}), before_reshape},
+      {node(Op::kGeluTanh, {reshaped}), before_reshape},
+  };
+  return rewrite(rewrite(graph, kSpellings), kMoves);
+}
+
 Graph fuse_elementwise(const Graph& graph) {
   const Pattern a = capture(0), b = capture(1), c = capture(2);
   const auto sigmoid_of = [](Pattern x) { return node(Op::kSigmoid, {only_use(std::move(x))}); };

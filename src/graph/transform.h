@@ -36,6 +36,9 @@ Graph fuse_elementwise(const Graph& graph);
 // Turns products of one tensor with several weights, such as those for Q, K and V, into one.
 Graph merge_products(const Graph& graph);
 // Gives large products of halves rows of whole 16-byte units, which tensor cores need for speed.
-Graph align_products(const Graph& graph);
+// With `any_result_rows`, it leaves x times a transposed weight if only the result's are odd.
+Graph align_products(const Graph& graph, bool any_result_rows = false);
+// Puts a product's activation right after it, as one op, so that a library can absorb it.
+Graph expose_activations(const Graph& graph);
 
 }  // namespace sluice::graph

@@ -23,6 +23,8 @@ class LibraryOffer {
   // Whether to leave this MatMul, Conv, ConvTranspose or Attention whole. Else it becomes loops.
   virtual bool takes(const graph::Node& node) const = 0;
   virtual bool fuses(const graph::Node& /*node*/, Epilogue /*epilogue*/) const { return false; }
+  // Whether a large x times a transposed weight is quick whatever the length of the result's rows.
+  virtual bool writes_unaligned_rows() const { return false; }
   // If not, a generated kernel adds the bias.
   virtual bool adds_bias(const graph::Node& /*node*/) const { return true; }
   // If so, a row-major weight is not copied for a channels-last convolution.

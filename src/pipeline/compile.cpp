@@ -23,6 +23,7 @@ namespace {
 constexpr std::string_view kChannelsLastPass = "channels_last";
 constexpr std::string_view kFusionPass = "fusion";
 constexpr std::string_view kSplitPass = "split_reductions";
+constexpr std::string_view kOverlapPass = "dependent_launch";
 
 graph::PassManager pass_manager(const std::vector<std::string>& disable) {
   const std::vector<std::string> known = compile_pass_names();
@@ -53,7 +54,7 @@ loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
   count("graph", graph.nodes().size());
   if (explanation) explanation->graph_before = to_string(graph);
   optimize(graph, passes);
-  if (target.is_gpu) optimize_for_gpu(graph, passes);
+  if (target.is_gpu) optimize_for_gpu(graph, passes, library && library->writes_unaligned_rows());
   count("rewritten", graph.nodes().size());
   if (explanation) explanation->graph_after = to_string(graph);
 
@@ -154,7 +155,9 @@ std::unique_ptr<runtime::Executable> compile(graph::Graph graph, const CompileOp
   loop::Schedule schedule = dump_root()
                                 ? schedule_and_explain(std::move(graph), options, explanation)
                                 : schedule_graph(std::move(graph), options, nullptr);
-  return std::make_unique<runtime::Executable>(std::move(schedule), options.environment);
+  runtime::Environment environment = options.environment;
+  environment.overlap_launches &= pass_manager(options.disable).enabled(kOverlapPass);
+  return std::make_unique<runtime::Executable>(std::move(schedule), std::move(environment));
 }
 
 Explanation explain(graph::Graph graph, const CompileOptions& options) {
@@ -165,7 +168,7 @@ Explanation explain(graph::Graph graph, const CompileOptions& options) {
 
 std::vector<std::string> compile_pass_names() {
   std::vector<std::string> names = graph::pass_names();
-  for (const std::string_view own : {kChannelsLastPass, kFusionPass, kSplitPass}) {
+  for (const std::string_view own : {kChannelsLastPass, kFusionPass, kSplitPass, kOverlapPass}) {
     names.emplace_back(own);
   }
   return names;

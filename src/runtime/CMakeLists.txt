@@ -1,2 +1,2 @@
 sluice_library(runtime USES sluice_loop)
-sluice_embed(sluice_runtime ops.hpp)
+sluice_embed(sluice_runtime types.hpp ops.hpp)

@@ -1,8 +1,11 @@
+#include "runtime/bound_plan.h"
+
 #include <algorithm>
 #include <bit>
+#include <set>
+#include <utility>
 
-#include "runtime/memory_plan.h"
-#include "runtime/plan.h"
+#include "runtime/segments.h"
 #include "support/error.h"
 
 namespace sluice::runtime {
@@ -10,94 +13,95 @@ namespace {
 
 using Source = Plan::Source;
 
+// A replay is itself up to three launches.
+constexpr int kMinRecordedSteps = 5;
+// A result that a library allocates in a recording takes up that memory between runs too.
+constexpr size_t kMaxRecordedResultBytes = size_t{32} << 20;
+// What replays may copy: for a whole plan, and for a step, which is about as long as its launch.
+constexpr size_t kMaxCopiedBytes = size_t{64} << 20;
+constexpr size_t kCopiedBytesPerStep = size_t{2} << 20;
+// The scheduler spaces a recording's gates by what it has timed before.
+constexpr int kRunsForTheScheduler = 5;
+
 TensorSpec spec_of(const loop::FixedLayout& layout, std::span<const int64_t> symbols) {
   return {layout.dtype, evaluate(layout.sizes, symbols), evaluate(layout.strides, symbols)};
 }
 
 }  // namespace
 
-// The memory of one run.
+// Enqueues steps, given the memory of a run by storage.
 class BoundPlan::Frame {
  public:
-  Frame(const BoundPlan& bound, std::vector<Memory> inputs, Stream stream, Stream queue)
+  Frame(const BoundPlan& bound, std::span<Memory> memory, Stream stream)
       : bound_(bound),
-        environment_(bound.plan_.environment()),
-        stream_(stream),
-        queue_(queue),
-        memory_(bound.specs_.size()) {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      memory_[bound.plan_.program().inputs[i]->id] = std::move(inputs[i]);
+        device_(*bound.plan_.environment().device),
+        memory_(memory),
+        stream_(stream) {}
+
+  void run(const Segment& segment) {
+    for (int i = segment.first; i < segment.end; ++i) {
+      const Step& step = bound_.steps_[i];
+      std::visit([this](const auto& work) { enqueue(work); }, step.work);
+      for (const int storage : step.dropped_after) memory_[storage] = {};
     }
-    if (bound.arena_bytes_ == 0) return;
-    // Recordings share memory, and few sizes of arena keep it from growing with each new shape.
-    const size_t bytes = queue == stream ? bound.arena_bytes_ : std::bit_ceil(bound.arena_bytes_);
-    arena_ = environment_.host->allocate({DType::kUInt8, {int64_t(bytes)}, {1}}, stream);
-  }
-
-  void run(const Step& step) {
-    for (const int storage : step.allocated_before) allocate(storage);
-    std::visit([this](const auto& work) { enqueue(work); }, step.work);
-    for (const int storage : step.dropped_after) memory_[storage] = {};
-  }
-
-  Memory take_output(int storage, const TensorSpec& spec) {
-    if (!memory_[storage].owner) allocate(storage);
-    if (spec == bound_.specs_[storage]) return std::move(memory_[storage]);
-    return environment_.host->view(std::move(memory_[storage]), spec);
   }
 
  private:
-  void allocate(int storage) {
-    memory_[storage] = environment_.host->allocate(bound_.specs_[storage], stream_);
-  }
-
-  // The allocation that holds a storage, and where in it that starts.
-  std::pair<const Memory&, size_t> locate(int storage) const {
+  // The allocation that holds a storage, and the storage's address.
+  std::pair<const Memory&, char*> locate(int storage) const {
     const Plan::Storage& planned = bound_.plan_.storages()[storage];
-    if (planned.source == Source::kArena) return {arena_, bound_.arena_offsets_[storage]};
-    return {planned.source == Source::kConstant ? planned.constant : memory_[storage], 0};
+    const auto [holder, offset] = bound_.places_[storage];
+    const Memory& memory = planned.source == Source::kConstant ? planned.constant : memory_[holder];
+    return {memory, static_cast<char*>(memory.data) + offset};
   }
 
   Memory memory_at(const Place& place) const {
     const auto [memory, start] = locate(place.storage);
-    return {static_cast<char*>(memory.data) + start + place.offset, memory.owner};
+    return {start + place.offset, memory.owner};
   }
 
   void enqueue(const KernelStep& step) {
     if (step.launch.tasks == 0) return;
     arguments_.clear();
     for (const int storage : step.storages) {
-      const auto [memory, start] = locate(storage);
-      arguments_.push_back(std::bit_cast<int64_t>(memory.data) + start);
+      arguments_.push_back(std::bit_cast<int64_t>(locate(storage).second));
     }
     arguments_.insert(arguments_.end(), step.sizes.begin(), step.sizes.end());
-    environment_.device->launch(step.launch, arguments_, queue_);
+    device_.launch(step.launch, arguments_, stream_);
   }
 
   void enqueue(const CallStep& step) {
+    if (!step.routine) return;
     std::vector<Memory> operands, results(step.results.size());
     for (const Place& place : step.operands) operands.push_back(memory_at(place));
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (step.results[i] < 0) continue;
-      if (step.allocates && !step.routine) allocate(step.results[i]);
-      if (!step.allocates) results[i] = memory_at({step.results[i]});
+    for (size_t i = 0; !step.allocates && i < results.size(); ++i) {
+      if (step.results[i] >= 0) results[i] = memory_at({step.results[i]});
     }
-    if (!step.routine) return;
-    step.routine(operands, results, queue_);
+    step.routine(operands, results, stream_);
     for (size_t i = 0; step.allocates && i < results.size(); ++i) {
-      if (step.results[i] >= 0) memory_[step.results[i]] = std::move(results[i]);
+      if (step.results[i] >= 0) keep(std::move(results[i]), step.results[i]);
     }
   }
 
+  // A result that outlives a recorded segment has its memory already.
+  void keep(Memory result, int storage) {
+    if (!memory_[storage].owner) {
+      memory_[storage] = std::move(result);
+      return;
+    }
+    const Copy copy{memory_[storage].data, result.data, bound_.specs_[storage].span_bytes()};
+    device_.copy_all({&copy, 1}, stream_);
+  }
+
   const BoundPlan& bound_;
-  const Environment& environment_;
-  Stream stream_, queue_;
-  std::vector<Memory> memory_;  // By buffer id.
-  Memory arena_;
+  Device& device_;
+  std::span<Memory> memory_;
+  Stream stream_;
   Ints arguments_;
 };
 
-BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols) : plan_(plan) {
+BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols, double slice_seconds)
+    : plan_(plan), slice_seconds_(slice_seconds) {
   const std::vector<loop::Step>& steps = plan.schedule().steps;
   for (int i = 0; i < std::ssize(steps); ++i) {
     if (const auto* kernel = std::get_if<loop::Kernel>(&steps[i])) {
@@ -106,7 +110,8 @@ BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols) : plan_
       steps_.push_back({bind(*std::get<const loop::ExternCall*>(steps[i]), symbols)});
     }
   }
-  place_storages(symbols);
+  find_specs(symbols);
+  make_segments();
 }
 
 BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
@@ -119,7 +124,10 @@ BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
                   .cluster = code.cluster,
                   .serial = code.serial,
                   .buffer_count = static_cast<int>(code.buffers.size()),
-                  .work = work_of(kernel, symbols)};
+                  .work = work_of(kernel, symbols),
+                  .slice_seconds = slice_seconds_,
+                  // The scheduler can put no gate between launches that overlap.
+                  .may_overlap = plan_.environment().overlap_launches && slice_seconds_ == 0};
   for (const loop::Buffer* buffer : code.buffers) bound.storages.push_back(buffer->id);
   bound.sizes = evaluate(code.sizes, symbols);
   if (bound.launch.tasks == 0) return bound;
@@ -136,10 +144,11 @@ BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
 }
 
 BoundPlan::CallStep BoundPlan::bind(const loop::ExternCall& extern_call,
-                                    std::span<const int64_t> symbols) {
+                                    std::span<const int64_t> symbols) const {
   Library& library = *plan_.environment().library;
   Call call{extern_call.op, extern_call.attributes, extern_call.epilogue};
-  CallStep bound{.allocates = library.allocates_results(call.op)};
+  CallStep bound{.allocates = library.allocates_results(extern_call)};
+  call.slice_seconds = slice_seconds_;
   for (const auto& [buffer, layout] : extern_call.operands) {
     call.operands.push_back(spec_of(layout, symbols));
     call.is_constant.push_back(buffer->constant.has_value());
@@ -149,7 +158,8 @@ BoundPlan::CallStep BoundPlan::bind(const loop::ExternCall& extern_call,
   for (const loop::Buffer* result : extern_call.results) {
     call.results.push_back(result ? spec_of(result->layout, symbols) : TensorSpec{{}, {0}, {1}});
     bound.results.push_back(result ? result->id : -1);
-    largest_call_result_ = std::max(largest_call_result_, call.results.back().span_bytes());
+    bound.is_recordable &=
+        !bound.allocates || call.results.back().span_bytes() <= kMaxRecordedResultBytes;
   }
   if (const auto* callee = std::get_if<graph::Callee>(&call.attributes)) {
     call.sizes = evaluate(callee->sizes, symbols);
@@ -157,36 +167,21 @@ BoundPlan::CallStep BoundPlan::bind(const loop::ExternCall& extern_call,
   } else if (call.results[0].span_bytes() == 0) {
     return bound;
   }
-  capturable_ &= library.is_capturable(call);
+  bound.is_recordable &= library.is_capturable(call);
   bound.routine = library.prepare(call);
   return bound;
 }
 
-void BoundPlan::place_storages(std::span<const int64_t> symbols) {
+void BoundPlan::find_specs(std::span<const int64_t> symbols) {
   const loop::Program& program = plan_.program();
   const std::vector<Plan::Storage>& storages = plan_.storages();
   specs_.resize(storages.size());
-  std::vector<int> temporaries;
-  std::vector<Lifetime> lifetimes;
   for (int id = 0; id < std::ssize(storages); ++id) {
-    const Plan::Storage& storage = storages[id];
-    if (storage.source == Source::kUnused) continue;
+    places_.push_back({id});
+    if (storages[id].source == Source::kUnused) continue;
     specs_[id] = spec_of(program.buffers[id]->layout, symbols);
     checked_numel(specs_[id].sizes);
-    if (storage.source == Source::kArena) {
-      temporaries.push_back(id);
-      lifetimes.push_back({specs_[id].span_bytes(), storage.first_step, storage.last_step});
-    } else if (storage.source == Source::kOutput && storage.first_step >= 0) {
-      steps_[storage.first_step].allocated_before.push_back(id);
-    } else if (!storage.is_output && storage.last_step >= 0) {
-      steps_[storage.last_step].dropped_after.push_back(id);
-    }
   }
-  const MemoryPlan arena = plan_memory(lifetimes);
-  arena_bytes_ = arena.bytes;
-  arena_offsets_.resize(storages.size());
-  for (size_t i = 0; i < temporaries.size(); ++i) arena_offsets_[temporaries[i]] = arena.offsets[i];
-
   for (const loop::Buffer* input : program.inputs) inputs_.push_back(specs_[input->id]);
   for (const auto& [buffer, layout] : program.outputs) {
     outputs_.push_back(spec_of(layout, symbols));
@@ -195,20 +190,120 @@ void BoundPlan::place_storages(std::span<const int64_t> symbols) {
   }
 }
 
-std::vector<Memory> BoundPlan::run(std::vector<Memory> inputs, Stream stream, Stream queue) const {
-  Frame frame(*this, std::move(inputs), stream, queue);
-  for (const Step& step : steps_) frame.run(step);
-  std::vector<Memory> outputs;
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    const loop::Buffer* storage = plan_.program().outputs[i].buffer->storage;
-    outputs.push_back(frame.take_output(storage->id, outputs_[i]));
+void BoundPlan::make_segments() {
+  const Environment& environment = plan_.environment();
+  const bool replays = environment.replay && environment.device->target().is_gpu;
+  std::vector<bool> is_alone;
+  for (const Step& step : steps_) {
+    const auto* call = std::get_if<CallStep>(&step.work);
+    is_alone.push_back(replays && call && !call->is_recordable);
   }
-  return outputs;
+  std::vector<Lifetime> lifetimes;
+  for (size_t id = 0; id < specs_.size(); ++id) {
+    const Plan::Storage& storage = plan_.storages()[id];
+    if (storage.last_step < 0 || storage.source == Source::kConstant) continue;
+    lifetimes.push_back({specs_[id].span_bytes(),
+                         storage.source == Source::kInput ? -1 : storage.first_step,
+                         storage.is_output ? static_cast<int>(steps_.size()) : storage.last_step});
+  }
+
+  int first = 0;
+  for (const int end : cut_segments(lifetimes, is_alone)) {
+    Segment& segment = segments_.emplace_back(Segment{std::exchange(first, end), end});
+    const int length = segment.end - segment.first;
+    const bool is_recorded = replays && length >= kMinRecordedSteps;
+    place_storages(segment, is_recorded);
+    if (!is_recorded) continue;
+    segment.replayer = std::make_unique<Replayer>(
+        environment, ports_of(segment),
+        length * std::min(kCopiedBytesPerStep, kMaxCopiedBytes / steps_.size()),
+        slice_seconds_ > 0 ? kRunsForTheScheduler : 1);
+  }
 }
 
-std::optional<size_t> BoundPlan::recording_bytes() const {
-  // A library's own results come and go, and a few are live at a time.
-  return capturable_ ? std::optional(arena_bytes_ + 3 * largest_call_result_) : std::nullopt;
+void BoundPlan::place_storages(Segment& segment, bool is_recorded) {
+  const auto is_inside = [&](int step) { return step >= segment.first && step < segment.end; };
+  std::vector<int> temporaries;
+  std::vector<Lifetime> lifetimes;
+  for (int id = 0; id < std::ssize(specs_); ++id) {
+    const Plan::Storage& storage = plan_.storages()[id];
+    if (storage.source == Source::kConstant) continue;
+    const bool starts = storage.source != Source::kInput && is_inside(storage.first_step);
+    const bool ends = !storage.is_output && is_inside(storage.last_step);
+    const bool is_given = storage.source == Source::kCall &&
+                          std::get<CallStep>(steps_[storage.first_step].work).routine;
+    if (starts && ends && is_given) {
+      steps_[storage.last_step].dropped_after.push_back(id);
+    } else if (starts && ends) {
+      temporaries.push_back(id);
+      lifetimes.push_back({specs_[id].span_bytes(), storage.first_step, storage.last_step});
+    } else if (starts && (is_recorded || !is_given)) {
+      segment.allocated_before.push_back(id);
+    } else if (ends) {
+      segment.dropped_after.push_back(id);
+    }
+  }
+  const MemoryPlan arena = plan_memory(lifetimes);
+  segment.arena = {DType::kUInt8, {static_cast<int64_t>(arena.bytes)}, {1}};
+  for (size_t i = 0; i < temporaries.size(); ++i) {
+    places_[temporaries[i]] = {arena_storage(), arena.offsets[i]};
+  }
+  segment.dropped_after.push_back(arena_storage());
+}
+
+std::vector<Replayer::Port> BoundPlan::ports_of(const Segment& segment) const {
+  using Use = Replayer::Port::Use;
+  std::set<int> used, stored;
+  for (int i = segment.first; i < segment.end; ++i) {
+    if (const auto* call = std::get_if<CallStep>(&steps_[i].work)) {
+      for (const Place& operand : call->operands) used.insert(operand.storage);
+      continue;
+    }
+    const std::vector<int>& storages = std::get<KernelStep>(steps_[i].work).storages;
+    used.insert(storages.begin(), storages.end());
+    for (const loop::Store& store : std::get<loop::Kernel>(plan_.schedule().steps[i]).stores) {
+      stored.insert(store.buffer->storage->id);
+    }
+  }
+  std::vector<Replayer::Port> ports = {{arena_storage(), segment.arena, Use::kScratch}};
+  for (const int id : segment.allocated_before) ports.push_back({id, specs_[id], Use::kWritten});
+  for (const int id : used) {
+    const Plan::Storage& storage = plan_.storages()[id];
+    const bool is_older = storage.source == Source::kInput || storage.first_step < segment.first;
+    if (!is_older || storage.source == Source::kConstant) continue;
+    ports.push_back({id, specs_[id], stored.contains(id) ? Use::kUpdated : Use::kRead});
+  }
+  return ports;
+}
+
+BoundPlan::Outcome BoundPlan::run(std::vector<Memory> inputs, Stream stream) const {
+  const loop::Program& program = plan_.program();
+  Host& host = *plan_.environment().host;
+  std::vector<Memory> memory(arena_storage() + 1);
+  for (size_t i = 0; i < inputs.size(); ++i) memory[program.inputs[i]->id] = std::move(inputs[i]);
+
+  Outcome outcome;
+  for (const Segment& segment : segments_) {
+    for (const int id : segment.allocated_before) memory[id] = host.allocate(specs_[id], stream);
+    if (segment.arena.sizes[0] > 0) memory[arena_storage()] = host.allocate(segment.arena, stream);
+    const auto steps = [&](std::span<Memory> placed, Stream queue) {
+      Frame(*this, placed, queue).run(segment);
+    };
+    if (segment.replayer && segment.replayer->try_run(memory, stream, steps)) {
+      outcome.replayed = true;
+    } else {
+      steps(memory, stream);
+    }
+    for (const int id : segment.dropped_after) memory[id] = {};
+  }
+
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const int id = program.outputs[i].buffer->storage->id;
+    Memory output = memory[id].owner ? std::move(memory[id]) : host.allocate(specs_[id], stream);
+    outcome.outputs.push_back(
+        outputs_[i] == specs_[id] ? std::move(output) : host.view(std::move(output), outputs_[i]));
+  }
+  return outcome;
 }
 
 }  // namespace sluice::runtime

@@ -33,6 +33,8 @@ struct Launch {
   bool serial = false;
   int buffer_count = 0;
   loop::Work work;
+  double slice_seconds = 0;  // Unless zero, it runs as kernels that take no longer than this.
+  bool may_overlap = false;  // Its blocks may start, and wait, while the kernel before it ends.
 };
 
 struct Copy {
@@ -72,6 +74,12 @@ class Device {
   // Either side may be host memory.
   virtual void transfer(const Copy& copy, Stream stream) = 0;
   virtual void synchronize(Stream /*stream*/) {}
+
+  // How long a kernel on the stream may take, for a higher client's sake. Zero if there is no
+  // limit.
+  virtual double slice_seconds(Stream /*stream*/) const { return 0; }
+  // The same, for when a higher client comes.
+  virtual double future_slice_seconds() const { return 0; }
 
   // Whether launches on the stream may now be recorded, or replaced by a replay.
   virtual bool can_replay(Stream /*stream*/) const { return false; }

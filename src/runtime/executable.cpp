@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <list>
 
-#include "runtime/plan.h"
-#include "runtime/replay.h"
+#include "runtime/bound_plan.h"
 #include "support/error.h"
 
 namespace sluice::runtime {
@@ -15,12 +15,14 @@ namespace {
 constexpr size_t kMaxBindings = 64;
 
 struct Binding {
-  Binding(const Plan& plan, std::span<const int64_t> values)
-      : symbols(values.begin(), values.end()), bound(plan, values), replayer(plan, bound) {}
+  Binding(const Plan& plan, std::span<const int64_t> values, double seconds)
+      : symbols(values.begin(), values.end()),
+        slice_seconds(seconds),
+        bound(plan, values, seconds) {}
 
   Ints symbols;
+  double slice_seconds;
   BoundPlan bound;
-  Replayer replayer;
 };
 
 }  // namespace
@@ -30,16 +32,18 @@ struct Executable::State {
       : plan(std::move(schedule), std::move(environment)) {}
 
   // Bindings are made and destroyed outside the lock, since both may call the host.
-  std::shared_ptr<Binding> bind(std::span<const int64_t> symbols) {
+  std::shared_ptr<Binding> bind(std::span<const int64_t> symbols, Stream stream) {
+    const double seconds = plan.environment().device->slice_seconds(stream);
     std::unique_lock lock(mutex);
-    const auto found = std::ranges::find_if(
-        recent, [&](const auto& binding) { return std::ranges::equal(binding->symbols, symbols); });
+    const auto found = std::ranges::find_if(recent, [&](const auto& binding) {
+      return binding->slice_seconds == seconds && std::ranges::equal(binding->symbols, symbols);
+    });
     if (found != recent.end()) {
       recent.splice(recent.begin(), recent, found);
       return recent.front();
     }
     lock.unlock();
-    auto binding = std::make_shared<Binding>(plan, symbols);
+    auto binding = std::make_shared<Binding>(plan, symbols, seconds);
     std::list<std::shared_ptr<Binding>> evicted;
     lock.lock();
     recent.push_front(binding);
@@ -52,7 +56,7 @@ struct Executable::State {
   // back to the originals, which `held` keeps alive along with their stand-ins.
   std::vector<Copy> realign(std::vector<Memory>& inputs, const BoundPlan& bound, Stream stream,
                             std::vector<Memory>& held) const {
-    const auto& [device, host, library, replay] = plan.environment();
+    const auto& [device, host] = std::tie(plan.environment().device, plan.environment().host);
     const size_t mask = device->alignment() - 1;
     std::vector<Copy> copies_back;
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -91,26 +95,26 @@ std::vector<Memory> Executable::run(std::vector<Memory> inputs, std::span<const 
   }
   Device& device = *state_->plan.environment().device;
   device.activate();
-  const std::shared_ptr<Binding> binding = state_->bind(symbols);
+  const std::shared_ptr<Binding> binding = state_->bind(symbols, stream);
   std::vector<Memory> held;
   const std::vector<Copy> copies_back = state_->realign(inputs, binding->bound, stream, held);
 
-  std::optional<std::vector<Memory>> outputs = binding->replayer.try_run(inputs, stream);
-  if (outputs) ++state_->replays;
-  if (!outputs) outputs = binding->bound.run(std::move(inputs), stream, stream);
+  BoundPlan::Outcome outcome = binding->bound.run(std::move(inputs), stream);
+  if (outcome.replayed) ++state_->replays;
   for (const Copy& copy : copies_back) device.transfer(copy, stream);
-  return std::move(*outputs);
+  return std::move(outcome.outputs);
 }
 
 std::vector<Tensor> Executable::run(std::span<const Tensor> inputs) const {
   const graph::Graph& signature = state_->plan.schedule().signature;
-  const auto& [device, host, library, replay] = state_->plan.environment();
+  const Environment& environment = state_->plan.environment();
+  const auto& [device, host] = std::tie(environment.device, environment.host);
   std::vector<Ints> shapes;
   for (const Tensor& input : inputs) shapes.push_back(input.shape());
   const Ints symbols = bind_symbols(signature, shapes);
 
   device->activate();
-  const std::shared_ptr<Binding> binding = state_->bind(symbols);
+  const std::shared_ptr<Binding> binding = state_->bind(symbols, nullptr);
   std::vector<Memory> memory;
   for (const Tensor& input : inputs) {
     const graph::Value declared = signature.inputs()[memory.size()];

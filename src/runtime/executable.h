@@ -20,6 +20,7 @@ struct Environment {
   std::shared_ptr<Host> host;        // If null, the device's own allocator.
   std::shared_ptr<Library> library;  // May be null if the schedule has no calls.
   bool replay = true;                // Replay a CUDA graph once sizes repeat.
+  bool overlap_launches = true;      // A kernel may be launched while the one before it ends.
 };
 
 // A compiled graph, for any values of its symbols. Several threads may run it at once.
@@ -38,7 +39,7 @@ class Executable {
   // inputs' shapes bind the symbols; an InputError names one that does not fit.
   std::vector<Tensor> run(std::span<const Tensor> inputs) const;
 
-  // How many runs were replays of a CUDA graph.
+  // How many runs replayed a CUDA graph.
   int64_t replays() const;
 
  private:

@@ -8,6 +8,10 @@
 #include "loop/library_offer.h"
 #include "runtime/memory.h"
 
+namespace sluice::loop {
+struct ExternCall;
+}
+
 namespace sluice::runtime {
 
 // A graph node that is not compiled to loops, with every size known.
@@ -26,6 +30,7 @@ struct Call {
   std::vector<TensorSpec> results;
   std::vector<bool> is_used;  // By result of a Call node. An unused one is left alone.
   Ints sizes;                 // The values of Callee::sizes.
+  double slice_seconds = 0;   // Unless zero, no kernel should take much longer.
 };
 
 // Does a call, or enqueues it on `stream`. Several threads may run one routine at once.
@@ -36,7 +41,7 @@ using Routine =
 class Library : public loop::LibraryOffer {
  public:
   // If so, routines fill in `results` with memory of their own. Else they store into it.
-  virtual bool allocates_results(graph::Op /*op*/) const { return false; }
+  virtual bool allocates_results(const loop::ExternCall& /*call*/) const { return false; }
   // Whether a routine that has run once may then be captured into a CUDA graph.
   virtual bool is_capturable(const Call& /*call*/) const { return true; }
 

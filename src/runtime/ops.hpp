@@ -1,8 +1,8 @@
 // What generated kernels call, on every device. It is compiled with each of them, so it includes
 // nothing. op_NAME is the primitive NAME of graph/ops.def. 16-bit floats are computed as f32.
 //
-// The device's prelude comes first, and defines FN, the number types, widen(), narrow(), bit_cast(),
-// and the functions of <cmath> as op_NAME.
+// The device's prelude comes first, and defines FN, widen(), narrow(), bit_cast(), and the
+// functions of <cmath> as op_NAME.
 
 // Where integers wrap without undefined behaviour.
 template <class T, bool = sizeof(T) == 8>

@@ -60,7 +60,7 @@ void Plan::build_kernels() {
 
 void Plan::find_lifetimes() {
   for (int step = 0; step < std::ssize(schedule_.steps); ++step) {
-    const auto touch = [&](const loop::Buffer* buffer, Source source = Source::kArena) {
+    const auto touch = [&](const loop::Buffer* buffer, Source source = Source::kTemporary) {
       Storage& storage = storages_[buffer->storage->id];
       if (storage.source == Source::kUnused) {
         storage.source = buffer->constant ? Source::kConstant : source;
@@ -70,10 +70,10 @@ void Plan::find_lifetimes() {
     };
     if (const auto* call = std::get_if<const loop::ExternCall*>(&schedule_.steps[step])) {
       if (!environment_.library) fail<UnsupportedError>("{} needs PyTorch", (*call)->name());
-      const bool allocates = environment_.library->allocates_results((*call)->op);
+      const bool allocates = environment_.library->allocates_results(**call);
       for (const loop::Buffer* buffer : reads_of(*call)) touch(buffer);
       for (const loop::Buffer* buffer : writes_of(*call)) {
-        touch(buffer, allocates ? Source::kCall : Source::kArena);
+        touch(buffer, allocates ? Source::kCall : Source::kTemporary);
       }
     } else {
       for (const loop::Buffer* buffer : kernels_[step].code.buffers) touch(buffer);

@@ -2,13 +2,12 @@
 
 #include <map>
 #include <mutex>
-#include <variant>
 #include <vector>
 
 #include "runtime/device.h"
 #include "runtime/executable.h"
 
-// The two halves of an executable: what holds for all sizes, and what is worked out for each.
+// The half of an executable that holds for all sizes. bound_plan.h has the other.
 namespace sluice::runtime {
 
 // One for each kernel among the steps, with 32-bit indices if the symbols' hints allow them.
@@ -18,7 +17,7 @@ std::vector<KernelCode> generate_kernels(const loop::Schedule& schedule, const D
 class Plan {
  public:
   // Where a storage's memory comes from.
-  enum class Source : uint8_t { kUnused, kInput, kConstant, kArena, kOutput, kCall };
+  enum class Source : uint8_t { kUnused, kInput, kConstant, kTemporary, kOutput, kCall };
   struct Storage {
     Source source = Source::kUnused;
     int first_step = -1;
@@ -52,57 +51,6 @@ class Plan {
   std::map<int, BuiltKernel> kernels_;
   mutable std::mutex wide_mutex_;
   mutable std::map<int, BuiltKernel> wide_kernels_;
-};
-
-// A plan for one set of sizes.
-class BoundPlan {
- public:
-  BoundPlan(const Plan& plan, std::span<const int64_t> symbols);
-
-  // Memory is allocated for `stream` and work enqueued on `queue`, which differs while recording.
-  std::vector<Memory> run(std::vector<Memory> inputs, Stream stream, Stream queue) const;
-
-  const std::vector<TensorSpec>& inputs() const { return inputs_; }
-  const std::vector<TensorSpec>& outputs() const { return outputs_; }
-  // The bytes that a recording would hold, or nothing if a step can't be recorded.
-  std::optional<size_t> recording_bytes() const;
-  size_t step_count() const { return steps_.size(); }
-
- private:
-  struct Place {
-    int storage;
-    size_t offset = 0;
-  };
-  struct KernelStep {
-    Launch launch;
-    std::vector<int> storages;
-    Ints sizes;
-  };
-  struct CallStep {
-    Routine routine;  // Null if there is nothing to do.
-    std::vector<Place> operands;
-    std::vector<int> results;  // -1 for one that nothing uses.
-    bool allocates = false;
-  };
-  struct Step {
-    std::variant<KernelStep, CallStep> work;
-    std::vector<int> allocated_before, dropped_after;
-  };
-  class Frame;
-
-  KernelStep bind(const loop::Kernel& kernel, int step, std::span<const int64_t> symbols) const;
-  CallStep bind(const loop::ExternCall& call, std::span<const int64_t> symbols);
-  void place_storages(std::span<const int64_t> symbols);
-
-  const Plan& plan_;
-  std::vector<TensorSpec> inputs_, outputs_;
-  std::vector<Step> steps_;
-  // By buffer id.
-  std::vector<TensorSpec> specs_;
-  std::vector<size_t> arena_offsets_;
-  size_t arena_bytes_ = 0;
-  size_t largest_call_result_ = 0;
-  bool capturable_ = true;
 };
 
 }  // namespace sluice::runtime

@@ -1,118 +1,140 @@
 #include "runtime/replay.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
-#include "support/error.h"
 #include "support/log.h"
 
 namespace sluice::runtime {
 namespace {
 
-// A replay is itself up to three launches.
-constexpr size_t kMinSteps = 5;
-// Larger work hides its launches anyway.
-constexpr size_t kMaxRecordingBytes = size_t{512} << 20;
-constexpr size_t kMaxCopiedBytes = size_t{64} << 20;
-// A GPU copies about this much in the time that one launch takes.
-constexpr size_t kCopiedBytesPerStep = size_t{2} << 20;
+using Use = Replayer::Port::Use;
+
 constexpr size_t kMaxStreams = 8;
+constexpr size_t kMaxTapes = 4;
+// Up to this size, memory is staged as soon as it moves. Anything larger gets a few runs to settle.
+constexpr size_t kCheapToStageBytes = size_t{1} << 20;
+constexpr int kMissesBeforeStaging = 4;
+constexpr size_t kMaxStagedScratchBytes = size_t{512} << 20;
+// Recording costs a few plain runs, so it is rationed.
+constexpr int64_t kFirstAttempts = 8;
+constexpr int64_t kRunsForAnAttempt = 64;
+constexpr int64_t kGivenUp = INT64_MAX;
 
 // Recordings for one stream share memory, so the launches of two replays must not interleave.
 std::mutex replay_mutex;
 
 }  // namespace
 
-Replayer::Replayer(const Plan& plan, const BoundPlan& bound)
-    : plan_(plan),
-      bound_(bound),
-      enabled_(plan.environment().replay && bound.step_count() >= kMinSteps &&
-               bound.recording_bytes().value_or(SIZE_MAX) <= kMaxRecordingBytes) {}
+Replayer::Replayer(const Environment& environment, std::vector<Port> ports,
+                   size_t most_copied_bytes, int plain_runs)
+    : environment_(environment),
+      ports_(std::move(ports)),
+      most_copied_bytes_(most_copied_bytes),
+      plain_runs_(plain_runs) {
+  std::erase_if(ports_, [](const Port& port) { return port.spec.span_bytes() == 0; });
+  std::ranges::stable_sort(ports_, {}, [](const Port& port) { return port.spec.span_bytes(); });
+}
 
-std::optional<std::vector<Memory>> Replayer::try_run(std::span<const Memory> inputs,
-                                                     Stream stream) {
-  if (!enabled_ || !plan_.environment().device->can_replay(stream)) return {};
+bool Replayer::try_run(std::span<const Memory> memory, Stream stream, const Steps& steps) {
+  if (!environment_.device->can_replay(stream)) return false;
   // Never waits: the holder may be inside the host, waiting for a lock of this thread's.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || (tapes_.size() == kMaxStreams && !tapes_.contains(stream))) return {};
+  if (!lock || (histories_.size() == kMaxStreams && !histories_.contains(stream))) return false;
+  History& history = histories_[stream];
+  history.is_staged.resize(ports_.size());
 
-  const auto [entry, is_first_run] = tapes_.try_emplace(stream);
-  Tape& tape = entry->second;
-  tape.last_seen.resize(inputs.size());
-  tape.moves.resize(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const bool moved = std::exchange(tape.last_seen[i], inputs[i].data) != inputs[i].data;
-    if (!moved || is_first_run || tape.moves[i]) continue;
-    tape.moves[i] = true;
-    tape.recording.reset();
-  }
-  if (!tape.recording && !is_first_run && tape.attempts_left > 0) {
-    --tape.attempts_left;
-    if (is_worthwhile(tape)) record(tape, inputs, stream);
-  }
-  if (!tape.recording) return {};
-  return replay(tape, inputs, stream);
+  Addresses addresses;
+  addresses.reserve(ports_.size());
+  for (const Port& port : ports_) addresses.push_back(memory[port.storage].data);
+  if (!history.tapes.empty()) stage_what_moved(history, addresses);
+  const Tape* tape = recall(history, std::move(addresses));
+
+  const bool may_record = ++history.runs > plain_runs_ &&
+                          history.attempts < kFirstAttempts + history.runs / kRunsForAnAttempt;
+  if (tape && !tape->recording && may_record) record(history, memory, stream, steps);
+  if (!tape || !tape->recording) return false;
+  replay(*tape, memory, stream);
+  return true;
 }
 
-bool Replayer::is_worthwhile(const Tape& tape) const {
-  const loop::Program& program = plan_.program();
-  size_t copied = 0;
-  for (const TensorSpec& output : bound_.outputs()) copied += output.span_bytes();
-  for (size_t i = 0; i < tape.moves.size(); ++i) {
-    if (!tape.moves[i]) continue;
-    // A copy would take the update in the input's place.
-    if (std::ranges::count(program.updated_inputs, program.inputs[i], &loop::Buffer::storage)) {
-      return false;
+void Replayer::stage_what_moved(History& history, const Addresses& addresses) const {
+  const Addresses& last = history.tapes.front().addresses;
+  const bool is_restless = history.misses >= kMissesBeforeStaging;
+  for (size_t i = 0; i < ports_.size(); ++i) {
+    // A copy would take the update in the original's place.
+    if (addresses[i] == last[i] || history.is_staged[i] || ports_[i].use == Use::kUpdated) continue;
+    const size_t bytes = ports_[i].spec.span_bytes();
+    const size_t copied = history.copied_bytes + (ports_[i].use == Use::kScratch ? 0 : bytes);
+    if (bytes > (is_restless ? kMaxStagedScratchBytes : kCheapToStageBytes)) break;
+    if (copied > most_copied_bytes_) continue;
+    history.is_staged[i] = true;
+    history.copied_bytes = copied;
+    for (Tape& tape : history.tapes) tape = {std::move(tape.addresses)};
+  }
+}
+
+Replayer::Tape* Replayer::recall(History& history, Addresses addresses) {
+  std::deque<Tape>& tapes = history.tapes;
+  const auto found = std::ranges::find_if(tapes, [&](const Tape& tape) {
+    for (size_t i = 0; i < addresses.size(); ++i) {
+      if (addresses[i] != tape.addresses[i] && !history.is_staged[i]) return false;
     }
-    copied += bound_.inputs()[i].span_bytes();
+    return true;
+  });
+  if (found != tapes.end()) {
+    history.misses = 0;
+    std::rotate(tapes.begin(), found, found + 1);
+    return &tapes.front();
   }
-  return copied <= std::min(kMaxCopiedBytes, kCopiedBytesPerStep * bound_.step_count());
+  history.misses = std::min(history.misses + 1, kMissesBeforeStaging);
+  if (tapes.size() == kMaxTapes) tapes.pop_back();
+  tapes.push_front({std::move(addresses)});
+  return nullptr;
 }
 
-void Replayer::record(Tape& tape, std::span<const Memory> inputs, Stream stream) const {
-  Host& host = *plan_.environment().host;
+void Replayer::record(History& history, std::span<const Memory> memory, Stream stream,
+                      const Steps& steps) const {
+  Tape& tape = history.tapes.front();
+  Host& host = *environment_.host;
   const auto run_on = [&](Stream capturing) {
-    std::vector<Memory> placed(inputs.begin(), inputs.end());
-    tape.input_places.clear();
-    tape.output_places.clear();
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (tape.moves[i]) placed[i] = host.allocate(bound_.inputs()[i], stream);
-      tape.input_places.push_back(placed[i].data);
+    std::vector<Memory> placed(memory.begin(), memory.end());
+    tape.places.assign(ports_.size(), nullptr);
+    for (size_t i = 0; i < ports_.size(); ++i) {
+      if (!history.is_staged[i]) continue;
+      auto [storage, spec, use] = ports_[i];
+      // Few sizes of arena keep the recordings' memory from growing with each new shape.
+      if (use == Use::kScratch) spec.sizes = {int64_t(std::bit_ceil(spec.span_bytes()))};
+      placed[storage] = host.allocate(spec, stream);
+      tape.places[i] = placed[storage].data;
     }
-    for (const Memory& output : bound_.run(placed, stream, capturing)) {
-      tape.output_places.push_back(output.data);
-    }
+    steps(placed, capturing);
   };
+  ++history.attempts;
   try {
-    tape.recording = plan_.environment().device->record(stream, [&](Stream capturing) {
+    tape.recording = environment_.device->record(stream, [&](Stream capturing) {
       tape.reservation = host.isolate(stream, capturing, [&] { run_on(capturing); });
     });
   } catch (const std::exception& error) {
-    log::info("a plan can't be recorded, so it runs launch by launch: {}", error.what());
-    tape.attempts_left = 0;
+    log::info("steps can't be recorded, so they run launch by launch: {}", error.what());
+    history.attempts = kGivenUp;
   }
 }
 
-std::vector<Memory> Replayer::replay(Tape& tape, std::span<const Memory> inputs,
-                                     Stream stream) const {
-  const Environment& environment = plan_.environment();
+void Replayer::replay(const Tape& tape, std::span<const Memory> memory, Stream stream) const {
   std::vector<Copy> copies_in, copies_out;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!tape.moves[i]) continue;
-    copies_in.push_back({tape.input_places[i], inputs[i].data, bound_.inputs()[i].span_bytes()});
+  for (size_t i = 0; i < ports_.size(); ++i) {
+    if (!tape.places[i]) continue;
+    const auto& [storage, spec, use] = ports_[i];
+    void* const own = memory[storage].data;
+    if (use == Use::kRead) copies_in.push_back({tape.places[i], own, spec.span_bytes()});
+    if (use == Use::kWritten) copies_out.push_back({own, tape.places[i], spec.span_bytes()});
   }
-  std::vector<Memory> outputs;
-  for (const TensorSpec& spec : bound_.outputs()) {
-    void* place = tape.output_places[outputs.size()];
-    outputs.push_back(environment.host->allocate(spec, stream));
-    copies_out.push_back({outputs.back().data, place, spec.span_bytes()});
-  }
-
   const std::scoped_lock lock(replay_mutex);
-  environment.device->copy_all(copies_in, stream);
+  environment_.device->copy_all(copies_in, stream);
   tape.recording->replay(stream);
-  environment.device->copy_all(copies_out, stream);
-  return outputs;
+  environment_.device->copy_all(copies_out, stream);
 }
 
 }  // namespace sluice::runtime

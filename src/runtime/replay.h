@@ -1,45 +1,72 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <mutex>
-#include <optional>
 
-#include "runtime/plan.h"
+#include "runtime/device.h"
+#include "runtime/executable.h"
 
 namespace sluice::runtime {
 
-// Runs a bound plan as one recorded launch, in a way that its caller can't see.
+// Runs a segment of a plan as one recorded launch, in a way that its caller can't see.
 //
-// A recording has fixed addresses. An input that stays where it was, as a weight does, is read
-// there; one that has moved is from then on copied to a fixed place first. Outputs are copied to
-// fresh tensors. Where those copies would cost more than the launches, nothing is recorded.
+// A recording has fixed addresses. An allocator that is asked the same things in a loop soon gives
+// the same answers, so there is a recording for each of the few sets of addresses that recur.
+// Memory that keeps moving is *staged*: the recording has a place of its own for it, and it is
+// copied there or from there.
 class Replayer {
  public:
-  Replayer(const Plan& plan, const BoundPlan& bound);
+  // Memory that the segment uses, and that is allocated outside it.
+  struct Port {
+    enum class Use : uint8_t { kRead, kWritten, kUpdated, kScratch };
 
-  // The outputs; or nothing, and then the caller runs the plan itself.
-  std::optional<std::vector<Memory>> try_run(std::span<const Memory> inputs, Stream stream);
+    int storage;
+    TensorSpec spec;
+    Use use;
+  };
+  // Enqueues the segment's steps on a stream. Memory is by storage, here and below.
+  using Steps = std::function<void(std::span<Memory>, Stream)>;
+
+  // Nothing is recorded in the first `plain_runs` on a stream.
+  Replayer(const Environment& environment, std::vector<Port> ports, size_t most_copied_bytes,
+           int plain_runs);
+
+  // If false, the caller runs the steps itself.
+  bool try_run(std::span<const Memory> memory, Stream stream, const Steps& steps);
 
  private:
+  using Addresses = std::vector<void*>;  // By port.
+
   struct Tape {
-    std::vector<void*> last_seen;  // By input, as are the next two.
-    std::vector<bool> moves;
-    std::vector<void*> input_places;
-    std::vector<void*> output_places;
+    Addresses addresses;
+    Addresses places;  // Where the recording has each port.
     std::shared_ptr<void> reservation;
-    std::unique_ptr<Recording> recording;
-    int attempts_left = 4;
+    std::unique_ptr<Recording> recording;  // Null until the addresses recur.
+  };
+  // What is known of one stream's runs.
+  struct History {
+    std::deque<Tape> tapes;       // The latest first.
+    std::vector<bool> is_staged;  // By port.
+    size_t copied_bytes = 0;
+    int64_t runs = 0;
+    int misses = 0;  // In a row.
+    int64_t attempts = 0;
   };
 
-  bool is_worthwhile(const Tape& tape) const;
-  void record(Tape& tape, std::span<const Memory> inputs, Stream stream) const;
-  std::vector<Memory> replay(Tape& tape, std::span<const Memory> inputs, Stream stream) const;
+  void stage_what_moved(History& history, const Addresses& addresses) const;
+  // The tape for these addresses, unless they are new.
+  static Tape* recall(History& history, Addresses addresses);
+  void record(History& history, std::span<const Memory> memory, Stream stream,
+              const Steps& steps) const;
+  void replay(const Tape& tape, std::span<const Memory> memory, Stream stream) const;
 
-  const Plan& plan_;
-  const BoundPlan& bound_;
-  bool enabled_;
+  const Environment& environment_;
+  std::vector<Port> ports_;
+  size_t most_copied_bytes_;
+  int plain_runs_;
   std::mutex mutex_;
-  std::map<Stream, Tape> tapes_;
+  std::map<Stream, History> histories_;
 };
 
 }  // namespace sluice::runtime

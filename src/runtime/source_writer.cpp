@@ -52,6 +52,12 @@ bool is_inner(const loop::Store& store) { return (store.index.vars() & loop::kIn
 
 }  // namespace
 
+std::string_view types_prelude() {
+  return
+#include "types.hpp.inc"
+      ;
+}
+
 std::string_view ops_prelude() {
   return
 #include "ops.hpp.inc"

@@ -15,7 +15,8 @@
 // statements inside them to a SourceWriter.
 namespace sluice::runtime {
 
-// The functions that the statements call: ops.hpp.
+// The types that the statements use, and the functions that they call: types.hpp and ops.hpp.
+std::string_view types_prelude();
 std::string_view ops_prelude();
 
 // The C++ type of an element in memory, and of one in a register.

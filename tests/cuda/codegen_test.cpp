@@ -212,14 +212,17 @@ TEST(CudaCode, TheCopyKernelCompilesForOldAndNewGpus) {
 }
 
 TEST(Slicing, CutsOnlyLongKernelsAndIntoWholeWaves) {
-  const runtime::Launch launch{
+  runtime::Launch launch{
       .tasks = 1 << 20, .threads = 512, .cluster = 8, .work = {.bytes = int64_t{1} << 32}};
-  EXPECT_EQ(blocks_per_slice(launch, 0, 132), launch.tasks);
-  EXPECT_EQ(blocks_per_slice(launch, 1, 132), launch.tasks);
-  const int64_t slice = blocks_per_slice(launch, 100e-6, 132);
-  EXPECT_EQ(slice % (132 * 4), 0);
-  EXPECT_NEAR(1.0 * launch.tasks / slice, 16, 1);
-  EXPECT_EQ(blocks_per_slice(launch, 1e-9, 132), 132 * 4);
+  const auto blocks_for = [&](double seconds) {
+    launch.slice_seconds = seconds;
+    return blocks_per_slice(launch, 132, 4);
+  };
+  EXPECT_EQ(blocks_for(0), launch.tasks);
+  EXPECT_EQ(blocks_for(1), launch.tasks);
+  EXPECT_EQ(blocks_for(100e-6) % (132 * 4), 0);
+  EXPECT_NEAR(1.0 * launch.tasks / blocks_for(100e-6), 17, 1);
+  EXPECT_EQ(blocks_for(1e-9), 132 * 4);
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ FN T __shfl_xor_sync(unsigned, T x, int offset) {
   return x;
 }
 
+FN bool await_last_kernel() { return true; }
 FN void start_copy(uint4* to, const void* from) { *to = *(const uint4*)from; }
 FN void await_copies() {}
 

@@ -64,7 +64,10 @@ def view_slot(index: int, first_size: int, rank: int) -> str:
 
 def call_source(function: Any, node: Node, source_of: Callable[[Node], str], script: Script) -> str:
     """Python that calls `function` on the node's arguments."""
+    return script.refer(function) + _arguments_source(node, source_of, script)
 
+
+def _arguments_source(node: Node, source_of: Callable[[Node], str], script: Script) -> str:
     def spell(item: Any) -> str:
         if isinstance(item, Node):
             return source_of(item)
@@ -76,15 +79,20 @@ def call_source(function: Any, node: Node, source_of: Callable[[Node], str], scr
         return script.refer(item)
 
     keywords = f", **{spell(node.kwargs)}" if node.kwargs else ""
-    return f"{script.refer(function)}(*{spell(node.args)}{keywords})"
+    return f"(*{spell(node.args)}{keywords})"
 
 
 def callee(
     function: Any, node: Node, slots: dict[Node, str], picked: Iterable[int]
 ) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
-    """`function` on the node's arguments, as a function from operands and sizes to some results."""
+    """`function` on the node's arguments, as a function from operands and sizes to some results.
+
+    Its argument `op` takes the place of `function`.
+    """
     script = Script(reinterpret=reinterpret)
-    script.assign("result", call_source(function, node, slots.__getitem__, script), is_pure=False)
+    script.assign(
+        "result", "op" + _arguments_source(node, slots.__getitem__, script), is_pure=False
+    )
     is_sequence = isinstance(example(node), list | tuple)
     results = ", ".join(f"result[{index}]" if is_sequence else "result" for index in picked)
-    return script.function("operands, sizes", f"[{results}]")
+    return script.function(f"operands, sizes, op={script.refer(function)}", f"[{results}]")

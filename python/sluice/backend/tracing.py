@@ -9,6 +9,8 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
+from sluice import slicing
+from sluice._native import runtime
 from sluice.backend.channels_last import prefer_channels_last
 from sluice.backend.decompositions import composites_kept_whole, decompositions
 from sluice.backend.options import Options
@@ -38,6 +40,8 @@ def trace_to_aten(
         return min_cut_rematerialization_partition(joint, inputs, **settings)
 
     trains = _may_need_gradients(module, example_inputs)
+    if trains:
+        _slice_attention(module)
     backend = aot_autograd(
         fw_compiler=lambda graph, _inputs: compile_aten(graph),
         inference_compiler=compile_inference,
@@ -51,6 +55,27 @@ def trace_to_aten(
         return wrapped
     [program] = direct
     return lambda *arguments: program(list(arguments))
+
+
+def _slice_attention(module: GraphModule) -> None:
+    """In a background job, cuts attention once and for all.
+
+    Its gradient must be cut as it was, or dropout's masks would differ, and a higher client may
+    come between the two.
+    """
+    attend = torch.nn.functional.scaled_dot_product_attention
+    changed = set()
+    for graph_module in module.modules():
+        if not isinstance(graph_module, GraphModule):
+            continue
+        for node in graph_module.graph.find_nodes(op="call_function", target=attend):
+            device = node.meta["example_value"].device
+            if device.type == "cuda" and (seconds := runtime.future_slice_seconds(device.index)):
+                node.target = slicing.attention
+                node.args = (seconds, *node.args)
+                changed.add(graph_module)
+    for graph_module in changed:
+        graph_module.recompile()
 
 
 def _may_need_gradients(module: GraphModule, inputs: Sequence[Any]) -> bool:

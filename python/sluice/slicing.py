@@ -1,0 +1,127 @@
+"""Library calls in slices, so that a background job can yield to a higher client between them.
+
+`seconds` is how long a slice should take, and zero means that there is no limit. The scheduler
+itself cuts products along their rows and columns.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+# Round figures for 16-bit floats on a recent GPU. A slice need be only roughly right.
+_PRODUCT_FLOPS = 650e12
+_ATTENTION_FLOPS = 250e12
+_BYTES_PER_SECOND = 3e12
+_SECONDS_PER_DEPTH = 12e-9  # For one block of a product.
+_CHANNEL_TILE = 64
+# Less than this many slices' worth of work runs whole.
+_LEAST_SLICES = 1.5
+
+
+def _pieces(whole_seconds: float, seconds: float) -> int:
+    is_short = not seconds or whole_seconds < _LEAST_SLICES * seconds
+    return 1 if is_short else math.ceil(whole_seconds / seconds)
+
+
+def _slowdown(dtype: torch.dtype) -> int:
+    return (dtype.itemsize // 2) ** 2
+
+
+def pieces_of_depth(rows: int, columns: int, depth: int, seconds: float) -> int:
+    """More than one if a single block would take too long, which no other cut can mend."""
+    whole, block = 2 * rows * columns * depth / _PRODUCT_FLOPS, depth * _SECONDS_PER_DEPTH
+    return _pieces(min(whole, 2 * block), seconds) if _pieces(block, seconds) > 1 else 1
+
+
+def product_by_depth(pieces: int, a: Any, b: Any, out: Any) -> None:
+    """The sum stays in float32 until it is whole."""
+    step = math.ceil(a.shape[1] / pieces / _CHANNEL_TILE) * _CHANNEL_TILE
+    first, *rest = zip(a.split(step, 1), b.split(step), strict=True)
+    total = torch.mm(*first, out_dtype=torch.float32)
+    for left, right in rest:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    out.copy_(total)
+
+
+def images_per_slice(
+    x: Sequence[int], weight: Sequence[int], y: Sequence[int], dtype: torch.dtype, seconds: float
+) -> int:
+    """Of a convolution from shape `x` to `y`, or of one of its gradients."""
+    channels = math.prod(weight[:2])
+    if channels == x[1] * y[1]:  # With no groups, a few channels take as long as a whole tile.
+        channels = math.prod(math.ceil(c / _CHANNEL_TILE) * _CHANNEL_TILE for c in weight[:2])
+    positions = x[0] * min(math.prod(x[2:]), math.prod(y[2:]))
+    whole = max(
+        2 * positions * channels * math.prod(weight[2:]) * _slowdown(dtype) / _PRODUCT_FLOPS,
+        (math.prod(x) + math.prod(y)) * dtype.itemsize / _BYTES_PER_SECOND,
+    )
+    return max(math.ceil(x[0] / _pieces(whole, seconds)), 1)
+
+
+def convolution_backward(seconds: float, grad: Any, x: Any, weight: Any, *settings: Any) -> Any:
+    op = torch.ops.aten.convolution_backward.default
+    step = images_per_slice(x.shape, weight.shape, grad.shape, x.dtype, seconds)
+    if step >= len(x):
+        return op(grad, x, weight, *settings)
+    pairs = zip(grad.split(step), x.split(step), strict=True)
+    of_x, *summed = zip(*(op(*pair, weight, *settings) for pair in pairs), strict=True)
+    wanted = settings[-1]
+    return torch.cat(of_x) if wanted[0] else None, *(
+        torch.stack(parts).sum(0) if is_wanted else None
+        for parts, is_wanted in zip(summed, wanted[1:], strict=True)
+    )
+
+
+def attention(
+    seconds: float,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **settings: Any,
+) -> Any:
+    """`scaled_dot_product_attention`, cut along the batch and then the heads."""
+
+    def attend(tensors: Sequence[Any], axis: int, pieces: int) -> Any:
+        if pieces == 1 or axis == 2:
+            return torch.nn.functional.scaled_dot_product_attention(
+                *tensors, dropout_p, is_causal, **settings
+            )
+        groups = tensors[1].shape[axis]
+        step = math.ceil(groups / pieces)
+        count = math.ceil(groups / step)
+        cut = (_cut(tensor, axis - 4, groups, step, count) for tensor in tensors)
+        within = round(pieces / count) if step == 1 else 1
+        return _joined([attend(part, axis + 1, within) for part in zip(*cut, strict=True)], axis)
+
+    tensors = (query, key, value, attn_mask)
+    sizes = [*query.shape, *key.shape, *value.shape]
+    is_plain = (
+        query.ndim == key.ndim == value.ndim == 4
+        and all(isinstance(size, int) for size in sizes)
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and query.shape[1] >= key.shape[1] == value.shape[1]
+    )
+    if not is_plain:
+        return attend(tensors, 0, 1)
+    whole = 4 * query.numel() * key.shape[2] * _slowdown(query.dtype) / _ATTENTION_FLOPS
+    whole *= (2.5 if query.requires_grad else 1) * (1.5 if dropout_p else 1)
+    return attend(tensors, 0, _pieces(whole, seconds))
+
+
+def _cut(tensor: Any, axis: int, groups: int, step: int, count: int) -> Sequence[Any]:
+    """Into parts of `step` groups each, unless it is broadcast along that axis."""
+    if tensor is None or tensor.ndim < -axis or tensor.shape[axis] == 1:
+        return [tensor] * count
+    return tensor.split(tensor.shape[axis] // groups * step, axis)
+
+
+def _joined(parts: list[Any], axis: int) -> Any:
+    """It lies in memory as its parts do, with the heads inside the positions or outside."""
+    if parts[0].stride(1) >= parts[0].stride(2):
+        return torch.cat(parts, axis)
+    return torch.cat([part.transpose(1, 2) for part in parts], 2 * axis).transpose(1, 2)
