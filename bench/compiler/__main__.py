@@ -45,11 +45,7 @@ def report(group: str, results: dict[str, Result]) -> None:
     table("seconds of the first call", lambda r: r.first_call_seconds)
     table("back-end compile seconds", compile_seconds)
     if group in ("batch-64", "training"):
-        # A CUDA graph's private pool does not show in PyTorch's count.
-        table(
-            "peak GB",
-            lambda r: {b: n / 1e9 for b, n in r.peak_bytes.items() if b != "reduce-overhead"},
-        )
+        table("peak GB", lambda r: {b: n / 1e9 for b, n in r.peak_bytes.items()})
     if group != "training":
         table("error against eager", lambda r: {b: e for b, e in r.error.items() if b != "eager"})
     for name, result in results.items():

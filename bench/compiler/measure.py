@@ -22,6 +22,8 @@ BACKENDS: dict[str, dict[str, Any] | None] = {
     "inductor": {"backend": "inductor"},
     "reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
 }
+# Enough for every back end to have recorded its CUDA graphs.
+_WARM_UP_CALLS = 4
 
 
 @dataclass
@@ -47,6 +49,15 @@ def _timed(step: Callable[[], Any], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _graph_pools() -> dict[Any, list[dict[str, Any]]]:
+    """The allocator's segments in each private pool."""
+    pools: dict[Any, list[dict[str, Any]]] = {}
+    for segment in torch.cuda.memory_snapshot():
+        if any(segment["segment_pool_id"]):
+            pools.setdefault(segment["segment_pool_id"], []).append(segment)
+    return pools
+
+
 def _step(work: Work, function: Callable[..., Any], device: str) -> Callable[[], Any]:
     def infer() -> Any:
         with torch.no_grad():
@@ -69,6 +80,7 @@ class Case:
         self._result = Result()
         self._work = CASES[name](device)
         self._steps: dict[str, Callable[[], Any]] = {}
+        self._pool_owners: dict[Any, str] = {}
         is_model = not self._work.moved_bytes and name != "tiny"
         if is_model and "tracing" in backends:
             self._compile("tracing")  # The first trace of a model also pays for imports.
@@ -87,19 +99,35 @@ class Case:
         self._result.first_call_seconds[backend] = _timed(step)
         if backend != "tracing":
             self._steps[backend] = step
+            _timed(step, _WARM_UP_CALLS)
         if self._device == "cuda":
             torch.cuda.empty_cache()
+            for pool in _graph_pools():
+                self._pool_owners.setdefault(pool, backend)
+
+    def _peak_bytes(self, backend: str) -> int:
+        """Its own pools for CUDA graphs count in full, and other back ends' not at all."""
+        if self._work.trained is not None:
+            self._work.trained.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        pools = _graph_pools()
+        self._steps[backend]()
+        own = (pool for pool in pools if self._pool_owners.get(pool, backend) == backend)
+        return (
+            torch.cuda.max_memory_allocated()
+            - sum(segment["allocated_size"] for pool in pools.values() for segment in pool)
+            + sum(segment["total_size"] for pool in own for segment in pools[pool])
+        )
 
     def measure(self, seconds: float, profile: bool) -> Result:
         result, steps = self._result, dict(self._steps)
         expected = _step(self._work, self._work.function, self._device)().float()
         for backend, step in steps.items():
-            _timed(step, 3)
             result.error[backend] = float((step().float() - expected).norm() / expected.norm())
-            if self._device == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-                step()
-                result.peak_bytes[backend] = torch.cuda.max_memory_allocated() - expected.nbytes
+        del expected
+        for _ in range(_WARM_UP_CALLS):
+            for step in steps.values():
+                _timed(step)
         if self._work.moved_bytes:
             source = self._work.inputs[0]
             steps["copy"] = partial(torch.empty_like(source).copy_, source)
@@ -113,6 +141,8 @@ class Case:
         if self._work.moved_bytes:
             share = self._work.moved_bytes / (2 * source.nbytes)
             result.copy_seconds = result.seconds.pop("copy") * share
+        if self._device == "cuda" and not self._work.moved_bytes:
+            result.peak_bytes = {backend: self._peak_bytes(backend) for backend in steps}
         if profile:
             result.profile = _profile(steps["sluice"])
         del self._work, self._steps

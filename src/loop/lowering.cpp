@@ -15,12 +15,16 @@ constexpr int kMaxInlinedOps = 192;
 // A value with several users is computed once if it takes more than this.
 constexpr int kMaxRecomputedOps = 24;
 constexpr int kMaxRereads = 3;
+// Or, if it is too large for a cache, more than this many tensors of its own size.
+constexpr int kMaxLargeRereads = 2;
+constexpr int64_t kLargeElements = 1 << 22;
 // Below this many elements, computing them again costs less than another kernel.
 constexpr int64_t kMinElementsToSave = 32;
 
 struct Cost {
   int ops = 0;
   int reads = 0;
+  int whole_reads = 0;  // Those that differ for each element.
   bool has_slow_op = false;
 };
 
@@ -33,6 +37,7 @@ Cost cost_of(Expr element, const Target& target) {
   Cost cost;
   for (const Expr expr : post_order(element)) {
     cost.reads += expr->kind == ExprNode::Kind::kLoad;
+    cost.whole_reads += expr->kind == ExprNode::Kind::kLoad && expr->vars == element->vars;
     cost.ops += expr->kind != ExprNode::Kind::kConstant;
     cost.has_slow_op |= expr->kind == ExprNode::Kind::kApply && is_slow(expr->op, target);
   }
@@ -173,9 +178,10 @@ bool GraphLowering::should_realize(const graph::Node& node) const {
   if (cost.ops > kMaxInlinedOps) return true;
   const bool costly = cost.has_slow_op || cost.ops > kMaxRecomputedOps;
   if (shared && (costly || cost.reads > kMaxRereads)) return true;
+  const int64_t elements = program_->hint(graph::product(node.type.shape));
+  if (shared && elements >= kLargeElements && cost.whole_reads > kMaxLargeRereads) return true;
   if (demand.windowed && node.op != Op::kPad) return costly || cost.reads > 1;
-  return demand.repeated && costly &&
-         program_->hint(graph::product(node.type.shape)) >= kMinElementsToSave;
+  return demand.repeated && costly && elements >= kMinElementsToSave;
 }
 
 void GraphLowering::add_outputs() {

@@ -214,12 +214,14 @@ bool is_window(graph::Value value) {
 TensorBox lower_reduce(GraphLowering& lowering, const Node& node, Operands x) {
   const auto& [reducer, axes] = node.get<graph::Reducing>();
   const Size count = graph::product(permuted(x[0].sizes(), axes));
-  const bool unroll =
-      is_window(node.operands[0]) && count.is_constant() && count.value() <= kMaxUnrolledWindow;
+  const graph::Value terms = node.operands[0];
+  const bool picks_from_window = terms->op == Op::kWhere && is_window(terms->operands[1]);
+  const bool unroll = (is_window(terms) || picks_from_window) && count.is_constant() &&
+                      count.value() <= kMaxUnrolledWindow;
   TensorBox operand = x[0];
   // An arg reduction reads its operand twice, and must see the same bits both times.
   const bool is_arg = node.type.dtype != operand.dtype();
-  if (is_arg && !is_window(node.operands[0])) operand.realize(lowering.program());
+  if (is_arg && !is_window(terms)) operand.realize(lowering.program());
   return Reduction::create(lowering.program(), reducer, operand, axes, unroll);
 }
 

@@ -7,6 +7,7 @@ namespace {
 
 // Pieces start on a multiple of this, so that wide loads stay aligned.
 constexpr int64_t kPieceAlignment = 16;
+constexpr int64_t kMostBlockElements = 1 << 18;
 
 int64_t wanted_pieces(const Program& program, const Kernel& kernel, const Target& target) {
   // How many columns one block or task reduces, and how much work makes one worth starting.
@@ -16,8 +17,11 @@ int64_t wanted_pieces(const Program& program, const Kernel& kernel, const Target
   const int64_t rows = std::max<int64_t>(program.hint(kernel.outer[0]), 1);
   const int64_t length = program.hint(kernel.inner[0]);
   const int64_t tasks = (rows + columns - 1) / columns;
+  const int64_t elements = length * std::min(rows, columns);
+  // A GPU's blocks must be short too, or the kernel couldn't run in slices.
+  const int64_t for_slices = target.is_gpu && kernel.by_column ? elements / kMostBlockElements : 0;
   const int64_t pieces =
-      std::min(wanted_tasks / tasks, length * std::min(rows, columns) / least_elements);
+      std::min(std::max(wanted_tasks / tasks, for_slices), elements / least_elements);
   // A few pieces don't pay for the second kernel, unless each is long.
   return pieces < 2 || (pieces < 4 && length < 2048) ? 1 : pieces;
 }

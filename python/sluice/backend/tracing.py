@@ -14,6 +14,7 @@ from sluice._native import runtime
 from sluice.backend.channels_last import prefer_channels_last
 from sluice.backend.decompositions import composites_kept_whole, decompositions
 from sluice.backend.options import Options
+from sluice.backend.saved import narrow_pool_positions
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
 
@@ -36,7 +37,8 @@ def trace_to_aten(
     def partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
         if "channels_last" not in options.disable:
             prefer_channels_last(joint.graph)
-            joint.recompile()
+        narrow_pool_positions(joint.graph)
+        joint.recompile()
         return min_cut_rematerialization_partition(joint, inputs, **settings)
 
     trains = _may_need_gradients(module, example_inputs)

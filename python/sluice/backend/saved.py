@@ -1,0 +1,31 @@
+"""Shrinks what a forward pass saves for the backward one."""
+
+import math
+
+import torch
+from torch.fx import Graph, Node
+
+from sluice.backend.layouts import example
+
+aten = torch.ops.aten
+
+
+def narrow_pool_positions(joint: Graph) -> None:
+    """Passes a max pool's int64 positions through a narrow type, for the partitioner to save."""
+    backward = aten.max_pool2d_with_indices_backward.default
+    for node in joint.find_nodes(op="call_function", target=backward):
+        pixels = math.prod(example(node).shape[-2:])
+        if not isinstance(pixels, int) or pixels >= 2**31:
+            continue
+        positions = node.args[-1]
+        with joint.inserting_after(positions):
+            narrow = _cast(positions, torch.int16 if pixels < 2**15 else torch.int32, positions)
+        with joint.inserting_before(node):
+            node.replace_input_with(positions, _cast(narrow, torch.int64, node))
+
+
+def _cast(source: Node, dtype: torch.dtype, neighbour: Node) -> Node:
+    node = source.graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
+    node.meta = {**neighbour.meta, "val": example(source).to(dtype)}
+    node.meta.pop("tensor_meta", None)
+    return node
