@@ -78,8 +78,8 @@ class Worker:
             self.child = spawn.Process(target=traffic.batching_worker, args=(theirs,), daemon=True)
             self.child.start()
             theirs.close()
-        self.steps = {name: workloads.build(name) for name in names if name != "llm-serve"}
-        if self.batcher:
+        self.steps |= {name: workloads.build(name) for name in names if name != "llm-serve"}
+        if "llm-serve" in names:
             self.batcher.recv()
         return torch.cuda.get_device_name()
 
