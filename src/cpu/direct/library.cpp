@@ -33,7 +33,9 @@ class DirectFirst : public runtime::Library {
 
   bool takes(const graph::Node& node) const override { return other_->takes(node); }
   bool reads_row_major_weights() const override { return true; }
-  bool allocates_results(graph::Op op) const override { return other_->allocates_results(op); }
+  bool allocates_results(const loop::ExternCall& call) const override {
+    return other_->allocates_results(call);
+  }
 
   runtime::Routine prepare(const Call& call) override {
     if (!Product::covers(call)) return other_->prepare(call);
@@ -41,9 +43,9 @@ class DirectFirst : public runtime::Library {
     if (!beats_libraries(call, *product)) return other_->prepare(call);
 
     const runtime::TensorSpec scratch{DType::kFloat32, {product->scratch_floats()}, {1}};
-    return [product, scratch, host = host_, result = call.results[0], biased = has_bias(call),
-            allocates = allocates_results(call.op)](auto operands, auto results, auto stream) {
-      if (allocates) results[0] = host->allocate(result, stream);
+    return [product, scratch, host = host_, result = call.results[0], biased = has_bias(call)](
+               auto operands, auto results, auto stream) {
+      if (!results[0].owner) results[0] = host->allocate(result, stream);
       const auto staged = scratch.sizes[0] ? host->allocate(scratch, stream) : runtime::Memory();
       product->run(operands[0].data, operands[1].data, biased ? operands[2].data : nullptr,
                    results[0].data, static_cast<float*>(staged.data));
