@@ -45,7 +45,7 @@ struct Format {
     if constexpr (kType == Type::kFloat32) {
       return value;
     } else if constexpr (kType == Type::kFloat16) {
-      return float(std::isinf(value) ? value : std::clamp<Real>(value, -65504, 65504));
+      return Stored(float(std::isinf(value) ? value : std::clamp<Real>(value, -65504, 65504)));
     } else {
       using Wide = std::conditional_t<kBits == 32, double, Real>;
       const Wide level = std::nearbyint(Wide(value / scale)) + zero_point;
