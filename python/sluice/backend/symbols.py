@@ -55,7 +55,9 @@ class Symbols:
             return _COMBINERS[expr.func](*(self._convert(arg, shape_env) for arg in expr.args))
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             return math.prod([self._convert(expr.base, shape_env)] * int(expr.exp))
-        source, hint = expression(expr), int(shape_env.size_hint(expr))
+        # PyTorch 2.11 has only the second, which later releases deprecate.
+        hint_of = getattr(shape_env, "optimization_hint", None) or shape_env.size_hint
+        source, hint = expression(expr), int(hint_of(expr))
         if shape_env.bound_sympy(expr).lower >= 0:
             return self._add(source, hint)
         # The IR's symbols are never negative.
