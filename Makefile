@@ -2,7 +2,7 @@ PYTHON := .venv/bin/python
 UNITY ?= ON
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: setup build test lint format demo bench clean
+.PHONY: setup build test lint format demo bench wheel test-installs test-sanitizers clean
 
 setup: build
 
@@ -17,10 +17,20 @@ build: .venv/ready
 test: build
 	ctest --test-dir build --output-on-failure --parallel 2
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
-	scripts/sanitize.sh thread -k 'not storm'
+	scripts/sanitize.sh thread scheduler -k 'not storm'
+
+test-sanitizers: build
+	scripts/sanitize.sh address,undefined
+	scripts/sanitize.sh thread
+
+wheel: build
+	scripts/wheel.sh
+
+test-installs: wheel
+	$(PYTHON) -m pytest --timeout 3600 tests/packaging/installs.py
 
 lint: .venv/ready
-	scripts/apt-install.sh clang-format-19 clang-tidy-19 libomp-19-dev
+	scripts/apt-install.sh clang-format-19
 	clang-format-19 --dry-run --Werror $(CXX_SOURCES)
 	$(PYTHON) -m ruff format --check --quiet
 	$(PYTHON) -m ruff check --quiet
@@ -28,6 +38,7 @@ lint: .venv/ready
 	scripts/clang-tidy.sh
 
 format: .venv/ready
+	scripts/apt-install.sh clang-format-19
 	clang-format-19 -i $(CXX_SOURCES)
 	$(PYTHON) -m ruff check --quiet --select I --fix
 	$(PYTHON) -m ruff format --quiet
@@ -43,4 +54,4 @@ bench: build
 	$(PYTHON) -m bench.npu speed
 
 clean:
-	rm -rf build
+	rm -rf build dist

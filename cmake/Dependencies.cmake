@@ -11,8 +11,18 @@ else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 endif()
 
+function(reject_older_cuda accepted folder)
+  if(EXISTS ${folder}/cuda.h)
+    file(STRINGS ${folder}/cuda.h version REGEX "^#define CUDA_VERSION ")
+    string(REGEX MATCH "[0-9]+" version "${version}")
+    if(version LESS 13000)
+      set(${accepted} FALSE PARENT_SCOPE)
+    endif()
+  endif()
+endfunction()
+
 # NVIDIA's libraries are loaded at run time, so their headers are all that the build needs.
-# They come from a toolkit, or else from the wheels that PyTorch installs.
+# They come from a CUDA 13 toolkit, or else from the wheels that PyTorch installs.
 set(SLUICE_HAVE_CUDA OFF)
 if(SLUICE_CUDA)
   execute_process(
@@ -24,11 +34,12 @@ if(SLUICE_CUDA)
     string(MAKE_C_IDENTIFIER SLUICE_DIR_OF_${header} folder)
     find_path(${folder} ${header}
       HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda ${nvidia_wheels}
-      PATH_SUFFIXES include cu13/include cudnn/include nccl/include)
+      PATH_SUFFIXES include cu13/include cudnn/include nccl/include
+      VALIDATOR reject_older_cuda)
     if(${folder})
       target_include_directories(sluice_cuda_headers SYSTEM INTERFACE ${${folder}})
     else()
-      message(STATUS "No ${header}: building without CUDA")
+      message(WARNING "No ${header} of CUDA 13: building without the scheduler and the CUDA back end")
       set(SLUICE_HAVE_CUDA OFF)
     endif()
   endforeach()

@@ -3,6 +3,9 @@
 # Sources that the build writes. Linting needs them without building the rest.
 add_custom_target(sluice_generated)
 
+# Every GoogleTest program.
+add_custom_target(sluice_tests)
+
 # sluice_library(NAME [SOURCES file...] [USES target...])
 # The static library sluice_NAME, by default from every source under the current folder.
 function(sluice_library name)
@@ -21,6 +24,7 @@ function(sluice_test name)
   file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
   add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE ${arg_USES} GTest::gmock_main)
+  add_dependencies(sluice_tests ${name}_test)
   target_compile_options(${name}_test PRIVATE -O0)  # Test bodies cost more to optimise than to run.
   gtest_discover_tests(${name}_test TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST
                        PROPERTIES TIMEOUT 120)

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Packs build/ as a wheel in dist/ that needs only the C and C++ runtimes of the system.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PATH="$PWD/.venv/bin:$PATH"
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+python -m pip wheel --quiet --no-build-isolation --no-deps . -Cbuild-dir=build -w "$work/plain"
+
+# auditwheel renames what it bundles, and a renamed libgomp would start a second pool of threads
+# beside PyTorch's. Under its own name, the loader keeps whichever copy it meets first.
+auditwheel repair --exclude libgomp.so.1 -w "$work/repaired" "$work"/plain/*.whl
+wheel unpack -d "$work/tree" "$work"/repaired/*.whl
+cp "$("${CXX:-c++}" -print-file-name=libgomp.so.1)" "$work"/tree/*/sluice_gpu.libs/
+rm -f dist/sluice_gpu-*.whl
+mkdir -p dist
+wheel pack -d dist "$work"/tree/*

@@ -1,0 +1,150 @@
+"""Installs Sluice in each way that users do, outside the checkout and beside the newest PyTorch.
+
+`make test-installs` runs this. It needs the network, and builds the last commit twice.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FAKE = ROOT / "build" / "fake"
+MODEL = """
+<ir_version: 8, opset_import: ["": 17]>
+square (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }
+"""
+COMPILE = """
+import torch
+layers = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU(), torch.nn.Linear(30, 64))
+x = torch.randn(4, 3, 32, 32)
+with torch.no_grad():
+    torch.testing.assert_close(torch.compile(layers, backend="sluice")(x), layers(x))
+"""
+LOADED = "print(*{line.split()[-1] for line in open('/proc/self/maps')})"
+
+
+class Environment:
+    def __init__(self, folder, *install):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        self.add("numpy", "onnx", "torch")
+        self.check("pip", "install", *install)
+        [self.package] = folder.glob("lib/*/site-packages/sluice")
+
+    def add(self, *packages):
+        uv = [sys.executable, "-m", "uv", "pip", "install", "--python", self.folder]
+        subprocess.run([*uv, *packages], check=True)
+
+    def run(self, program, *arguments, stdin="", **variables):
+        return subprocess.run(
+            [self.folder / "bin" / program, *arguments],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            cwd=self.folder,
+            env=os.environ | variables,
+        )
+
+    def check(self, *command, **options):
+        result = self.run(*command, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    [file] = ROOT.glob("dist/*.whl")
+    return Environment(tmp_path_factory.mktemp("wheel"), file)
+
+
+@pytest.fixture(scope="module")
+def git(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("git"), f"git+file://{ROOT}")
+
+
+@pytest.fixture(scope="module")
+def minimal(tmp_path_factory):
+    without = [f"--config-settings=cmake.define.SLUICE_{part}=OFF" for part in ("CUDA", "ONEDNN")]
+    return Environment(tmp_path_factory.mktemp("minimal"), f"git+file://{ROOT}", *without)
+
+
+@pytest.fixture(params=["wheel", "git", "minimal"])
+def installed(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["wheel", "git"])
+def complete(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def model(tmp_path):
+    onnx.save(onnx.parser.parse_model(MODEL), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def fake_driver(tmp_path):
+    return {"LD_LIBRARY_PATH": str(FAKE), "SLUICE_STATE_DIR": str(tmp_path / "state")}
+
+
+def test_run_starts_the_command(installed):
+    assert installed.check("sluice", "run", "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_run_sees_launches(complete, fake_driver, tmp_path):
+    trace = tmp_path / "trace.json"
+    command = ["sluice", "run", "--trace", trace, "--", FAKE / "actor"]
+    complete.check(*command, stdin="launch 300 5; sync\n", **fake_driver)
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert sum(event["name"].startswith("sleep_300") for event in events) == 5
+
+
+def test_torch_finds_the_back_end(installed):
+    installed.check("python", "-c", COMPILE)
+
+
+def test_compile_and_simulate(installed, model, tmp_path):
+    folder = tmp_path / "compiled"
+    installed.check("sluice", "compile", model, "--target=npu", "--qconfig=fp32", "-o", folder)
+    assert json.loads(installed.check("sluice", "simulate", folder, "--json").stdout)["macs"] == 512
+
+
+def test_a_minimal_build_names_what_it_lacks(minimal, fake_driver, model):
+    refused = minimal.run("sluice", "run", "--", "echo", "ran", **fake_driver)
+    assert refused.returncode == 1 and "no scheduler" in refused.stderr
+    assert "without CUDA" in minimal.run("sluice", "doctor").stdout
+    session = f"import sluice; sluice.onnx.Backend.prepare({str(model)!r}, 'CUDA')"
+    assert "has no CUDA" in minimal.run("python", "-c", session).stderr
+    assert "no oneDNN" in minimal.check("python", "-c", COMPILE).stderr
+
+
+def test_the_wheel_brings_its_libraries(wheel):
+    def from_the_system(binary):
+        lines = subprocess.check_output(["ldd", binary], text=True).splitlines()
+        found = [line for line in lines if "=>" in line and str(wheel.folder) not in line]
+        return {line.split()[0].partition(".")[0] for line in found}
+
+    for binary in (wheel.package / "bin" / "sluice", *wheel.package.glob("_native*")):
+        assert from_the_system(binary) <= {"libc", "libm", "libgcc_s", "libstdc++"}
+    preloaded = wheel.package / "lib" / "libsluice.so"
+    assert from_the_system(preloaded) <= {"libc", "libm"}
+    assert "PATH" not in subprocess.check_output(["objdump", "-p", preloaded], text=True)
+
+
+@pytest.mark.parametrize("modules", ["torch, sluice._native", "sluice._native, torch"])
+def test_the_wheel_shares_openmp_with_pytorch(wheel, modules):
+    script = f"import {modules}\n{COMPILE}\n{LOADED}"
+    files = wheel.check("python", "-c", script, OMP_NUM_THREADS="2").stdout.split()
+    assert sum("libgomp" in file for file in files) == 1
+
+
+def test_the_wheel_passes_the_pytorch_tests(wheel):
+    wheel.add("expecttest", "pytest", "pytest-timeout", "torchvision", "transformers")
+    wheel.check("pytest", ROOT / "tests" / "torch")
