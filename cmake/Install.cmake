@@ -1,12 +1,9 @@
 # `cmake --install` gives the program, the libraries, the headers and a package with the targets
-# sluice::sluice and sluice::share. A wheel holds only what running needs.
+# sluice::sluice and sluice::share. A wheel leaves the component `development` out.
 
 include(CMakePackageConfigHelpers)
 
 set(development COMPONENT development)
-if(SKBUILD)
-  list(APPEND development EXCLUDE_FROM_ALL)
-endif()
 
 install(TARGETS sluice DESTINATION bin)
 if(TARGET sluice_preload)

@@ -19,8 +19,7 @@ def test_another_project_finds_the_installed_package(tmp_path):
     if not (ROOT / "build" / "cmake_install.cmake").exists():
         pytest.skip("needs the build folder of `make build`")
     prefix, build, model = tmp_path / "prefix", tmp_path / "build", tmp_path / "relu.onnx"
-    for component in ("Unspecified", "development"):
-        run("cmake", "--install", ROOT / "build", "--prefix", prefix, "--component", component)
+    run("cmake", "--install", ROOT / "build", "--prefix", prefix)
     run("cmake", ROOT / "examples" / "cmake_project", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", build)
 
