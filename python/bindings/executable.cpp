@@ -24,7 +24,7 @@ auto run_pipeline(const graph::Graph& graph, const std::string& device, int inde
                   std::vector<std::string> disable, bool replay) {
   const nb::object lower = glue.attr("lower");
   CompileOptions options{.disable = std::move(disable)};
-  options.environment = {.host = make_torch_host(glue),
+  options.environment = {.host = make_torch_host(glue, device != "cpu"),
                          .library = make_torch_library(glue, device != "cpu"),
                          .replay = replay};
   if (auto& place = options.environment; device == "cpu") {

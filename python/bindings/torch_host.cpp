@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "casters.h"
+#include "cpu/huge_pages.h"
 #include "loop/program.h"
 
 namespace sluice::python {
@@ -74,12 +75,14 @@ struct TorchCalls {
 
 class TorchHost : public runtime::Host {
  public:
-  explicit TorchHost(nb::object glue) : torch_(share_with_runtime(TorchCalls(std::move(glue)))) {}
+  TorchHost(nb::object glue, bool is_gpu)
+      : torch_(share_with_runtime(TorchCalls(std::move(glue)))), is_gpu_(is_gpu) {}
 
   Memory allocate(const TensorSpec& spec, Stream) override {
     const nb::gil_scoped_acquire gil;
     Memory memory = memory_of(
         torch_->empty(as_tuple(spec.sizes), as_tuple(spec.strides), torch_->dtype(spec.dtype)));
+    if (!is_gpu_) cpu::prefer_huge_pages(memory.data, spec.span_bytes());
     if (spec.dtype == DType::kUInt8) {
       static_cast<HeldTensor*>(memory.owner.get())->typed.resize(kDTypeCount);
     }
@@ -105,6 +108,7 @@ class TorchHost : public runtime::Host {
 
  private:
   std::shared_ptr<TorchCalls> torch_;
+  bool is_gpu_;
 };
 
 nb::dict attributes_of(const runtime::Call& call) {
@@ -229,8 +233,8 @@ nb::object tensor_of(const Memory& memory) {
   return static_cast<const HeldTensor*>(memory.owner.get())->tensor;
 }
 
-std::shared_ptr<runtime::Host> make_torch_host(nb::object glue) {
-  return std::make_shared<TorchHost>(std::move(glue));
+std::shared_ptr<runtime::Host> make_torch_host(nb::object glue, bool is_gpu) {
+  return std::make_shared<TorchHost>(std::move(glue), is_gpu);
 }
 
 std::shared_ptr<runtime::Library> make_torch_library(nb::object glue, bool is_gpu) {

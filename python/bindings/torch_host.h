@@ -15,7 +15,7 @@ runtime::Memory memory_of(nb::object tensor);
 // The tensor that an allocation or a result is.
 nb::object tensor_of(const runtime::Memory& memory);
 
-std::shared_ptr<runtime::Host> make_torch_host(nb::object glue);
+std::shared_ptr<runtime::Host> make_torch_host(nb::object glue, bool is_gpu);
 std::shared_ptr<runtime::Library> make_torch_library(nb::object glue, bool is_gpu);
 
 }  // namespace sluice::python

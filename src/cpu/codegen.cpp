@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "cpu/accumulator.h"
 #include "runtime/source_writer.h"
 #include "support/error.h"
 
@@ -14,6 +15,7 @@ using loop::Expr;
 using loop::Op;
 using loop::Store;
 using runtime::value_type;
+using Totals = std::vector<Accumulator>;
 
 // How much of the innermost outer loop one task takes.
 constexpr int64_t kPointwiseBlock = 4096;
@@ -24,52 +26,16 @@ constexpr int64_t kMaxSavedRow = 1 << 13;
 constexpr int kMaxSavedValues = 4;
 // The set-up of a vector reduction costs more than a shorter row.
 constexpr int64_t kMinVectorRow = 16;
-
-// How a reduction is held while it runs, so that it is both accurate and vectorised.
-class Accumulator {
- public:
-  Accumulator(Expr fold, std::string name) : fold_(fold), name_(std::move(name)) {}
-
-  const std::string& name() const { return name_; }
-
-  std::string_view type() const {
-    const bool wide = size_of(fold_->dtype) == 8;
-    if (is_arithmetic()) return is_floating(fold_->dtype) ? "f64" : wide ? "u64" : "u32";
-    if (is_floating(fold_->dtype)) return wide ? "i64" : "i32";
-    return fold_->dtype == DType::kBool ? "i32" : value_type(fold_->dtype);
-  }
-
-  std::string lift(const std::string& value) const {
-    if (!uses_keys()) return fmt::format("{}({})", type(), value);
-    const int64_t highest = size_of(fold_->dtype) == 8 ? INT64_MAX : INT32_MAX;
-    return fmt::format("order_key<{}>({}, {})", type(), value,
-                       fold_->op == Op::kMaximum ? highest : -highest);
-  }
-
-  std::string update(const std::string& place, const std::string& value) const {
-    if (is_arithmetic()) return fmt::format("{} {}= {};", place, symbol(), lift(value));
-    return fmt::format("{0} = {1}({0}, {2});", place,
-                       fold_->op == Op::kMaximum ? "larger" : "smaller", lift(value));
-  }
-
-  std::string result(const std::string& place) const {
-    return fmt::format(fmt::runtime(uses_keys() ? "from_order_key<{}>({})" : "{}({})"),
-                       value_type(fold_->dtype), place);
-  }
-
-  // As OpenMP's reduction clause has it.
-  std::string_view symbol() const {
-    if (is_arithmetic()) return fold_->op == Op::kAdd ? "+" : "*";
-    return fold_->op == Op::kMaximum ? "max" : "min";
-  }
-
- private:
-  bool is_arithmetic() const { return fold_->op == Op::kAdd || fold_->op == Op::kMul; }
-  bool uses_keys() const { return !is_arithmetic() && is_floating(fold_->dtype); }
-
-  Expr fold_;
-  std::string name_;
-};
+// Columns are read fastest a page of each row at a time, and several rows at once.
+constexpr int64_t kJoinedColumnBlocks = 4;
+constexpr int64_t kRowsAtOnce = 8;
+// A row's later passes find it in the cache, and would leave memory idle. So one of them runs in
+// strips, and between those fetches the next row. The second-level cache must hold three rows.
+constexpr int64_t kStrip = 32;
+constexpr int64_t kMinFetchedRow = 1 << 8;
+constexpr int64_t kMaxFetchedRow = 1 << 15;
+// Neither pays for a kernel that moves less than this.
+constexpr int64_t kMinStreamedBytes = 1 << 18;
 
 bool has_slow_inner_op(Expr root) {
   return std::ranges::any_of(post_order(root), [&](Expr expr) {
@@ -113,6 +79,8 @@ class Generator {
     for (const Expr expr : kernel.expressions())
       checks_ |= expr->kind == loop::ExprNode::Kind::kChecked;
     serial_ = kernel.stores[0].may_collide;
+    streams_ = !kernel.inner.empty() && !kernel.is_scan() && !serial_ &&
+               work_of(kernel, hints).bytes >= kMinStreamedBytes;
   }
 
   runtime::KernelCode run() {
@@ -121,6 +89,7 @@ class Generator {
     const Size tasks = decode_task();
     write_passes();
     across_lanes([&] { write_stores(runtime::outer_stores(kernel_)); });
+    if (most_lanes_ > block_) out_.line("task += (lanes - 1) / {};", block_);
     out_.close();
     out_.line("return failed;");
 
@@ -143,6 +112,8 @@ class Generator {
  private:
   int64_t hint(const Size& size) const { return size.evaluate(hints_); }
   int lane_var() const { return std::ssize(kernel_.outer) - 1; }
+  int row_var() const { return loop::kFirstInnerVar + std::ssize(kernel_.inner) - 1; }
+  bool sums_columns() const { return streams_ && kernel_.by_column && kernel_.passes() == 1; }
 
   // An outer loop that some load runs along, while the lanes stride across it.
   std::optional<int> transposed_loop() const {
@@ -166,6 +137,9 @@ class Generator {
         block_ = kTransposeBlock;
         std::rotate(order.begin() + *var, order.begin() + *var + 1, order.end());
       }
+      const bool joins =
+          sums_columns() && order.back() == lane_var() && hint(extents.back()) > block_;
+      most_lanes_ = joins ? kJoinedColumnBlocks * block_ : block_;
       extents.back() = ceil_div(extents.back(), block_);
     }
     const graph::Shape ordered = loop::permuted(extents, order);
@@ -186,15 +160,22 @@ class Generator {
   void name_block(const loop::Index& first) {
     const Size& extent = kernel_.outer.back();
     out_.line("const Index first = {};", out_.index(first));
-    if (loop::known_at_most(extent, block_) || loop::exact_quotient(extent, block_)) {
+    if (most_lanes_ > block_) {
+      out_.line(
+          "const Index lanes = least<Index>({} - first, least<Index>({} * (end - task), {}));",
+          out_.size(extent), block_, most_lanes_);
+    } else if (loop::known_at_most(extent, block_) || loop::exact_quotient(extent, block_)) {
       out_.line("const Index lanes = {};", out_.size(min(extent, block_)));
     } else {
       out_.line("const Index lanes = least<Index>({} - first, {});", out_.size(extent), block_);
     }
   }
 
-  std::string simd_pragma(std::string clauses = "") const {
-    if (checks_) clauses += " reduction(|:failed)";
+  std::string simd_pragma(const Totals& totals = {}) const {
+    std::string clauses = checks_ ? " reduction(|:failed)" : "";
+    for (const Accumulator& total : totals) {
+      clauses += fmt::format(" reduction({}:{})", total.symbol(), total.name());
+    }
     return serial_ ? "" : fmt::format("#pragma omp simd{}\n", clauses);
   }
 
@@ -204,14 +185,10 @@ class Generator {
     out_.open(simd_pragma() + "for (Index lane = 0; lane < lanes; ++lane)");
     out_.line("const Index i{} = first + lane;", lane_var());
     out_.name_variable(lane_var(), fmt::format("i{}", lane_var()));
-    for (const auto& [fold, total] : finished_)
-      out_.name_value(fold, total.result(place_of(total)));
+    for (const Accumulator& total : finished_)
+      out_.name_value(total.fold(), total.result(total.name() + "[lane]"));
     body();
     out_.close();
-  }
-
-  std::string place_of(const Accumulator& total) const {
-    return lanes_are_outer_ ? total.name() + "[lane]" : total.name();
   }
 
   void write_passes() {
@@ -224,60 +201,149 @@ class Generator {
       out_.line("{} {}[{}];", value_type(expr->dtype), saved_[expr], *length);
       return true;
     };
-    for (const runtime::Pass& pass : runtime::plan_passes(kernel_, worth_saving)) write_pass(pass);
+    passes_ = runtime::plan_passes(kernel_, worth_saving);
+    for (const runtime::Pass& pass : passes_) write_pass(pass);
   }
 
-  Accumulator start(Expr fold) {
+  // With `lanes`, it is an array.
+  Accumulator start(Expr fold, std::optional<int64_t> lanes) {
     Accumulator total(fold, out_.fresh_name("total"));
     const std::string nothing = total.lift(out_.value(loop::ops::identity(fold->op, fold->dtype)));
-    if (lanes_are_outer_) {
-      out_.line("{} {}[{}];", total.type(), total.name(), block_);
-      out_.line("for (Index lane = 0; lane < lanes; ++lane) {} = {};", place_of(total), nothing);
-    } else {
+    if (!lanes) {
       out_.line("{} {} = {};", total.type(), total.name(), nothing);
+      return total;
     }
+    out_.line("{} {}[{}];", total.type(), total.name(), *lanes);
+    out_.line("for (Index lane = 0; lane < {}; ++lane) {}[lane] = {};",
+              lanes_are_outer_ ? "lanes" : std::to_string(*lanes), total.name(), nothing);
     return total;
   }
 
   void write_pass(const runtime::Pass& pass) {
-    std::vector<std::pair<Expr, Accumulator>> running;
-    std::string clauses;
+    Totals totals;
     for (const Expr fold : pass.reductions) {
-      const Accumulator& total = running.emplace_back(fold, start(fold)).second;
-      clauses += fmt::format(" reduction({}:{})", total.symbol(), total.name());
+      totals.push_back(start(fold, lanes_are_outer_ ? std::optional(most_lanes_) : std::nullopt));
     }
-    for (size_t i = 0; i < kernel_.inner.size(); ++i) {
-      const bool is_vector =
-          i + 1 == kernel_.inner.size() && !lanes_are_outer_ && !kernel_.is_scan();
-      out_.open(fmt::format("{0}for (Index r{1} = 0; r{1} < {2}; ++r{1})",
-                            is_vector ? simd_pragma(clauses) : "", i, out_.size(kernel_.inner[i])));
-      out_.name_variable(loop::kFirstInnerVar + i, fmt::format("r{}", i));
-    }
-    across_lanes([&] {
-      const auto slot = [&](Expr expr) {
-        const auto position =
-            flatten(loop::variables(kernel_.inner, loop::kFirstInnerVar), kernel_.inner);
-        return fmt::format("{}[{}]", saved_.at(expr), out_.index(position));
-      };
-      for (const Expr expr : pass.restored) out_.name_value(expr, slot(expr));
-      for (const auto& [fold, total] : running) {
-        out_.line("{}", total.update(place_of(total), out_.value(fold->operands[0])));
-        if (kernel_.is_scan()) out_.name_value(fold, total.result(place_of(total)));
-      }
-      for (const Expr expr : pass.saved) out_.line("{} = {};", slot(expr), out_.value(expr));
-      write_stores(pass.stores);
-    });
-    for (size_t i = 0; i < kernel_.inner.size(); ++i) out_.close();
+    const size_t last = kernel_.inner.size() - 1;
+    for (size_t i = 0; i < last; ++i) open_inner_loop(i);
 
-    for (const auto& [fold, total] : running) {
+    // A faster form may take the last loop in whole steps. The plain one does what is left.
+    const Size& length = kernel_.inner[last];
+    Size done = 0;
+    if (fetches_during(pass)) {
+      done = floor_div(length, kStrip) * kStrip;
+      write_strips(pass, totals, done);
+    } else if (takes_rows_together()) {
+      done = floor_div(length, kRowsAtOnce) * kRowsAtOnce;
+      write_row_groups(pass, totals, done);
+    }
+    if (done != length || length == 0) {
+      const bool is_vector = !lanes_are_outer_ && !kernel_.is_scan();
+      open_inner_loop(last, done, is_vector ? simd_pragma(totals) : "");
+      across_lanes([&] { write_iteration(pass, totals, lanes_are_outer_); });
+      out_.close();
+    }
+    for (size_t i = 0; i < last; ++i) out_.close();
+
+    for (const Accumulator& total : totals) {
       if (lanes_are_outer_) {
-        finished_.emplace_back(fold, total);
+        finished_.push_back(total);
       } else {
         const std::string name = out_.fresh_name("v");
-        out_.line("const {} {} = {};", value_type(fold->dtype), name, total.result(total.name()));
-        out_.name_value(fold, name);
+        out_.line("const {} {} = {};", value_type(total.fold()->dtype), name,
+                  total.result(total.name()));
+        out_.name_value(total.fold(), name);
       }
     }
+  }
+
+  void open_inner_loop(int i, const Size& from = 0, const std::string& pragma = "") {
+    out_.open(fmt::format("{0}for (Index r{1} = {2}; r{1} < {3}; ++r{1})", pragma, i,
+                          out_.size(from), out_.size(kernel_.inner[i])));
+    out_.name_variable(loop::kFirstInnerVar + i, fmt::format("r{}", i));
+  }
+
+  void open_steps(const Size& end, int64_t step) {
+    out_.open(fmt::format("for (Index at = 0; at < {}; at += {})", out_.size(end), step));
+    out_.name_variable(row_var(), "at");
+  }
+
+  void name_row_position(std::string_view within_step) {
+    out_.line("const Index r = at + {};", within_step);
+    out_.name_variable(row_var(), "r");
+  }
+
+  bool fetches_during(const runtime::Pass& pass) const {
+    const int64_t length = hint(kernel_.inner.back());
+    return streams_ && !lanes_are_outer_ && &pass + 1 == &passes_.back() &&
+           length >= kMinFetchedRow && hint(graph::product(kernel_.inner)) <= kMaxFetchedRow;
+  }
+
+  void write_strips(const runtime::Pass& pass, const Totals& totals, const Size& end) {
+    Totals by_lane;
+    for (const Expr fold : pass.reductions) by_lane.push_back(start(fold, kStrip));
+    const std::string each_lane = fmt::format("for (Index lane = 0; lane < {}; ++lane)", kStrip);
+    open_steps(end, kStrip);
+    write_fetches();
+    out_.open(simd_pragma() + each_lane);
+    name_row_position("lane");
+    write_iteration(pass, by_lane, true);
+    out_.close();
+    out_.close();
+
+    out_.open(simd_pragma(totals) + each_lane);
+    for (size_t i = 0; i < totals.size(); ++i) {
+      out_.line("{}", totals[i].update(totals[i].name(), by_lane[i].name() + "[lane]"));
+    }
+    out_.close();
+  }
+
+  // One strip of what the next row loads, and of what this row's last pass stores.
+  void write_fetches() {
+    const auto fetch = [&](const loop::Buffer& buffer, const loop::Index& index) {
+      if (index.stride(row_var()) != 1 || !(index.vars() & loop::var_bit(lane_var()))) return;
+      out_.line("fetch<{}>({});", kStrip, out_.address(buffer, index));
+    };
+    for (const Expr expr : kernel_.expressions()) {
+      if (!expr->buffer || !expr->inputs.empty()) continue;
+      fetch(*expr->buffer, expr->index + expr->index.stride(lane_var()));
+    }
+    for (const Store* store : passes_.back().stores) fetch(*store->buffer, store->index);
+  }
+
+  // Only a short body is worth repeating, and one that guards its loads would not be vectorised.
+  bool takes_rows_together() const {
+    const std::vector<Expr> body = kernel_.expressions();
+    return sums_columns() && body.size() <= 16 &&
+           std::ranges::none_of(body, &loop::ExprNode::guard);
+  }
+
+  void write_row_groups(const runtime::Pass& pass, const Totals& totals, const Size& end) {
+    open_steps(end, kRowsAtOnce);
+    across_lanes([&] {
+      out_.open(fmt::format("#pragma GCC unroll {0}\nfor (Index row = 0; row < {0}; ++row)",
+                            kRowsAtOnce));
+      name_row_position("row");
+      write_iteration(pass, totals, true);
+      out_.close();
+    });
+    out_.close();
+  }
+
+  void write_iteration(const runtime::Pass& pass, const Totals& totals, bool by_lane) {
+    const auto slot = [&](Expr expr) {
+      const auto position =
+          flatten(loop::variables(kernel_.inner, loop::kFirstInnerVar), kernel_.inner);
+      return fmt::format("{}[{}]", saved_.at(expr), out_.index(position));
+    };
+    for (const Expr expr : pass.restored) out_.name_value(expr, slot(expr));
+    for (const Accumulator& total : totals) {
+      const std::string place = total.name() + (by_lane ? "[lane]" : "");
+      out_.line("{}", total.update(place, total.lift(out_.value(total.fold()->operands[0]))));
+      if (kernel_.is_scan()) out_.name_value(total.fold(), total.result(place));
+    }
+    for (const Expr expr : pass.saved) out_.line("{} = {};", slot(expr), out_.value(expr));
+    write_stores(pass.stores);
   }
 
   void write_stores(const std::vector<const Store*>& stores) {
@@ -302,9 +368,12 @@ class Generator {
   bool lanes_are_outer_ = false;
   bool checks_ = false;
   bool serial_ = false;
+  bool streams_ = false;  // Whether it reduces more than the caches are likely to hold.
   int64_t block_ = 1;
+  int64_t most_lanes_ = 1;  // A thread may take several neighbouring blocks as one.
+  std::vector<runtime::Pass> passes_;
   std::map<Expr, std::string> saved_;
-  std::vector<std::pair<Expr, Accumulator>> finished_;
+  Totals finished_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 
 #include "cpu/codegen.h"
 #include "cpu/compiler.h"
+#include "cpu/huge_pages.h"
 #include "cpu/threads.h"
 #include "support/error.h"
 
@@ -44,6 +45,7 @@ class CpuDevice : public runtime::Device {
     constexpr size_t kLine = 64;
     void* data = std::aligned_alloc(kLine, (bytes / kLine + 1) * kLine);
     if (!data) fail<Error>("out of memory: can't allocate {} bytes", bytes);
+    prefer_huge_pages(data, bytes);
     return {data, std::shared_ptr<void>(data, std::free)};
   }
 

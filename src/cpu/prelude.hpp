@@ -137,3 +137,10 @@ FN T from_order_key(Key key) {
 }
 template <class T> FN T larger(T a, T b) { return a > b ? a : b; }
 template <class T> FN T smaller(T a, T b) { return a < b ? a : b; }
+
+// Starts to bring elements into the second-level cache. They needn't exist.
+template <int kCount, class T>
+FN void fetch(const T* first) {
+#pragma GCC unroll 4
+  for (int at = 0; at < kCount * sizeof(T); at += 64) __builtin_prefetch((const char*)first + at, 0, 2);
+}

@@ -24,6 +24,21 @@ TEST(CpuCode, RandomProgramsMatchTheInterpreter) {
   }
 }
 
+// These are large enough to run in strips and in groups of rows, with and without a remainder.
+TEST(CpuCode, StreamedReductionsMatchTheInterpreter) {
+  graph::Graph graph;
+  const graph::Size length = graph.add_symbol("length", 1216), rows = graph.add_symbol("rows", 32);
+  for (const graph::Shape& shape : {graph::Shape{35, 2100}, {2, rows, length}, {128, 512}}) {
+    const graph::Value x = graph.add_input("x", {DType::kFloat32, shape});
+    graph.add_output(softmax(x, -1));
+    graph.add_output(reduce(graph::Reducer::kSum, x * x, {-2}));
+  }
+  const graph::Value table = graph.add_input("table", {DType::kInt64, {50, 700}});
+  graph.add_output(reduce(graph::Reducer::kArgMax, table, {1}));
+  graph.add_output(reduce(graph::Reducer::kMin, table, {0}));
+  testing::expect_matches_interpreter(std::move(graph), open_device("cpu"));
+}
+
 TEST(CpuCode, OwnMathFunctionsAreGoodToThreeUlps) {
   std::vector<float> xs = {0.f, -0.f, INFINITY, -INFINITY, NAN, 88.7f, 88.8f, -103.f, -110.f};
   for (uint64_t bits = 1; bits < uint64_t{1} << 32; bits += 40009) {
