@@ -49,7 +49,6 @@ void PassManager::run(std::string_view pass, Graph& graph,
   graph = transform(graph);
   const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
   log::debug("{}: {} nodes to {} in {:.1f} ms", pass, before, graph.nodes().size(), time.count());
-  if (observer) observer(pass, graph);
 }
 
 void clean_up(Graph& graph, const PassManager& passes) {

@@ -9,11 +9,9 @@
 
 namespace sluice::graph {
 
-// Times, checks, reports and switches off passes, in one place.
+// Times, reports and switches off passes, in one place.
 struct PassManager {
   std::vector<std::string> disabled;
-  // If set, it sees the graph after each pass that ran.
-  std::function<void(std::string_view pass, const Graph& graph)> observer;
 
   // For passes over other IRs too.
   bool enabled(std::string_view pass) const;

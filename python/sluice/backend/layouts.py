@@ -9,10 +9,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from sluice.loops import DTYPES
+
 aten = torch.ops.aten
 
-_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
-DTYPE_NAMES = {getattr(torch, name): name for name in _DTYPES.split()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def example(node: Node) -> Any:

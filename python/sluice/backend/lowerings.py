@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from sluice._native import InputError
+from sluice.loops import wrap
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -33,8 +34,6 @@ def register_lowering(
     `TensorBox` for each result. `broadcast` first gives the tensors one shape, and
     `type_promotion_kind`, one of PyTorch's `ELEMENTWISE_TYPE_PROMOTION_KIND`, one dtype.
     """
-    from sluice.loops import wrap
-
     overloads = overloads_of(op)
 
     def register(lowering: Lowering) -> Lowering:

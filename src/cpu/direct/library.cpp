@@ -45,7 +45,7 @@ class DirectFirst : public runtime::Library {
     const runtime::TensorSpec scratch{DType::kFloat32, {product->scratch_floats()}, {1}};
     return [product, scratch, host = host_, result = call.results[0], biased = has_bias(call)](
                auto operands, auto results, auto stream) {
-      if (!results[0].owner) results[0] = host->allocate(result, stream);
+      if (!results[0].data) results[0] = host->allocate(result, stream);
       const auto staged = scratch.sizes[0] ? host->allocate(scratch, stream) : runtime::Memory();
       product->run(operands[0].data, operands[1].data, biased ? operands[2].data : nullptr,
                    results[0].data, static_cast<float*>(staged.data));
