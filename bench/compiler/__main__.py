@@ -26,7 +26,7 @@ def print_table(title: str, rows: dict[str, dict[str, float]]) -> None:
         print(f"| {name} | {' | '.join(f'{row[c]:.3g}' if c in row else '' for c in columns)} |")
 
 
-def report(group: str, results: dict[str, Result]) -> None:
+def report(group: str, results: dict[str, Result], on_gpu: bool) -> None:
     def table(title: str, row_of: Any) -> None:
         print_table(f"{group}: {title}", {name: row_of(r) for name, r in results.items()})
 
@@ -40,7 +40,7 @@ def report(group: str, results: dict[str, Result]) -> None:
             "share of copy bandwidth",
             lambda r: {b: r.copy_seconds / t for b, t in r.seconds.items()},
         )
-    else:
+    if group != "kernels" or not on_gpu:
         table("ms a call", lambda r: {b: 1e3 * t for b, t in r.seconds.items()})
     table("seconds of the first call", lambda r: r.first_call_seconds)
     table("back-end compile seconds", compile_seconds)
@@ -58,6 +58,9 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", help=f"any of: {', '.join([*GROUPS, *CASES])}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="of inference")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    parser.add_argument("--caches", type=Path, help="a folder to reuse, so compiles are not cold")
     parser.add_argument("--jobs", type=int, default=1, help="cases that compile at the same time")
     parser.add_argument("--seconds", type=float, default=1, help="of timing, for each case")
     parser.add_argument("--profile", action="store_true", help="list Sluice's kernels on a GPU")
@@ -76,7 +79,7 @@ def main() -> int:
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{machine}, PyTorch {torch.__version__}")
     for group, cases in GROUPS.items():
-        report(group, {name: results[name] for name in cases if name in results})
+        report(group, {name: results[name] for name in cases if name in results}, on_gpu)
     return 0 if len(results) == len(names) else 1
 
 

@@ -17,8 +17,9 @@ class Work:
     trained: Any = None  # For a training step: the model, whose loss `function` gives.
 
 
-def _kernel(name: str, row: int, device: str) -> Work:
-    count, dtype = (2**29, torch.bfloat16) if device == "cuda" else (2**24, torch.float32)
+def _kernel(name: str, row: int, device: str, dtype: Any = None) -> Work:
+    count, usual = (2**29, torch.bfloat16) if device == "cuda" else (2**24, torch.float32)
+    dtype = dtype or usual
     x = torch.randn(count // row, row, dtype=dtype, device=device)
     weight, bias = torch.randn(2, row, dtype=dtype, device=device)
     return {
@@ -31,8 +32,10 @@ def _kernel(name: str, row: int, device: str) -> Work:
     }[name]
 
 
-def _tiny(device: str) -> Work:
-    return Work(lambda x: torch.sigmoid(x * 2 + 1), (torch.randn(1024, device=device),))
+def _tiny(device: str, dtype: Any = None) -> Work:
+    return Work(
+        lambda x: torch.sigmoid(x * 2 + 1), (torch.randn(1024, dtype=dtype, device=device),)
+    )
 
 
 def _model(name: str) -> Any:
@@ -54,8 +57,8 @@ def _model(name: str) -> Any:
     return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, **heads, use_cache=False))
 
 
-def _inference(name: str, batch: int, device: str) -> Work:
-    dtype = torch.float16 if device == "cuda" else torch.float32
+def _inference(name: str, batch: int, device: str, dtype: Any = None) -> Work:
+    dtype = dtype or (torch.float16 if device == "cuda" else torch.float32)
     with torch.device(device):
         model = _model(name).to(dtype).eval()
         if name in ("resnet50", "vit"):
@@ -63,7 +66,7 @@ def _inference(name: str, batch: int, device: str) -> Work:
         return Work(lambda ids: model(ids)[0], (torch.randint(30000, (batch, 128)),))
 
 
-def _training(name: str, device: str) -> Work:
+def _training(name: str, device: str, _dtype: Any = None) -> Work:
     with torch.device(device):
         model = _model(name).train()
         if name == "gpt2":
@@ -78,8 +81,8 @@ def _training(name: str, device: str) -> Work:
 _KERNELS = ("softmax", "layernorm", "gelu", "colsum")
 _MODELS = ("resnet50", "bert", "gpt2", "llama", "vit")
 
-# By group, then by name. Each takes the device.
-GROUPS: dict[str, dict[str, Callable[[str], Work]]] = {
+# By group, then by name. Each takes the device, and may take a dtype in place of its usual one.
+GROUPS: dict[str, dict[str, Callable[..., Work]]] = {
     "kernels": {
         f"{name}-{row}": partial(_kernel, name, row)
         for name in _KERNELS

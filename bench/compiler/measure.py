@@ -41,12 +41,12 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def _timed(step: Callable[[], Any], calls: int = 1) -> float:
-    start = time.perf_counter()
+def _timed(step: Callable[[], Any], calls: int = 1, clock: Any = time.perf_counter) -> float:
+    start = clock()
     for _ in range(calls):
         step()
     _synchronize()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def _graph_pools() -> dict[Any, list[dict[str, Any]]]:
@@ -74,11 +74,13 @@ def _step(work: Work, function: Callable[..., Any], device: str) -> Callable[[],
 
 
 class Case:
-    def __init__(self, name: str, device: str, backends: list[str]) -> None:
+    def __init__(self, name: str, options: Any) -> None:
+        device, backends = options.device, options.backends
         self.name = name
         self._device = device
         self._result = Result()
-        self._work = CASES[name](device)
+        self._work = CASES[name](device, options.dtype and getattr(torch, options.dtype))
+        self._clock = time.process_time if options.cpu_time else time.perf_counter
         self._steps: dict[str, Callable[[], Any]] = {}
         self._pool_owners: dict[Any, str] = {}
         is_model = not self._work.moved_bytes and name != "tiny"
@@ -136,7 +138,7 @@ class Case:
         deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline or min(map(len, samples.values())) < 3:
             for backend, step in steps.items():
-                samples[backend].append(_timed(step, self._calls))
+                samples[backend].append(_timed(step, self._calls, self._clock))
         result.seconds = {backend: statistics.median(times) for backend, times in samples.items()}
         if self._work.moved_bytes:
             share = self._work.moved_bytes / (2 * source.nbytes)
@@ -159,12 +161,12 @@ def _profile(step: Callable[[], Any]) -> str:
 
 
 @contextmanager
-def prepared(names: list[str], device: str, backends: list[str]) -> Iterator[list[Case]]:
+def prepared(names: list[str], options: Any) -> Iterator[list[Case]]:
     """Compiles with empty caches, once each back end has paid for its imports."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         for variable in ("SLUICE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.environ[variable] = os.path.join(caches, variable)
+            os.environ[variable] = os.path.join(options.caches or caches, variable)
         torch._dynamo.config.recompile_limit = 64
-        for backend in {"sluice", "inductor"} & set(backends):
-            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(8, device=device))
-        yield [Case(name, device, backends) for name in names]
+        for backend in {"sluice", "inductor"} & set(options.backends):
+            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(8, device=options.device))
+        yield [Case(name, options) for name in names]

@@ -19,7 +19,7 @@ def run_share(names: list[str], options: Any, all_compiled: Any, turn: Any) -> d
     results = {}
     waited = False
     try:
-        with prepared(names, options.device, options.backends) as cases:
+        with prepared(names, options) as cases:
             waited = True
             all_compiled.wait()
             for case in cases:
