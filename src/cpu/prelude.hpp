@@ -44,6 +44,7 @@ UNARY(sqrt, sqrt) UNARY(expm1, expm1) UNARY(log1p, log1p) UNARY(erfc, erfc) UNAR
 UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos)
 UNARY(atan, atan) UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(asinh, asinh) UNARY(acosh, acosh)
 UNARY(atanh, atanh) WIDE(exp, exp) WIDE(log, log) WIDE(tanh, tanh) WIDE(erf, erf)
+WIDE(log2, log2) WIDE(log10, log10)
 BINARY(atan2, atan2) BINARY(rem, fmod) BINARY(pow, pow)
 template <class T> FN T op_rsqrt(T x) { return 1 / op_sqrt(x); }
 
@@ -94,17 +95,37 @@ FN f32 op_exp(f32 x) {
   return vanishes ? 0 : fraction * two_to(power >> 1) * two_to(power - (power >> 1));
 }
 
-FN f32 op_log(f32 x) {
+// The logarithm of x / 2^power, which lies in [sqrt(1/2), sqrt(2)).
+FN f32 log_fraction(f32 x, f32& power) {
   const bool tiny = x < 0x1p-126f;
   const u32 bits = bit_cast<u32>(tiny ? x * 0x1p24f : x);
-  const i32 power = i32(bits - 0x3f3504f3) >> 23;  // What is left lies in [sqrt(1/2), sqrt(2)).
-  const f32 f = bit_cast<f32>(bits - (u32(power) << 23)) - 1;
+  const i32 exponent = i32(bits - 0x3f3504f3) >> 23;
+  power = exponent - (tiny ? 24 : 0);
+  const f32 f = bit_cast<f32>(bits - (u32(exponent) << 23)) - 1;
   const f32 s = f / (2 + f);
-  const f32 tail = s * s * horner(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3);
-  const f32 n = power - (tiny ? 24 : 0);
-  const f32 result = mad(n, 0.693359375f, mad(n, -2.12194440e-4f, mad(s, tail - f, f)));
+  return mad(s, s * s * horner(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3) - f, f);
+}
+// `result`, if x is positive and finite.
+FN f32 logarithm_of(f32 x, f32 result) {
   const f32 special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
   return (x > 0) & (x < __builtin_inff()) ? result : special;
+}
+
+// Constants come in two parts, so that the larger times the power is exact.
+FN f32 op_log(f32 x) {
+  f32 power;
+  const f32 rest = log_fraction(x, power);
+  return logarithm_of(x, mad(power, 0.693359375f, mad(power, -2.12194440e-4f, rest)));
+}
+FN f32 op_log2(f32 x) {
+  f32 power;
+  const f32 rest = log_fraction(x, power);
+  return logarithm_of(x, mad(rest, 1.44269504f, power));
+}
+FN f32 op_log10(f32 x) {
+  f32 power;
+  const f32 rest = log_fraction(x, power) * 0.434294482f;
+  return logarithm_of(x, mad(power, 0.30078125f, mad(power, 2.48745664e-4f, rest)));
 }
 
 FN f32 op_tanh(f32 x) {

@@ -33,6 +33,7 @@ FN f32 round_to(f32 x) {
 // clang-format off
 UNARY(abs, fabs) UNARY(floor, floor) UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, rint)
 UNARY(sqrt, sqrt) UNARY(rsqrt, rsqrt) UNARY(exp, exp) UNARY(expm1, expm1) UNARY(log, log)
+UNARY(log2, log2) UNARY(log10, log10)
 UNARY(log1p, log1p) UNARY(erf, erf) UNARY(erfc, erfc) UNARY(lgamma, lgamma) UNARY(sin, sin)
 UNARY(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos) UNARY(atan, atan)
 UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(tanh, tanh) UNARY(asinh, asinh) UNARY(acosh, acosh)

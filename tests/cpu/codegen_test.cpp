@@ -45,7 +45,8 @@ TEST(CpuCode, OwnMathFunctionsAreGoodToThreeUlps) {
     xs.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
   }
   const std::vector<std::pair<Op, double (*)(double)>> functions = {
-      {Op::kExp, std::exp}, {Op::kLog, std::log}, {Op::kTanh, std::tanh}, {Op::kErf, std::erf}};
+      {Op::kExp, std::exp},     {Op::kLog, std::log},   {Op::kLog2, std::log2},
+      {Op::kLog10, std::log10}, {Op::kTanh, std::tanh}, {Op::kErf, std::erf}};
   graph::Graph graph;
   const graph::Value x = graph.add_input("x", {DType::kFloat32, {std::ssize(xs)}});
   for (const auto& [op, exact] : functions) graph.add_output(elementwise(op, {x}));

@@ -109,6 +109,22 @@ def test_casts_round(device):
     assert_matches_eager(round_trips, torch.randn(99, device=device) * 1000, rtol=0, atol=0)
 
 
+def test_scalars_convert_as_in_eager(device):
+    def mix(x, half):
+        huge = 10**19  # It fits in a uint64, but not in an int64.
+        return x * huge, x < huge, x.clamp(max=huge), half % 0.07, half.fmod(0.07)
+
+    x = torch.tensor([0.3, -2, 6e4], device=device)
+    assert_matches_eager(mix, x, x.half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logarithms_of_powers_are_whole(dtype):
+    twos = torch.tensor([2.0**n for n in range(-60, 60)], dtype=dtype)
+    tens = torch.tensor([10.0**n for n in range(11)], dtype=dtype)
+    assert_matches_eager(lambda a, b: (a.log2(), b.log10()), twos, tens, rtol=0, atol=0)
+
+
 def test_a_fused_index_past_32_bits(device):
     def corner(a, b):
         return (a[:, None] + b).view(-1)[2**32 + 5 :: 2**20]

@@ -71,6 +71,8 @@ Tensor map_own(Op op, const Mapper<T>& m, DType) {
     case Op::kExpm1: return m.unary(std::expm1);
     case Op::kLog: return m.unary(std::log);
     case Op::kLog1p: return m.unary(std::log1p);
+    case Op::kLog2: return m.unary(std::log2);
+    case Op::kLog10: return m.unary(std::log10);
     case Op::kSin: return m.unary(std::sin);
     case Op::kCos: return m.unary(std::cos);
     case Op::kTan: return m.unary(std::tan);

@@ -76,7 +76,7 @@ class Context:
         dtype, shape = dtype or self.dtype, self.shape if shape is None else shape
         if isinstance(x, ir.Value):
             return fit(ir.cast(x, dtype), shape)
-        return self.graph.full(dtype, shape, x)
+        return self.graph.full(dtype, shape, scalar(x, dtype))
 
 
 def fit(x: Value, shape: Sequence[Size]) -> Value:
@@ -92,6 +92,15 @@ def fit(x: Value, shape: Sequence[Size]) -> Value:
 
 def is_float(dtype: str) -> bool:
     return "float" in dtype
+
+
+def scalar(x: Operand, dtype: str) -> Operand:
+    """The IR's whole numbers wrap at 2**63, which suits only integer types."""
+    return float(x) if is_float(dtype) and isinstance(x, int) and x >= 2**63 else x
+
+
+def reducer_for(name: str, dtype: str) -> str:
+    return {"sum": "max", "prod": "min"}.get(name, name) if dtype == "bool" else name
 
 
 def widened(dtype: str) -> str:

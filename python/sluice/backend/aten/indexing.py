@@ -15,6 +15,7 @@ from sluice.backend.aten.context import (
     converts,
     fit,
     is_float,
+    reducer_for,
     require,
     where,
 )
@@ -85,9 +86,7 @@ def index(cx: Context, x: Value, indices: list[Value | None]) -> Value:
 def _combiner(cx: Context, name: str | None) -> str | None:
     is_ordered = cx.region.device.type == "cpu" or not torch.are_deterministic_algorithms_enabled()
     require(is_ordered)
-    if cx.dtype == "bool":
-        return {"sum": "max", "prod": "min"}.get(name or "", name)
-    return name
+    return name and reducer_for(name, cx.dtype)
 
 
 @converts("index_put.default _unsafe_index_put")

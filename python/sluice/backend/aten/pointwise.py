@@ -89,10 +89,9 @@ def _hypot(a: Value, b: Value) -> Value:
     return where(a.eq(math.inf) | b.eq(math.inf), math.inf, where(large.eq(0), 0, length))
 
 
-for (
-    _name
-) in """abs neg sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh
-    acosh atanh erf erfc lgamma atan2 maximum minimum relu sigmoid silu""".split():
+_SAME_NAMES = """abs neg sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh
+    cosh tanh asinh acosh atanh erf erfc lgamma atan2 maximum minimum relu sigmoid silu"""
+for _name in _SAME_NAMES.split():
     define(_name, partial(apply, _name))
 for _name in ("floor", "ceil", "trunc"):
     define(_name, partial(_rounding, _name))
@@ -101,8 +100,6 @@ define("round.default", partial(_rounding, "round"))
 define("mul prims.mul", _times)
 define("reciprocal", lambda x: 1 / x)
 define("floor_divide", lambda a, b: a // b)
-define("remainder", lambda a, b: a % b)
-define("fmod", partial(apply, "rem"))
 define("sign sgn", _sign)
 define("clamp_min", Value.maximum)
 define("clamp_max", Value.minimum)
@@ -116,8 +113,6 @@ define("bitwise_xor logical_xor", lambda a, b: a ^ b)
 define("bitwise_left_shift __lshift__", partial(apply, "shift_left"))
 define("bitwise_right_shift __rshift__", partial(apply, "shift_right"))
 define_wide("exp2", lambda x: apply("pow", ir.full_like(x, 2), x))
-define_wide("log2", lambda x: apply("log", x) / math.log(2))
-define_wide("log10", lambda x: apply("log", x) / math.log(10))
 define_wide("hypot", _hypot)
 define_test("eq", Value.eq)
 define_test("ne", Value.ne)
@@ -128,6 +123,13 @@ define_test("ge", lambda a, b: a >= b)
 define_test("isnan", lambda x: x.ne(x))
 define_test("isinf", _is_infinite)
 define_test("signbit", _sign_bit)
+
+
+@converts("remainder fmod")
+def remainder(cx: Context, a: Operand, b: Operand) -> Value:
+    """Here eager does round a scalar to a half first."""
+    op = "rem" if cx.node.target.overloadpacket is torch.ops.aten.fmod else "mod"
+    return apply(op, cx.tensor(a), cx.tensor(b))
 
 
 def _scaled_pair(cx: Context, a: Operand, b: Operand, alpha: Operand) -> list[Value]:

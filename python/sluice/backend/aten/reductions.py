@@ -10,6 +10,7 @@ from sluice.backend.aten.context import (
     Value,
     at_least_1d,
     converts,
+    reducer_for,
     widen,
 )
 
@@ -23,15 +24,11 @@ def _axes(x: Value, axes: Axes) -> list[int]:
     return [axes] if isinstance(axes, int) else list(axes or range(x.rank))
 
 
-def _reducer(name: str, dtype: str) -> str:
-    return {"sum": "max", "prod": "min"}.get(name, name) if dtype == "bool" else name
-
-
 def _define(names: str, reducer: str) -> None:
     @converts(names)
     def convert(cx: Context, x: Value, dim: Axes = None, keepdim: bool = False, **_: Any) -> Value:
         x = widen(ir.cast(x, cx.dtype))
-        return ir.reduce(_reducer(reducer, cx.dtype), x, _axes(x, dim), keepdim)
+        return ir.reduce(reducer_for(reducer, cx.dtype), x, _axes(x, dim), keepdim)
 
 
 _define("sum.default sum.dim_IntList", "sum")
@@ -92,7 +89,7 @@ def _define_scan(name: str, reducer: str) -> None:
     @converts(name)
     def convert(cx: Context, x: Value, axis: int, **_: Any) -> Value:
         x = widen(ir.cast(at_least_1d(x), cx.dtype))
-        return ir.scan(_reducer(reducer, cx.dtype), x, axis)
+        return ir.scan(reducer_for(reducer, cx.dtype), x, axis)
 
 
 _define_scan("cumsum.default", "sum")

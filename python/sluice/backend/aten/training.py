@@ -21,7 +21,7 @@ from sluice.backend.symbols import Size
 
 @converts("threshold_backward.default")
 def threshold_backward(cx: Context, grad: Value, x: Value, threshold: Operand) -> Value:
-    return where(cx.tensor(x) <= threshold, 0, cx.tensor(grad))
+    return where(cx.tensor(x) <= cx.tensor(threshold), 0, cx.tensor(grad))
 
 
 @converts("tanh_backward.default")

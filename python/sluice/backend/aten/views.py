@@ -13,6 +13,7 @@ from sluice.backend.aten.context import (
     converts,
     fit,
     require,
+    scalar,
     where,
 )
 from sluice.backend.layouts import base_of, example, hint, is_dense, memory_order
@@ -147,7 +148,7 @@ def cat(cx: Context, tensors: list[Value], axis: int = 0) -> Value:
 @converts("constant_pad_nd")
 def constant_pad(cx: Context, x: Value, amounts: list[Size], value: Operand = 0) -> Value:
     amounts = [*amounts, *[0] * (2 * x.rank - len(amounts))]
-    return ir.pad(x, amounts[-2::-2], amounts[::-2], value)
+    return ir.pad(x, amounts[-2::-2], amounts[::-2], scalar(value, x.dtype))
 
 
 def _replace_slice(cx: Context, x: Value, part: Value, axis: int, start: Size, step: int) -> Value:
