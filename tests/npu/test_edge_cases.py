@@ -43,3 +43,25 @@ def test_downsampling_keeps_aligned_corners(compiled, mode):
     inputs = {"x": net.weights(1, 1, 4, 4)}
     outputs = compiled(model, qconfig="fp32").run(inputs)
     np.testing.assert_allclose(outputs["y"], reference_outputs(model, inputs)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+def test_the_first_nan_is_the_extreme(compiled, op):
+    net, x = Network(), np.float32([[np.nan, 4.6, 1], [1, np.nan, np.nan], [1, 3, 2]])
+    model = net.model(y=getattr(net, op)(net.input("x", x.shape), axis=1, keepdims=0))
+    outputs = compiled(model, qconfig="fp32").run({"x": x})
+    np.testing.assert_array_equal(outputs["y"], getattr(np, op.lower())(x, 1))
+
+
+def test_a_running_sum_keeps_an_infinity_from_what_comes_before(compiled):
+    net, x = Network(), np.float32([1, 2, 3, np.inf, 4])
+    model = net.model(y=net.CumSum(net.input("x", x.shape), 0))
+    np.testing.assert_array_equal(compiled(model, qconfig="fp32").run({"x": x})["y"], x.cumsum())
+
+
+def test_a_running_sum_of_integers_is_not_quantized(compiled):
+    net = Network()
+    x = net.random.integers(-900, 900, (3, 77))
+    model = net.model(y=net.CumSum(net.input("x", x.shape, np.int64), 1))
+    y = compiled(model, qconfig="w8a8", calibration={"x": x}).run({"x": x})["y"]
+    np.testing.assert_array_equal(y, x.cumsum(1))

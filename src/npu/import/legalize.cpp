@@ -67,18 +67,24 @@ Value gathered_by_take(std::span<const Value> in, const Indexing& indexing, cons
   return take(reshape(x, {graph::product(x.shape())}), place, 0);
 }
 
-Value summed_by_product(Value x, int axis) {
-  const Shape square{x.size(axis), x.size(axis)};
-  const Value upper = as_float(le(iota(x.graph(), square, 0), iota(x.graph(), square, 1)));
-  return cast(transpose(matmul(transpose(as_float(x), axis, -1), upper), axis, -1), x.dtype());
+// Each step doubles how far back the sums reach. A product with a triangle of ones would be
+// quantized, and would spread one infinity over the whole axis.
+Value summed_by_doubling(Value x, int axis) {
+  const int64_t size = x.size(axis).value();
+  for (int64_t reach = 1; reach < size; reach *= 2) {
+    const Value later = slice(x, axis, reach, size - reach) + slice(x, axis, 0, size - reach);
+    x = concat({slice(x, axis, 0, reach), later}, axis);
+  }
+  return x;
 }
 
+// A NaN is the extreme, though it equals nothing.
 Value first_extreme(Value x, Reducer reducer, int axis) {
   const Value extreme =
       reduce(reducer == Reducer::kArgMax ? Reducer::kMax : Reducer::kMin, x, {axis});
+  const Value hits = is_floating(x.dtype()) ? eq(x, extreme) | ne(x, x) : eq(x, extreme);
   const Value places = iota(x.graph(), x.shape(), axis);
-  return reduce(Reducer::kMin, where(eq(x, extreme), places, full_like(places, x.size(axis))),
-                {axis});
+  return reduce(Reducer::kMin, where(hits, places, full_like(places, x.size(axis))), {axis});
 }
 
 // A 1-D window is a 2-D one over an image of one row.
@@ -160,7 +166,7 @@ class Legalizer {
   static Value expand_fold(const Node& node, Value x) {
     const auto& [reducer, axes] = node.get<Reducing>();
     if (node.op == Op::kScan)
-      return reducer == Reducer::kSum ? summed_by_product(x, axes[0]) : Value();
+      return reducer == Reducer::kSum ? summed_by_doubling(x, axes[0]) : Value();
     const bool finds = reducer == Reducer::kArgMax || reducer == Reducer::kArgMin;
     return finds ? first_extreme(x, reducer, axes[0]) : Value();
   }
