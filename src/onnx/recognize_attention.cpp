@@ -47,7 +47,7 @@ struct Scores {
 std::optional<Scores> parse_scores(Value x, int steps_left) {
   if (steps_left == 0) return {};
   const std::vector<Value>& operands = x->operands;
-  if (x->op == Op::kMatMul && operands.size() == 2 && operands[1].rank() == 4) {
+  if (x->op == Op::kMatMul && operands.size() == 2 && operands[1].rank() == x.rank()) {
     Scores scores;
     scores.queries = without_factor(operands[0], scores.scale);
     scores.keys = without_factor(operands[1], scores.scale);
@@ -107,16 +107,37 @@ Value before_repetition(Value x) {
   return fits ? squeeze(heads, {2}) : x;
 }
 
+// Queries of [batch, key heads, group, tokens, size], over whose groups keys and values broadcast.
+Value grouped_attention(const Scores& scores, Value values) {
+  const Value queries = scores.queries, keys = before_broadcast(scores.keys);
+  const Size &batch = queries.size(0), &heads = queries.size(1), &group = queries.size(2);
+  values = before_broadcast(values);
+  for (const Value x : {keys, values})
+    if (x.size(0) != batch || x.size(1) != heads || x.size(2) != 1) return {};
+
+  const auto merged = [](Value x) {
+    return reshape(x, {x.size(0), x.size(1) * x.size(2), x.size(3), x.size(4)});
+  };
+  Value mask = scores.mask;
+  if (mask && mask.size(1) * mask.size(2) != 1)
+    mask = broadcast_to(mask, {mask.size(0), heads, group, mask.size(3), mask.size(4)});
+  const Value y = attention(merged(queries), transpose(merged(keys), 2, 3), merged(values),
+                            mask ? merged(mask) : mask, {.scale = scores.scale});
+  return reshape(y, {batch, heads, group, y.size(2), y.size(3)});
+}
+
 }  // namespace
 
 Value as_attention(Value product) {
   const Value weights = before_nan_guard(product->operands[0]);
   Value values = product->operands[1];
-  if (weights->op != Op::kSoftmax || weights.rank() != 4 || weights->get<Axis>().axis != 3 ||
-      values.rank() != 4)
+  const int rank = weights.rank();
+  if (weights->op != Op::kSoftmax || (rank != 4 && rank != 5) ||
+      weights->get<Axis>().axis != rank - 1 || values.rank() != rank)
     return {};
   const auto scores = parse_scores(weights->operands[0], kMostScoreSteps);
   if (!scores) return {};
+  if (rank == 5) return grouped_attention(*scores, values);
 
   Value keys = untransposed(scores->keys);
   const Value few_keys = before_repetition(keys);

@@ -11,7 +11,7 @@ from torch import nn
 import sluice
 
 HEADS, KV_HEADS, SIZE, VOCABULARY, POSITIONS = 4, 2, 8, 97, 44
-WIDTH = HEADS * SIZE
+WIDTH, GROUP = HEADS * SIZE, HEADS // KV_HEADS
 PROMPT = list(range(3, 14))
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The exporter has much to say about tracing.
@@ -69,11 +69,18 @@ class Decoder(nn.Module):
             torch.cat([old, turn(new)], self.token_axis)
             for old, new in zip(past, (rotate(k), v), strict=True)
         ]
-        k, v = (turn(t).repeat_interleave(HEADS // KV_HEADS, 1) for t in present)
-        weights = self.hide_future(
-            rotate(q) @ k.transpose(2, 3) / math.sqrt(SIZE), start, end
-        ).softmax(-1)
-        x = x + (weights @ v).transpose(1, 2).reshape(1, count, WIDTH)
+        q, (k, v) = rotate(q), map(turn, present)
+        if "groups_broadcast" in self.style:
+            q, k, v = q.reshape(1, KV_HEADS, GROUP, count, SIZE), k[:, :, None], v[:, :, None]
+        elif "groups_indexed" in self.style:
+            k, v = (t[:, torch.arange(HEADS) // GROUP] for t in (k, v))
+        elif "groups_alternate" in self.style:
+            k, v = (t[:, torch.arange(HEADS) % KV_HEADS] for t in (k, v))
+        else:
+            k, v = (t.repeat_interleave(GROUP, 1) for t in (k, v))
+        scores = self.hide_future(q @ k.transpose(-2, -1) / math.sqrt(SIZE), start, end)
+        mixed = (scores.softmax(-1) @ v).reshape(1, HEADS, count, SIZE)
+        x = x + mixed.transpose(1, 2).reshape(1, count, WIDTH)
         if "last_only" in self.style:
             x = x[:, -1]
         if "last_kept" in self.style:
@@ -121,6 +128,9 @@ class Decoder(nn.Module):
         "tokens_first",
         "last_only",
         "last_kept",
+        "groups_indexed",
+        "groups_broadcast",
+        "groups_broadcast+finite_mask",
     ],
 )
 def test_gives_pytorchs_logits(compiled, style, prefill):
@@ -149,3 +159,8 @@ def test_refuses_to_pad_a_model_that_picks_its_last_token_obscurely(compiled):
     np.testing.assert_allclose(
         npu.generate(PROMPT, 2).logits, model.greedy_logits(PROMPT, 2), atol=1e-5
     )
+
+
+def test_refuses_groups_of_heads_that_are_not_neighbours(compiled):
+    with pytest.raises(sluice.UnsupportedError, match="past and new tokens joined"):
+        compiled(Decoder("groups_alternate").export(), qconfig="fp32")

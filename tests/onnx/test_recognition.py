@@ -70,3 +70,15 @@ def test_batch_norm_folds_into_the_convolution(bias):
     nodes = f"c = Conv (x, kernel{bias}) y = BatchNormalization (c, gain, shift, gain, variance)"
     vectors = {"gain": normal(5), "shift": normal(5)[::-1], "variance": normal(5) ** 2}
     assert ops_of(nodes, kernel=normal(5, 3, 2, 2), **vectors) == ["conv"]
+
+
+@pytest.mark.parametrize("mask", [(5, 6), (2, 1, 3, 1, 6), (1, 2, 3, 5, 6)])
+def test_groups_of_queries_may_broadcast_over_their_keys(mask):
+    model = parse(
+        """(float[2,2,3,5,4] q, float[2,2,1,4,6] k, float[2,2,1,6,7] v) => (float[] y) {
+            s = MatMul (q, k) a = Add (s, mask) p = Softmax (a) y = MatMul (p, v)
+        }""",
+        mask=normal(*mask),
+    )
+    inputs = {"q": normal(2, 2, 3, 5, 4), "k": normal(2, 2, 1, 4, 6), "v": normal(2, 2, 1, 6, 7)}
+    assert "= attention(" in check(model, **inputs)

@@ -19,15 +19,33 @@ using graph::Op;
 
 constexpr double kHiddenScore = -1e4;  // The mildest that models mask with.
 
+// Views, casts, and lookups at fixed indices.
+bool only_rearranges(graph::Value value) {
+  if (value->op != Op::kTake) return graph::is_view(value->op) || value->op == Op::kCast;
+  return value->operands[1]->op == Op::kConstant || graph::uniform_value(value->operands[1]);
+}
+
 graph::Value below_views(graph::Value value) {
-  while (graph::is_view(value->op) || value->op == Op::kCast) value = value->operands[0];
+  while (only_rearranges(value)) value = value->operands[0];
   return value;
+}
+
+int64_t position_before_take(graph::Value take, int64_t position) {
+  const Ints shape = graph::evaluate(take->operands[0].shape());
+  const Ints indices = NodeEvaluator()(take->operands[1]).to_vector<int64_t>();
+  const int axis = take->get<graph::Axis>().axis;
+  const int64_t inner = product(std::span(shape).subspan(axis + 1)), row = position / inner;
+  const int64_t index = indices[row % std::ssize(indices)];
+  return (row / std::ssize(indices) * shape[axis] + (index < 0 ? index + shape[axis] : index)) *
+             inner +
+         position % inner;
 }
 
 // Which element of `below_views(value)` lies at a row-major position of `value`.
 int64_t source_position(graph::Value value, int64_t position) {
-  for (; graph::is_view(value->op) || value->op == Op::kCast; value = value->operands[0]) {
-    if (value->op == Op::kCast) continue;
+  for (; only_rearranges(value); value = value->operands[0]) {
+    if (value->op == Op::kTake) position = position_before_take(value, position);
+    if (!graph::is_view(value->op)) continue;
     const auto view = apply_view(*value, View::dense(graph::evaluate(value->operands[0].shape())));
     if (!view) return -1;
     position = view->locate(position);
@@ -144,7 +162,9 @@ class CacheDetacher {
     if (!repeats_heads(seen, joined, axis) || joined->operands.size() != 2 ||
         !is_part_of_past(joined->operands[0])) {
       fail<UnsupportedError>(
-          "attention '{}' does not read past and new tokens joined as [batch, heads, tokens, size]",
+          "attention '{}' does not read past and new tokens joined as [batch, heads, tokens, "
+          "size], "
+          "with each group of query heads side by side",
           attention->name);
     }
     const graph::Value added = graph::cast(copies_[joined->operands[1]->id], seen.dtype());
@@ -258,7 +278,7 @@ graph::Graph harden_masks(const graph::Graph& graph) {
       graph,
       [&](graph::Graph&, const graph::Node& node,
           std::span<const graph::Value> in) -> graph::Value {
-        if (node.op != Op::kWhere || node.type.shape.size() != 4) return {};
+        if (node.op != Op::kWhere || node.type.shape.size() < 4) return {};
         const auto harden = [&](graph::Value x) {
           return is_soft_filler(x) ? graph::full_like(x, -std::numeric_limits<double>::infinity())
                                    : x;
