@@ -1,8 +1,6 @@
 """The models of the NPU benchmarks that bench.onnx.models lacks, and real inputs for them."""
 
 import shutil
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,33 +8,20 @@ import numpy as np
 DEFAULT_FOLDER = Path.home() / ".cache" / "sluice" / "models"
 
 
-def exported(name: str, folder: Path, build: Callable[[], object]) -> Path:
-    """Gives FOLDER/NAME/model.onnx, exporting it unless it is there."""
-    home = folder / name
-    if not home.exists():
-        from bench.onnx.models import write
-
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))
-        write(build(), draft / "model.onnx", "dynamo")
-        draft.rename(home)
-    return home / "model.onnx"
-
-
 def pretrained_resnet18(folder: Path) -> Path:
+    from bench.onnx.models import classifier, export_once
+
     def build():
         from huggingface_hub import hf_hub_download
         from safetensors.torch import load_file
         from torchvision.models import resnet18
-
-        from bench.onnx.models import classifier
 
         network = resnet18()
         weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
         network.load_state_dict(load_file(weights))
         return classifier(network.eval(), small=False)
 
-    return exported("resnet18-pretrained", folder, build)
+    return export_once(folder / "resnet18-pretrained", build)
 
 
 def pretrained_minilm(folder: Path) -> Path:
@@ -49,21 +34,18 @@ def pretrained_minilm(folder: Path) -> Path:
     return path
 
 
-def as_decoder(network):
-    from bench.onnx.models import decoder
-
-    model = decoder(network.float().eval(), small=True, with_past=True)
-    model.module.eval()
-    return model
-
-
 def pretrained_decoder(repository: str, folder: Path) -> Path:
+    from bench.onnx.models import decoder, export_once
+
     def build():
         from transformers import AutoModelForCausalLM
 
-        return as_decoder(AutoModelForCausalLM.from_pretrained(repository))
+        network = AutoModelForCausalLM.from_pretrained(repository).float()
+        model = decoder(network, small=True, with_past=True)
+        model.module.eval()
+        return model
 
-    return exported(repository.split("/")[-1] + "-pretrained", folder, build)
+    return export_once(folder / f"{repository.split('/')[-1]}-pretrained", build)
 
 
 def photo_crops(count: int, seed: int) -> np.ndarray:

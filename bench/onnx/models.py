@@ -207,20 +207,21 @@ def write(model: Model, path: Path, exporter: str) -> None:
     )
 
 
-def export(name: str, folder: Path, exporter: str = "dynamo", small: bool = False) -> Path:
-    """Gives FOLDER/NAME[-small]-EXPORTER/model.onnx, exporting it unless it is there.
-
-    Example inputs lie beside it in inputs.npz.
-    """
-    home = folder / f"{name}{'-small' if small else ''}-{exporter}"
+def export_once(home: Path, make: Callable[[], Model], exporter: str = "dynamo") -> Path:
+    """Gives HOME/model.onnx, exporting it unless it is there. Example inputs lie in inputs.npz."""
     if not home.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))
-        model = build(name, small)
+        home.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=home.parent, prefix=".draft-"))
+        model = make()
         np.savez(draft / "inputs.npz", **{key: x.numpy() for key, x in model.inputs.items()})
         write(model, draft / "model.onnx", exporter)
         draft.rename(home)
     return home / "model.onnx"
+
+
+def export(name: str, folder: Path, exporter: str = "dynamo", small: bool = False) -> Path:
+    home = folder / f"{name}{'-small' if small else ''}-{exporter}"
+    return export_once(home, lambda: build(name, small), exporter)
 
 
 def example_inputs(model_path: Path) -> dict[str, np.ndarray]:

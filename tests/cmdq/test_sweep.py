@@ -2,21 +2,18 @@ import csv
 import json
 from xml.etree import ElementTree
 
-import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+
+from bench.npu.networks import Network
 
 
 @pytest.fixture
 def model(tmp_path):
-    weights = np.random.default_rng(0).standard_normal((256, 256), np.float32)
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [512, 256]) for name in "xy")
-    node = helper.make_node("MatMul", ["x", "w"], ["y"], "fc")
-    graph = helper.make_graph([node], "<fc>", [x], [y], [numpy_helper.from_array(weights, "w")])
-    path = tmp_path / "fc.onnx"
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
-    return path
+    net = Network()
+    product = net.MatMul(net.input("x", [512, 256]), net.weights(256, 256))
+    onnx.save(net.model(y=product), tmp_path / "<fc>.onnx")  # The plot's title must escape it.
+    return tmp_path / "<fc>.onnx"
 
 
 def rows_of(folder):

@@ -9,10 +9,10 @@ import random
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from bench.npu.networks import reference_session
 from sluice.npu import OfflineCompiler, Simulator
 
 SEEDS = range(int(os.environ.get("SLUICE_RANDOM_MODELS", "80")))
@@ -254,13 +254,7 @@ def simulate(seed, qconfig, folder):
     outputs, shuffled = simulator.run(inputs), simulator.run(inputs, shuffle=seed)
     assert all(outputs[name].tobytes() == shuffled[name].tobytes() for name in outputs)
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = onnxruntime.InferenceSession(model.proto.SerializeToString(), options).run(
-        list(outputs), inputs
-    )
+    expected = reference_session(model.proto).run(list(outputs), inputs)
     assert [output.shape for output in outputs.values()] == [array.shape for array in expected]
     return zip(outputs.values(), expected, strict=True)
 

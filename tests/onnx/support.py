@@ -2,8 +2,8 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 
+from bench.npu.networks import reference_session
 from sluice.onnx import Backend
 
 
@@ -20,12 +20,7 @@ def normal(*shape, dtype=np.float32):
 
 
 def truth(model, inputs):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options).run(None, inputs)
+    return reference_session(model).run(None, inputs)
 
 
 def assert_close(outputs, expected, tolerance=1e-5):
