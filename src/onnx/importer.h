@@ -13,8 +13,8 @@ namespace sluice::onnx {
 struct Bindings {
   std::map<std::string, graph::Ints> shapes;  // By input.
   std::map<std::string, int64_t> dims;        // By a size's name, such as "batch".
-  // These become constants, not inputs. One element may stand for a shape of ones, and any dtype
-  // is cast to the input's.
+  // These become constants, not inputs. One element may stand for a shape of ones, and a flat list
+  // for several axes. Any dtype is cast to the input's.
   std::map<std::string, Tensor> constants;
 };
 

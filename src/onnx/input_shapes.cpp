@@ -47,10 +47,20 @@ graph::Ints shape_from_dims(const Port& port, const DimValues& known) {
   return shape;
 }
 
+// A number or a flat list takes the input's rank, and its shape too if that is fixed and as large.
 Tensor fit_constant(const Port& port, const Tensor& given) {
-  Tensor value = given.cast(port.dtype);
-  if (value.numel() != 1 || !port.shape) return value;
-  return value.reshape(graph::Ints(port.shape->size(), 1));
+  const Tensor value = given.cast(port.dtype);
+  if (given.dtype() != port.dtype && !is_floating(port.dtype) &&
+      value.to_vector<double>() != given.to_vector<double>())
+    fail("--const: input '{}' is {}, which can't hold that value", port.name, port);
+  if (!port.shape) return value;
+  graph::Ints shape(port.shape->size(), 1);
+  if (value.numel() == 1) return value.reshape(shape);
+  if (value.rank() != 1 || shape.size() < 2) return value;
+  std::ranges::transform(*port.shape, shape.begin(),
+                         [](const Dim& dim) { return dim.value.value_or(1); });
+  if (checked_numel(shape) != value.numel()) shape.back() = value.numel();
+  return checked_numel(shape) == value.numel() ? value.reshape(shape) : value;
 }
 
 void check_dim_names(const Model& model, const DimValues& dims) {

@@ -23,7 +23,7 @@ onnx::Bindings bindings_of(const onnx::Model& model, const CompileOptions& optio
   for (const onnx::BoundInput& input : onnx::bind_inputs(model, unfilled)) {
     const std::string& name = input.port->name;
     if (!bindings.constants.contains(name) || unfilled.constants.contains(name)) continue;
-    const Tensor one = bindings.constants.at(name).cast(input.port->dtype).reshape({1});
+    const Tensor one = bindings.constants.at(name).reshape({1});
     bindings.constants[name] = take_samples(one, 0, checked_numel(input.shape), input.shape);
   }
   return bindings;

@@ -20,47 +20,20 @@ Queue every_field() {
   const Window window{2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Operand dram = some();
   dram.bank = kDram;
+  Product product{1, 2, 3, some(Type::kFloat16), some(), some(), some(), some(), some(), some()};
+  std::tie(product.group_size, product.alpha, product.clamp) = std::tuple(4, 1e-20f, Clamp{-1, 6});
+  Vector vector{{2, 3, 4}, some(), some(), some(), some(), some(), some(), 2, -INFINITY, 3, {0, 1}};
+  vector.window = window;
+  vector.causal_offset = 0;
+  vector.at_position = vector.first = vector.interleaved = true;
+  const Transfer gather{Role::kEmbedding, {2, 3}, dram, some(), some(Type::kInt32), 9, 8};
+  const CacheTransfer store{Role::kV, 1, 2, 3, 4, 5, 6, 7, some(), true, 8};
   Queue queue = queue_of({
       barrier({1, 2}),
-      entry_of(Opcode::kGather,
-               Transfer{Role::kEmbedding, {2, 3}, dram, some(), some(Type::kInt32), 9, 8}, {0}),
-      {.opcode = Opcode::kKvStore,
-       .command = CacheTransfer{Role::kV, 1, 2, 3, 4, 5, 6, 7, some(), true, 8},
-       .head = 3},
-      {.opcode = Opcode::kQkt,
-       .layer = 1,
-       .unit = 1,
-       .command = Product{1,
-                          2,
-                          3,
-                          some(Type::kFloat16),
-                          some(),
-                          some(),
-                          some(),
-                          some(),
-                          some(),
-                          some(),
-                          4,
-                          1e-20f,
-                          {-1, 6}},
-       .tile = 5,
-       .chunk_start = 0},
-      entry_of(Opcode::kDepthwise, Vector{{2, 3, 4},
-                                          some(),
-                                          some(),
-                                          some(),
-                                          some(),
-                                          some(),
-                                          some(),
-                                          2,
-                                          -INFINITY,
-                                          3,
-                                          {0, 1},
-                                          window,
-                                          0,
-                                          true,
-                                          true,
-                                          true}),
+      entry_of(Opcode::kGather, gather, {0}),
+      {.opcode = Opcode::kKvStore, .command = store, .head = 3},
+      {Opcode::kQkt, /*layer=*/1, /*unit=*/1, {}, product, /*tile=*/5, -1, /*chunk_start=*/0},
+      entry_of(Opcode::kDepthwise, vector),
       entry_of(Opcode::kIm2col, Move{{1, 2, 3}, some(), some(), window, 0.3f}),
   });
   queue.graph_name = "a \"model\"\n";
@@ -103,7 +76,7 @@ TEST(Hardware, NamesWhatIsWrong) {
 TEST(Hardware, SetsOneKey) {
   Hardware hardware;
   set_hardware_key(hardware, "dma.t_setup", "1e2");
-  set_hardware_key(hardware, "rule", "sum");
+  set_hardware_key(hardware, "rule", "SUM");
   EXPECT_EQ(hardware.dma.t_setup, 100);
   EXPECT_EQ(hardware.dma.rule, DmaRule::kSum);
   EXPECT_THAT(refusal([&] { set_hardware_key(hardware, "weight", "4"); }), HasSubstr("unknown"));

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+import sluice
+
 
 @pytest.fixture
 def simulate(cli, write_queue):
@@ -67,6 +69,16 @@ def test_refuses_a_bad_entry_by_name(simulate, entries, index, change, words):
 def test_refuses_a_newer_format_before_its_entries(cli, write_queue):
     done = cli("simulate", write_queue([{"opcode": "NEW"}], version="2.0"))
     assert (done.returncode, "newer" in done.stderr) == (2, True)
+
+
+def test_a_file_in_another_encoding_is_an_input_error(tmp_path):
+    (tmp_path / "queue.json").write_bytes('{"cmdq": [], "note": "café"}'.encode("cp1252"))
+    with pytest.raises(sluice.InputError, match="UTF-8"):
+        sluice.simulator.Simulator(tmp_path / "queue.json")
+
+
+def test_says_that_a_model_must_be_compiled_first(cli):
+    assert "`sluice compile`" in cli("simulate", "model.onnx").stderr
 
 
 def test_says_that_a_queue_alone_has_no_values(simulate, entries, tmp_path):

@@ -35,16 +35,7 @@ def contents(folder):
 def test_compiles_and_simulates_from_the_command_line(cli, model_file, tmp_path):
     x = np.random.default_rng(0).uniform(size=(3, 8)).astype(np.float32)
     np.save(tmp_path / "x.npy", x)
-    flags = [
-        "--target",
-        "npu",
-        "--dim",
-        "batch=3",
-        "--const",
-        "shift=0.5",
-        "--calibrate",
-        "x=x.npy",
-    ]
+    flags = "--target npu --dim batch=3 --const shift=0.5 --calibrate x=x.npy".split()
     assert cli("compile", model_file, "-o", "out", *flags, "--dump", cwd=tmp_path).returncode == 0
     for stage in ("ir", "tile_graph", "spm_allocation", "schedule"):
         assert json.loads((tmp_path / "out" / f"{stage}.json").read_text())["version"] == 1
@@ -140,6 +131,43 @@ def test_a_profile_corrects_the_cost_model(cli, model, tmp_path):
         OfflineCompiler.compile(
             net.model(y=net.Exp(net.input("x", [4]))), profile=tmp_path / "trace.json"
         )
+
+
+@pytest.mark.parametrize("form", ["array", "without ids", "utf-16 lines", "lines ending in CR"])
+def test_a_trace_is_read_as_other_tools_save_it(cli, model, tmp_path, form):
+    OfflineCompiler.compile(model).save(tmp_path)
+    path = tmp_path / "trace.json"
+    cli("simulate", tmp_path, "--hw", "reference", "--trace", path, check=True)
+    expected = OfflineCompiler.compile(model, profile=path).schedule
+    events = json.loads(path.read_text())["timeline_events"]
+    lines = [json.dumps(event) for event in events]
+    contents = {
+        "array": json.dumps(events).encode(),
+        "without ids": json.dumps([event | {"cmdq_id": None} for event in events]).encode(),
+        "utf-16 lines": "\r\n".join(lines).encode("utf-16"),
+        "lines ending in CR": "\r".join(lines).encode(),
+    }
+    path.write_bytes(contents[form])
+    assert OfflineCompiler.compile(model, profile=path).schedule == expected
+
+
+@pytest.fixture
+def masked():
+    net = Network()
+    mask = net.Cast(net.input("mask", [1, "tokens"], np.int64), to=onnx.TensorProto.FLOAT)
+    return net.model(y=net.Mul(net.input("x", [1, "tokens"]), mask))
+
+
+def test_a_flat_list_fixes_an_input_of_several_axes(cli, masked, tmp_path):
+    onnx.save(masked, tmp_path / "m.onnx")
+    flags = "--const mask=1,1,0 --qconfig FP32 -O2 --search-seconds 0.5".split()
+    cli("compile", "m.onnx", "-o", "out", *flags, cwd=tmp_path, check=True)
+    assert Simulator(tmp_path / "out").run({"x": [[2, 3, 4]]})["y"].tolist() == [[2, 3, 0]]
+
+
+def test_a_constant_that_its_input_cannot_hold_is_refused(masked):
+    with pytest.raises(sluice.InputError, match="'mask' is int64"):
+        OfflineCompiler.compile(masked, dims={"tokens": 3}, constants={"mask": 0.5})
 
 
 def test_without_calibration_a_queue_is_for_timing(compiled, model):

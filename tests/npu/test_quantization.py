@@ -50,6 +50,8 @@ def test_the_most_specific_setting_wins(model):
         ({"layers": {"block0/up": {"activation": 2}}}, "'block0/up': activation is 2 bits"),
         ({"layers": {"block0/attention": {"heads": {2: {"kv": 4}}}}}, "no head 2"),
         ({"version": 2}, "newer"),
+        ({"quantization": {"version": 2}}, "newer"),
+        ({"quantization": {"quantization": {"default": {"weight": 4}}}}, "wrapped twice"),
     ],
 )
 def test_a_bad_setting_is_named(model, qconfig, message):

@@ -211,3 +211,9 @@ def test_bad_external_data_is_named(refusal, external, tmp_path, entries, cause)
     external.with_name("link.bin").symlink_to(tmp_path / "outside.bin")
     set_external(external, **entries)
     assert cause in refusal(external, x=X)
+
+
+def test_the_device_is_any_that_a_session_takes(infer, tmp_path):
+    assert "not cpu, cuda, cuda:N" in infer(linear(), "gpu", x=X).stderr
+    assert infer(linear(), "interpreter", x=X).returncode == 0
+    assert_close([np.load(tmp_path / "out" / "y.npy")], [X @ W])
