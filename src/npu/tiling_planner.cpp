@@ -113,7 +113,8 @@ std::vector<bool> TilingPlanner::tensors_through_dram(const Ir& ir,
   const auto consumers = ir.consumers();
   for (int index = 0; index < std::ssize(ir.layers); ++index) {
     const TensorId output = ir.layers[index].output;
-    const bool large = ir.tensors[output].bytes() > costs_.hardware().spm_bytes() * 3 / 4;
+    // A larger one would leave no room to load weights while the TEs work.
+    const bool large = ir.tensors[output].bytes() > costs_.hardware().spm_bytes() / 2;
     for (const int reader : consumers[output]) {
       const Layer& consumer = ir.layers[reader];
       const bool streams =

@@ -199,6 +199,15 @@ def test_what_outgrows_spm_is_spilled_and_read_back(tmp_path):
     assert relative_error(y, reference_outputs(model, inputs)["y"]) < 1e-5
 
 
+def test_weights_load_during_arithmetic_though_a_hidden_layer_is_wide(compiled):
+    net = Network()
+    x = net.input("x", [128, 512])
+    gate, up = (net.MatMul(x, net.weights(512, 1408)) for _ in range(2))
+    down = net.MatMul(net.Mul(net.Sigmoid(gate), up), net.weights(1408, 512))
+    figures = compiled(net.model(y=down), {"bank_size_bytes": 65536}).figures()
+    assert figures["cycles_total"] < 2 * figures["roofline_cycles"]
+
+
 def test_every_unsupported_node_is_listed():
     net = Network()
     x = net.input("x", [4])

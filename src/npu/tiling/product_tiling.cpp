@@ -24,13 +24,15 @@ class ProductEstimator {
 
   // The operand of the outer loop stays for one turn of it, and the other for the whole product.
   ProductTiling tiling(int64_t rows, int64_t cols, int64_t depth, bool rows_outermost) const {
-    const int64_t room = hardware_.spm_bytes() * 5 / 16;
+    // Weights get less room, since those of the next layer load meanwhile.
+    const int64_t left_room = hardware_.spm_bytes() * 3 / 8,
+                  right_room = hardware_.spm_bytes() * 5 / 16;
     return {rows,
             cols,
             depth,
             rows_outermost,
-            p_.left.bytes((rows_outermost ? rows : p_.m) * p_.k) <= room,
-            p_.right.bytes((rows_outermost ? p_.n : cols) * p_.k) <= room};
+            p_.left.bytes((rows_outermost ? rows : p_.m) * p_.k) <= left_room,
+            p_.right.bytes((rows_outermost ? p_.n : cols) * p_.k) <= right_room};
   }
 
   int64_t largest_buffer(const ProductTiling& t) const {
