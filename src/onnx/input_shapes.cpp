@@ -49,7 +49,7 @@ graph::Ints shape_from_dims(const Port& port, const DimValues& known) {
 
 // A number or a flat list takes the input's rank, and its shape too if that is fixed and as large.
 Tensor fit_constant(const Port& port, const Tensor& given) {
-  const Tensor value = given.cast(port.dtype);
+  Tensor value = given.cast(port.dtype);
   if (given.dtype() != port.dtype && !is_floating(port.dtype) &&
       value.to_vector<double>() != given.to_vector<double>())
     fail("--const: input '{}' is {}, which can't hold that value", port.name, port);
