@@ -35,9 +35,7 @@ SavedKernels load_profile(const std::filesystem::path& path) {
 
   const Document document = Document::read_json(path);
   const Value root = document.root();
-  if (root["version"] && root["version"].integer(1) > kProfileVersion) {
-    root["version"].refuse("this profile is from a newer Sluice");
-  }
+  root["version"].refuse_newer_than(kProfileVersion);
   if (!root["kernels"].is_array()) root["kernels"].refuse("expected a list of kernels");
 
   SavedKernels kernels;
