@@ -26,8 +26,8 @@ void* sluice_client_stream(void);
 /* Tells the scheduler what the thread's next kernel costs. */
 void sluice_declare_cost(double flops, double bytes);
 
-/* How many seconds a kernel on this CUstream should take at most, for a higher client's sake.
- * Zero means that there is no limit at the moment. */
+/* How many seconds a kernel on this CUstream should take, for a higher client's sake. One of up to
+ * twice that is better left whole. Zero means that there is no limit at the moment. */
 double sluice_slice_seconds(void* stream);
 
 /* Why the thread's last call failed. */

@@ -9,6 +9,7 @@ namespace {
 // A held thread may own the GIL, or be the autograd thread that a higher client needs.
 constexpr Nanos kLongestHold = 10ms;
 constexpr size_t kMostHeldInFlight = 48;
+constexpr int kMostHardwareQueues = 32;
 
 }  // namespace
 
@@ -46,13 +47,12 @@ void Client::abandon_gates() {
   log::warn("the state file was wiped while in use; launches are now held on the host");
 
   const DriverScope scope(gate_context_);
-  int least = 0;
-  int greatest = 0;
-  CUstream stream = nullptr;
-  SLUICE_CU_CHECK(cuCtxGetStreamPriorityRange, &least, &greatest);
-  SLUICE_CU_CHECK(cuStreamCreateWithPriority, &stream, unsigned{CU_STREAM_NON_BLOCKING}, greatest);
-  SLUICE_CU_CHECK(cuStreamWriteValue32, stream, word, kAdmitAll, 0U);
-  SLUICE_CU(cuStreamDestroy, stream);
+  // A new stream may land behind a gate in its hardware queue, but not all of these will.
+  for (int queue = 0; queue < kMostHardwareQueues; ++queue) {
+    CUstream stream = nullptr;
+    SLUICE_CU_CHECK(cuStreamCreateWithPriority, &stream, unsigned{CU_STREAM_NON_BLOCKING}, 0);
+    SLUICE_CU_CHECK(cuStreamWriteValue32, stream, word, kAdmitAll, 0U);
+  }
 }
 
 void Client::yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate) {
