@@ -30,6 +30,8 @@ struct Profile {
   Kind kind = Kind::kKernel;
   Cost cost;
   int sm_needed = 0;
+  // Has more blocks than the GPU holds at once, so none can count on another running beside it.
+  bool comes_in_waves = false;
   Demand demand;
 
   // Counts a use, and says whether to time it.

@@ -90,6 +90,9 @@ constexpr Option kOptions[] = {
      [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
     {"--slice", "SLUICE_SLICE", "exact", "When to cut its long products: exact, always or off",
      [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
+    {"--confine", "SLUICE_CONFINE", "100%",
+     "Under MPS, the part of the SMs for its long kernels that can't be cut",
+     [](Text text, Settings& into) { into.confinement = parse_percentage(text, 100); }},
     {"--gate-interval", "SLUICE_GATE_INTERVAL", "auto",
      "How long it may run between two chances to yield: auto, or a time such as 100us",
      [](Text text, Settings& into) {

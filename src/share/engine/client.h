@@ -33,6 +33,7 @@ struct Ticket {
   Record record;
   std::optional<WorkClass> inner_gate;  // For between the kernels of a long library call.
   bool is_coasting = false;
+  bool is_confined = false;
   bool needs_marker = false;
   bool made_busy = false;
 };
@@ -85,6 +86,7 @@ class Client {
   Profile& find_profile(Lock& lock, const Work& work, const Caller* caller);
   Ticket open_record(Lane& lane, const Work& work, const Caller* caller);
   void close_record(Ticket ticket, bool was_issued);
+  bool should_confine(const Lane& lane, const Profile& profile) const;
   bool may_coast(const Lane& lane) const;
   Nanos gate_interval() const;
   void yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate);

@@ -17,6 +17,17 @@ CUcontext current_context() {
   return context;
 }
 
+CUcontext active_primary_context(CUdevice device) {
+  unsigned flags = 0;
+  int is_active = 0;
+  CUcontext primary = nullptr;
+  SLUICE_CU(cuDevicePrimaryCtxGetState, device, &flags, &is_active);
+  if (is_active && SLUICE_CU(cuDevicePrimaryCtxRetain, &primary, device) == CUDA_SUCCESS) {
+    SLUICE_CU(cuDevicePrimaryCtxRelease, device);
+  }
+  return primary;
+}
+
 // A stream that can't answer counts as capturing, so that it is left alone.
 bool is_capturing(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;

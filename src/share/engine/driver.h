@@ -25,6 +25,9 @@ void check_driver(CUresult result, const char* function);
 // Null if the thread has none.
 CUcontext current_context();
 
+// Null if the device has none at the moment.
+CUcontext active_primary_context(CUdevice device);
+
 bool is_capturing(CUstream stream);
 
 // Makes a context current, and keeps our calls from breaking another thread's stream capture.

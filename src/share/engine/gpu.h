@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "share/engine/driver.h"
+#include "share/engine/enclosure.h"
 
 namespace sluice::share {
 
@@ -35,6 +36,7 @@ class Context {
 
   const CUcontext handle;
   const Gpu& gpu;
+  Enclosure enclosure{*this};
 
  private:
   Event take(bool timed);

@@ -9,6 +9,7 @@ namespace {
 
 constexpr Nanos kMarkerInterval = 2ms;
 constexpr Nanos kLeastWeight = 15us;  // So that tiny and unknown operations bring markers too.
+constexpr int kConfinedFrom = 3;      // Gate intervals.
 constexpr int kLenientSpacing = 10;   // While nobody is in a hurry to stop us.
 
 }  // namespace
@@ -68,6 +69,7 @@ Ticket Client::open_record(Lane& lane, const Work& work, const Caller* caller) {
         seat_.has_strict_higher() ? gate_interval() : settings_.gate_interval * kLenientSpacing;
     const auto gate = lane.spacer.advance(work_class, demand.duration, interval);
     if (demand.duration > 2 * interval && !is_held_on_host()) ticket.inner_gate = work_class;
+    ticket.is_confined = should_confine(lane, profile);
     lock.unlock();
     yield_before(lane, work_class, gate);
   } else {
@@ -105,6 +107,13 @@ void Client::close_record(Ticket ticket, bool was_issued) {
   lock.unlock();
 
   if (ticket.made_busy && is_attentive()) scheduler_.wake();
+}
+
+// Without MPS a higher client couldn't use the SMs that this leaves.
+bool Client::should_confine(const Lane& lane, const Profile& profile) const {
+  return settings_.confinement < 1 && gpu_.under_mps && seat_.has_strict_higher() &&
+         profile.comes_in_waves && profile.demand.duration > kConfinedFrom * gate_interval() &&
+         !lane.is_per_thread();
 }
 
 // Each poll ends the coasting, so an operation is still looked at every few milliseconds.

@@ -79,6 +79,7 @@ class Process {
 
   Lane* find_lane(CUcontext current, CUstream stream);
   const Gpu& gpu(CUdevice device);
+  std::vector<Context*> contexts();
   Context& find_context(CUcontext handle);
   Client& client(Tenant& tenant, const Gpu& gpu);
   void keep_files(bool is_last);

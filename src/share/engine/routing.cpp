@@ -70,6 +70,14 @@ Context& Process::context(CUcontext handle) {
   return find_context(handle);
 }
 
+std::vector<Context*> Process::contexts() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Context*> all;
+  all.reserve(contexts_.size());
+  for (const auto& [handle, context] : contexts_) all.push_back(context);
+  return all;
+}
+
 Client* Process::own_client() {
   CUdevice device = 0;
   return SLUICE_CU(cuCtxGetDevice, &device) == CUDA_SUCCESS ? own_client(device) : nullptr;
@@ -137,6 +145,7 @@ void Process::forget_stream(CUstream stream) {
 
 void Process::forget_contexts(const std::function<bool(const Context&)>& is_gone,
                               const std::function<void()>& destroy) {
+  for (Context* context : contexts()) context->enclosure.close();
   const std::vector<Client*> all = clients();
   std::vector<std::unique_lock<std::mutex>> pauses;
   pauses.reserve(all.size());

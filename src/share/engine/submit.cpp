@@ -68,7 +68,13 @@ Submission::Submission(const Work& work, CUstream stream) {
                                               : nullptr;
     Ticket& ticket = open_call && !open_call->ticket_.lane ? open_call->ticket_ : ticket_;
     ticket = client.begin(*lane, work, caller);
+    if (ticket.is_confined) confined_lane_ = lane;
   });
+}
+
+CUresult Submission::launch_confined(const Enclosure::Launch& launch) {
+  const Lane& lane = *confined_lane_;
+  return lane.context.enclosure.run(lane.stream, lane.client.settings().confinement, launch);
 }
 
 CUresult Submission::finish(CUresult result) {

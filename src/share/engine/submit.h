@@ -50,9 +50,12 @@ class Submission {
   Submission(const Work& work, CUstream stream);
   Submission(const Submission&) = delete;
 
+  bool is_confined() const { return confined_lane_ != nullptr; }
+  CUresult launch_confined(const Enclosure::Launch& launch);
   CUresult finish(CUresult result);
 
  private:
+  Lane* confined_lane_ = nullptr;
   Ticket ticket_;
 };
 
@@ -79,6 +82,15 @@ CUresult submit(const Work& work, CUstream stream, Issue issue) {
   if (Rehearsal::absorbs(work)) return CUDA_SUCCESS;
   Submission submission(work, stream);
   return submission.finish(issue());
+}
+
+// The same for a kernel that `launch(stream)` could as well put on another stream.
+template <class Launch>
+CUresult submit_movable(const Work& work, CUstream stream, Launch launch) {
+  if (Rehearsal::absorbs(work)) return CUDA_SUCCESS;
+  Submission submission(work, stream);
+  return submission.finish(submission.is_confined() ? submission.launch_confined(launch)
+                                                    : launch(stream));
 }
 
 }  // namespace sluice::share

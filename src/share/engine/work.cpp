@@ -31,6 +31,7 @@ void describe_kernel(const Work& work, const Gpu& gpu, Profile& profile) {
                            work.grid[1], work.grid[2], work.threads);
   const int64_t needed = (work.blocks() + facts.blocks_per_sm - 1) / facts.blocks_per_sm;
   profile.sm_needed = static_cast<int>(std::min<int64_t>(needed, gpu.sm_count));
+  profile.comes_in_waves = needed > gpu.sm_count;
   profile.demand.bound = facts.stages_tiles ? Bound::kCompute : Bound::kMemory;
   // NCCL may be linked statically, or launch from a thread of its own.
   if (profile.id.starts_with("nccl")) profile.kind = Kind::kCollective;

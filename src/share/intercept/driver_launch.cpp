@@ -14,8 +14,8 @@ constexpr auto launch_kernel = [](auto next, CUfunction function, unsigned grid_
                   .grid = {grid_x, grid_y, grid_z},
                   .threads = block_x * block_y * block_z,
                   .shared_bytes = shared_bytes};
-  return submit(work, stream, [&] {
-    return next(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream,
+  return submit_movable(work, stream, [&](CUstream on) {
+    return next(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, on,
                 arguments...);
   });
 };

@@ -61,17 +61,10 @@ constexpr auto destroy_context = [](auto next, CUcontext handle) {
 
 // A primary context keeps its handle, but loses its events and memory.
 constexpr auto release_primary = [](auto next, CUdevice device) {
-  unsigned flags = 0;
-  int is_active = 0;
-  CUcontext primary = nullptr;
-  SLUICE_CU(cuDevicePrimaryCtxGetState, device, &flags, &is_active);
-  if (is_active && SLUICE_CU(cuDevicePrimaryCtxRetain, &primary, device) == CUDA_SUCCESS) {
-    SLUICE_CU(cuDevicePrimaryCtxRelease, device);
-  }
+  CUcontext primary = active_primary_context(device);
   return end_contexts([&] { return next(device); },
                       [&](const Context& context) {
-                        SLUICE_CU(cuDevicePrimaryCtxGetState, device, &flags, &is_active);
-                        return context.handle == primary && !is_active;
+                        return context.handle == primary && !active_primary_context(device);
                       });
 };
 

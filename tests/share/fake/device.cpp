@@ -15,6 +15,7 @@
 namespace {
 
 constexpr int kDevices = 2;
+constexpr int kMultiprocessors = 16;
 constexpr size_t kDeviceMemory = 16UL << 30;
 
 CUctx_st primaries[kDevices] = {{0}, {1}};
@@ -99,7 +100,8 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 16 : mps() != nullptr;
+  *value =
+      attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? kMultiprocessors : mps() != nullptr;
   return CUDA_SUCCESS;
 }
 
@@ -125,6 +127,32 @@ CUresult cuDevicePrimaryCtxReset(CUdevice device) {
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* is_active) {
   const fake::Lock lock = fake::lock();
   return *is_active = primaries[device].references > 0, CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetDevResource(CUdevice, CUdevResource* resource, CUdevResourceType) {
+  return resource->sm.smCount = kMultiprocessors, CUDA_SUCCESS;
+}
+
+CUresult cuDevSmResourceSplitByCount(CUdevResource* part, unsigned*, const CUdevResource*,
+                                     CUdevResource*, unsigned, unsigned count) {
+  return part->sm.smCount = count, CUDA_SUCCESS;
+}
+
+CUresult cuDevResourceGenerateDesc(CUdevResourceDesc*, CUdevResource*, unsigned) {
+  return CUDA_SUCCESS;
+}
+
+// A green context is a reference to its primary one.
+CUresult cuGreenCtxCreate(CUgreenCtx* green, CUdevResourceDesc, CUdevice device, unsigned) {
+  FAKE_MAY_FAIL();
+  const fake::Lock lock = fake::lock();
+  ++primaries[device].references;
+  return *green = reinterpret_cast<CUgreenCtx>(&primaries[device]), CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxDestroy(CUgreenCtx green) {
+  const fake::Lock lock = fake::lock();
+  return --reinterpret_cast<CUcontext>(green)->references, CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = fake::current(), CUDA_SUCCESS; }

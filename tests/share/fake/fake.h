@@ -25,6 +25,9 @@ struct FakeKernelArguments {
   long payload[16];
 };
 
+// Since it was last asked.
+extern "C" [[gnu::visibility("default")]] long fake_green_launches();
+
 struct CUctx_st {
   int device;
   int references = 0;
@@ -58,6 +61,7 @@ struct CUstream_st {
   CUcontext context;
   int priority = 0;
   bool is_blocking = true;
+  bool is_green = false;
   std::deque<std::function<void()>> tasks;  // The front one is running.
   uint64_t issued = 0;
   uint64_t finished = 0;

@@ -26,6 +26,7 @@ State& state() {
   return *instance;
 }
 
+std::atomic<long> green_launches = 0;
 thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local CUstream per_thread_stream = nullptr;
 
@@ -88,6 +89,8 @@ CUresult wait_for_stream(CUstream given, bool blocks) {
 }
 
 }  // namespace
+
+long fake_green_launches() { return green_launches.exchange(0); }
 
 fake::Lock fake::lock() { return Lock(state().mutex); }
 
@@ -166,6 +169,12 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
   return *stream = make_stream(flags == CU_STREAM_DEFAULT, priority), CUDA_SUCCESS;
 }
 
+CUresult cuGreenCtxStreamCreate(CUstream* stream, CUgreenCtx, unsigned, int priority) {
+  const fake::Lock lock = fake::lock();
+  (*stream = make_stream(false, priority))->is_green = true;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
 CUresult cuStreamGetPriority(CUstream stream, int* priority) {
   return *priority = stream->priority, CUDA_SUCCESS;
@@ -195,6 +204,7 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t v
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
                         unsigned, unsigned, unsigned, CUstream stream, void** parameters, void**) {
   if (x == 0) return CUDA_ERROR_INVALID_VALUE;
+  green_launches += fake::resolve(stream)->is_green;
   return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_KERNEL,
                                 fake::kernel_task(parameters),
                                 {function, x, y, z, threads, 1, 1}});

@@ -327,6 +327,21 @@ def run_compiled():
     return {"results": results, "kernels": total("kernels") - before}
 
 
+def chain_long_kernels():
+    """Each reads what the one before it wrote."""
+    x = torch.zeros(1 << 29, device="cuda")
+    for step in range(20):
+        x.add_(1)
+        x[-1:].mul_(2)
+        if step == 4:  # From here on their durations are known.
+            torch.cuda.synchronize()
+    result = [x[0].item(), x[-1].item()]
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+    driver.cuDevicePrimaryCtxRelease_v2(0)
+    return [*result, x.add_(1)[0].item()]
+
+
 def convolve_both_ways():
     x = torch.randn(8, 16, 32, 32, device="cuda", requires_grad=True)
     F.conv2d(x, torch.randn(24, 16, 3, 3, device="cuda", requires_grad=True)).sum().backward()

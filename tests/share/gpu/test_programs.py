@@ -98,6 +98,15 @@ def test_the_rest_of_cublas_with_scalars_on_the_device(programs, tmp_path):
     assert len(set(calls)) == len(results) < len(calls)
 
 
+def test_confined_kernels_stay_in_order(programs, capfd):
+    programs.serving("--mps", "--slowdown", "0%")
+    flags = ["--mps", "--confine", "50%"]
+    result = programs.run("chain_long_kernels", flags=flags, SLUICE_LOG_LEVEL="info")
+    assert result == [20, 2**21 - 2, 21]
+    # The second time is after the context's release has closed the first enclosure.
+    assert capfd.readouterr().err.count("long kernels are confined to") == 2
+
+
 def test_compiled_kernels_come_in_slices(programs):
     plain = programs.start("run_compiled")
     programs.serving()

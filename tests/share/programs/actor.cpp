@@ -284,6 +284,7 @@ const std::map<std::string, Action> kCommands = {
     {"finished", [](Words&) -> long { return finished; }},
     {"unfinished", [](Words&) -> long { return sequence->issued - sequence->done; }},
     {"disorders", [](Words&) -> long { return disorders; }},
+    {"confined", [](Words&) -> long { return fake_green_launches(); }},
     {"tally", [](Words&) -> long { return tally.exchange(0); }},
     {"loop", start_loop},
     {"stop", stop_loops},
