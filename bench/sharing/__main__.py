@@ -6,13 +6,14 @@ from pathlib import Path
 
 from bench.sharing import costs, report
 from bench.sharing.modes import BASE_MODES
-from bench.sharing.suite import Pair, Suite, started
+from bench.sharing.suite import Case, Pair, Suite, started
 
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
 CASES = [
     *(f"{server}:{job}" for server in ("bert-graph", "llm") for job in JOBS),
-    "bert-graph:resnet50-compiled",
-    "bert-graph:gpt2-compiled",
+    "bert-graph:resnet50-train:sluice-mps+confine=50%",
+    "bert-graph:resnet50-compiled:sluice-mps",
+    "bert-graph:gpt2-compiled:sluice-mps",
     "bert-graph@50:resnet50-train",
     "bert-eager:resnet50-train",
     "llm-serve@50:lora-train",
@@ -21,7 +22,7 @@ CASES = [
 ]
 
 
-def parse_case(text: str, modes: str) -> tuple[Pair, list[str]]:
+def parse_case(text: str, modes: str) -> Case:
     served, job, *own_modes = text.split(":")
     server, _, load = served.partition("@")
     return Pair(server, job, float(load or 20) / 100), (own_modes or [modes])[0].split(",")
@@ -42,15 +43,15 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> None:
     options = parse_arguments(arguments)
     cases = [parse_case(case, options.modes) for case in options.cases]
-    pairs = [pair for pair, _ in cases]
-    names = [name for _, names in cases for name in names] + [*costs.MODES] * options.overhead
+    needs = cases + [
+        (pair, costs.MODES) for pair, _ in cases if options.overhead and costs.covers(pair)
+    ]
     options.output.mkdir(parents=True, exist_ok=True)
 
     results = []
-    with started(names) as modes:
-        suite = Suite(modes, pairs, options.seconds)
-        gpu = suite.build(options.first)
-        suite.build("server" if options.first == "job" else "job")
+    with started([name for _, names in needs for name in names]) as modes:
+        suite = Suite(modes, options.seconds)
+        gpu = suite.build(needs, options.first)
         if options.overhead:
             costs.print_overheads(suite)
 

@@ -1,45 +1,55 @@
 """What Sluice costs a program that nobody competes with, and what sets a server's tail."""
 
+import os
+import statistics
 from collections import Counter
 
-import numpy as np
-
 from bench.sharing.modes import APART, Remote
-from bench.sharing.suite import Suite
+from bench.sharing.suite import Pair, Suite
 
-MODES = (APART, "sluice")
-TURNS, TURN_SECONDS = 7, 0.12
+MODES = [APART, "sluice"]
+TURNS, TURN_SECONDS = 12, 0.06
 
 
-def slowdowns(plain: Remote, others: list[Remote], name: str) -> list[float]:
-    """By the best step of many short turns: a busy host only ever slows a launch-bound program."""
-    workers = (plain, *others)
-    turns = [
-        [worker.call("step_seconds", name=name, seconds=TURN_SECONDS) for worker in workers]
-        for _ in range(TURNS)
-    ]
-    best = np.min(turns, axis=0)
-    return list(best[1:] / best[0])
+def covers(pair: Pair) -> bool:
+    """A batching server has no single step to time, and a compiled job is slow to build."""
+    return pair.server != "llm-serve" and not pair.job.endswith("compiled")
+
+
+def slowdown(plain: Remote, under_sluice: Remote, name: str) -> float:
+    """In short turns on one core, since a launch-bound program's speed wanders with its core's."""
+    workers, cores = [plain, under_sluice], os.sched_getaffinity(0)
+    for worker in workers:
+        worker.run_on({max(cores)})
+        worker.call("step_seconds", name=name, seconds=3 * TURN_SECONDS)
+    ratios = []
+    for _ in range(TURNS):
+        workers.reverse()
+        times = {one: one.call("step_seconds", name=name, seconds=TURN_SECONDS) for one in workers}
+        ratios.append(times[under_sluice] / times[plain])
+    for worker in workers:
+        worker.call("release_memory")
+        worker.run_on(cores)
+    return statistics.median(ratios)
 
 
 def print_overheads(suite: Suite) -> None:
-    print("| Program | Time alone | With an idle neighbour |\n| --- | --- | --- |")
-    for side, names in (("server", suite.servers), ("job", suite.jobs)):
-        plain, *others = (getattr(suite.modes[mode], side) for mode in ("time-slicing", *MODES))
-        for name in (name for name in names if name != "llm-serve"):
-            print("| {} | {:.3f} | {:.3f} |".format(name, *slowdowns(plain, others, name)))
+    for side in ("server", "job"):
+        plain, alone = (getattr(suite.modes[mode], side) for mode in ("time-slicing", APART))
+        for name in alone.programs:
+            print(f"{name} alone under Sluice: {slowdown(plain, alone, name):.3f} of the time")
 
     rounds: dict[str, list[float]] = {mode: [] for mode in ("time-slicing", *MODES)}
-    for _ in range(3):
+    for _ in range(5):
         for mode, times in rounds.items():
             times.append(suite.modes[mode].server.call("launch_seconds"))
     launches = (1e6 * min(times) for times in rounds.values())
-    print("\nA launch: {:.2f} us plain, {:.2f} alone, {:.2f} with an idle job\n".format(*launches))
+    print("A launch: {:.2f} us plain, {:.2f} alone, {:.2f} with an idle job\n".format(*launches))
 
 
 def print_longest_kernels(suite: Suite, mode: str, count: int = 6) -> None:
     """A gate can't stop a running kernel, so these are what a request waits for."""
-    for job in suite.jobs:
+    for job in suite.modes[mode].job.programs:
         kernels = suite.modes[mode].job.call("kernel_seconds", name=job)
         total = sum(seconds for _, seconds in kernels)
         longest = dict(sorted(kernels, key=lambda kernel: kernel[1]))

@@ -24,6 +24,7 @@ class Remote:
             text=True,
             env={**os.environ, **environment},
         )
+        self.programs: dict[str, None] = {}  # Those that it is to build, in order.
 
     def ask(self, method: str, **arguments: Any) -> "Remote":
         print(json.dumps([method, arguments]), file=self.process.stdin, flush=True)
@@ -39,11 +40,16 @@ class Remote:
     def call(self, method: str, **arguments: Any) -> Any:
         return self.ask(method, **arguments).answer()
 
+    def run_on(self, cores: set[int]) -> None:
+        for thread in Path(f"/proc/{self.process.pid}/task").iterdir():
+            os.sched_setaffinity(int(thread.name), cores)
+
 
 class Mode:
     """A base mode, then any of the job's flags, as in sluice-mps+gate-interval=50us.
 
-    `+sms=75` confines the job to that percentage of the SMs under MPS.
+    `+sms=75` confines the job to that percentage of the SMs under MPS, and `+first=server`
+    starts that side first.
     """
 
     def __init__(self, name: str, state: Path) -> None:
@@ -58,10 +64,12 @@ class Mode:
 
         environment = {"SLUICE_STATE_DIR": str(state)}
         job_environment = {"SLUICE_STATE_DIR": str(state / "job" if base == APART else state)}
-        job_flags = []
+        job_flags, self.first = [], None
         for change in changes:
             if change.startswith("sms="):
                 job_environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = change.removeprefix("sms=")
+            elif change.startswith("first="):
+                self.first = change.removeprefix("first=")
             else:
                 job_flags.append(f"--{change}")
         self.job = Remote(self._prefix("low", job_flags), job_environment)
@@ -78,3 +86,6 @@ class Mode:
     @property
     def workers(self) -> list[Remote]:
         return [self.job] if self.threads else [self.job, self.server]
+
+    def in_order(self, first: str) -> list[Remote]:
+        return self.workers[:: -1 if (self.first or first) == "server" else 1]

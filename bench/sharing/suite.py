@@ -27,6 +27,9 @@ class Pair:
         return f"{self.server} at {self.load:.0%} + {self.job}"
 
 
+Case = tuple[Pair, list[str]]  # And the modes to run it under.
+
+
 @contextmanager
 def started(names: list[str]) -> Iterator[dict[str, Mode]]:
     """The modes, and those that they are compared with."""
@@ -53,10 +56,8 @@ def steps_per_second(ends: list[float], window: list[float]) -> float:
 
 
 class Suite:
-    def __init__(self, modes: dict[str, Mode], pairs: list[Pair], seconds: float) -> None:
+    def __init__(self, modes: dict[str, Mode], seconds: float) -> None:
         self.modes, self.seconds = modes, seconds
-        self.servers = list(dict.fromkeys(pair.server for pair in pairs))
-        self.jobs = list(dict.fromkeys(pair.job for pair in pairs))
         self.rate = cache(self._rate)
         self.server_alone = cache(self._server_alone)
         self.job_alone = cache(self._job_alone)
@@ -64,15 +65,20 @@ class Suite:
         for worker in [worker.ask("ready") for worker in workers]:
             worker.answer()
 
-    def build(self, side: str) -> str:
-        """Builds the jobs or the servers in every mode at once, and gives the GPU's name."""
-        names = self.jobs if side == "job" else self.servers
-        asked = [
-            getattr(mode, side).ask("build", names=self.servers + names if mode.threads else names)
-            for mode in self.modes.values()
-            if side == "job" or not mode.threads
-        ]
-        return [worker.answer() for worker in asked][-1]
+    def build(self, cases: list[Case], first: str) -> str:
+        """Builds what the cases need, in every mode at once, and gives the GPU's name."""
+        for pair, names in cases:
+            for mode in (self.modes[name] for name in names):
+                for needing in (mode, self.modes[mode.reference]):
+                    needing.server.programs[pair.server] = needing.job.programs[pair.job] = None
+                self.modes["time-slicing"].server.programs[pair.server] = None
+
+        for turn in range(2):
+            orders = (mode.in_order(first) for mode in self.modes.values())
+            workers = [order[turn] for order in orders if turn < len(order)]
+            asked = [worker.ask("build", names=list(worker.programs)) for worker in workers]
+            gpus = [worker.answer() for worker in asked]
+        return gpus[0]
 
     def _rate(self, reference: str, server: str, load: float) -> float:
         return self.modes[reference].server.call("rate", name=server, load=load)
@@ -87,11 +93,11 @@ class Suite:
     def _server_alone(self, mode: str, server: str, load: float) -> dict:
         return self._serve(self.modes[mode], server, load)
 
-    def _job_alone(self, mode: str, job: str, seconds: float = JOB_ALONE_SECONDS) -> float:
+    def _job_alone(self, mode: str, job: str) -> float:
         worker = self.modes[mode].job
         worker.call("start_job", name=job)
-        window = [time.monotonic(), time.monotonic() + seconds]
-        time.sleep(seconds)
+        window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
+        time.sleep(JOB_ALONE_SECONDS)
         return steps_per_second(worker.call("stop_job"), window)
 
     def run(self, pair: Pair, name: str) -> dict:

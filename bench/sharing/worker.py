@@ -78,7 +78,7 @@ class Worker:
             self.child = spawn.Process(target=traffic.batching_worker, args=(theirs,), daemon=True)
             self.child.start()
             theirs.close()
-        self.steps |= {name: workloads.build(name) for name in names if name != "llm-serve"}
+        self.steps = {name: workloads.build(name) for name in names if name != "llm-serve"}
         if "llm-serve" in names:
             self.batcher.recv()
         return torch.cuda.get_device_name()
@@ -120,23 +120,27 @@ class Worker:
     def stop_job(self) -> list[float]:
         self.job.stopping.set()
         self.job.join()
-        torch.cuda.empty_cache()
+        self.release_memory()
         return self.job.ends
 
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
     def step_seconds(self, name: str, seconds: float) -> float:
-        """The least time of a step, or of a request, with none queued behind it."""
+        """The median time of a step, or of a request, with none queued behind it."""
         times, end = [], time.monotonic() + seconds
         while (start := time.monotonic()) < end:
             self.steps[name]()
             workloads.synchronise()
             times.append(time.monotonic() - start)
-        return min(times)
+        return statistics.median(times)
 
     def kernel_seconds(self, name: str) -> list[tuple[str, float]]:
         """Each kernel of one step, by PyTorch's profiler, which leaves launches slower for good."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.steps[name]()
             workloads.synchronise()
+        self.release_memory()
         on_gpu = (event for event in profile.events() if event.device_type.name == "CUDA")
         return [(event.name, event.device_time / 1e6) for event in on_gpu]
 
