@@ -7,6 +7,7 @@
 #include "sluice/tensor.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/log.h"
 
 namespace sluice::cmdq {
 namespace {
@@ -82,6 +83,14 @@ std::set<std::string> earlier_files(const fs::path& folder) {
   return names;
 }
 
+// A user's own hardware.json, say, where a program is about to be written.
+void set_aside(const fs::path& file) {
+  fs::path kept = file;
+  while (fs::exists(kept)) kept += ".orig";
+  fs::rename(file, kept);
+  log::warn("{} is not from a compilation, so it is now {}", file.string(), kept.string());
+}
+
 std::set<std::string> write_files(const Program& program, const fs::path& folder,
                                   const std::map<std::string, std::string>& extra) {
   std::set<std::string> names;
@@ -134,6 +143,8 @@ void save_program(const Program& program, const fs::path& folder,
         fail("can't write {}: it is a folder", (folder / name).string());
     // Without its manifest a folder is refused, so nobody can load a mix of two programs.
     const std::set<std::string> earlier = earlier_files(folder);
+    for (const std::string& name : names)
+      if (!earlier.contains(name) && fs::exists(folder / name)) set_aside(folder / name);
     fs::remove(folder / kManifest);
     for (const std::string& name : earlier)
       if (!names.contains(name) && fs::is_regular_file(folder / name)) fs::remove(folder / name);

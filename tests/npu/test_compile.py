@@ -32,6 +32,14 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def test_a_users_file_in_the_output_folder_is_not_lost(cli, model_file, tmp_path):
+    (tmp_path / "hardware.json").write_text("mine")
+    for _ in range(2):
+        flags = "--target npu --dim batch=1 -o .".split()
+        cli("compile", model_file, *flags, cwd=tmp_path, check=True)
+    assert [file.read_text() for file in tmp_path.glob("*.orig")] == ["mine"]
+
+
 def test_compiles_and_simulates_from_the_command_line(cli, model_file, tmp_path):
     x = np.random.default_rng(0).uniform(size=(3, 8)).astype(np.float32)
     np.save(tmp_path / "x.npy", x)
