@@ -15,21 +15,28 @@ class Curiosity {
   void observe(bool is_familiar, Nanos time) {
     const Nanos earned = time - std::exchange(last_look_, time);
     allowance_ = std::clamp(allowance_ + earned - kPriceOfALook, 0ns, kFullAllowance);
-    // A program whose shapes never repeat must not pay for that for ever.
-    if (!is_familiar) looks_left_ = std::min(kLooksAfterNews, allowance_ / kPriceOfALook);
+    // Single looks may always fall on the same point of a step, so a run of them comes now and
+    // then.
+    if (!is_familiar || time - last_run_ > kLongestCalm) {
+      last_run_ = time;
+      // A program whose shapes never repeat must not pay for that for ever.
+      looks_left_ = std::min(kLooksInARun, allowance_ / kPriceOfALook);
+    }
     if (looks_left_ > 0) --looks_left_;
   }
 
   bool is_satisfied() const { return looks_left_ == 0; }
 
  private:
-  static constexpr int64_t kLooksAfterNews = 4096;
+  static constexpr int64_t kLooksInARun = 4096;
+  static constexpr Nanos kLongestCalm = 2s;
   static constexpr Nanos kPriceOfALook = 300us;  // Of running time. A look takes a hundredth.
   static constexpr Nanos kFullAllowance = 30s;
 
-  int64_t looks_left_ = kLooksAfterNews;
+  int64_t looks_left_ = kLooksInARun;
   Nanos allowance_ = kFullAllowance;
   Nanos last_look_{};
+  Nanos last_run_{};
 };
 
 }  // namespace sluice::share

@@ -75,27 +75,18 @@ void Roster::check_folder(const std::filesystem::path& folder) {
   }
 }
 
-Roster::Roster(const std::filesystem::path& path) : lock_(open_state_file(path)) {
-  map(open_state_file(path));
+Roster::Roster(const std::filesystem::path& path)
+    : lock_(open_state_file(path)), layout_(map(open_state_file(path))) {}
+
+Roster::Roster() : layout_(map(Descriptor(memfd_create("sluice", MFD_CLOEXEC)))) {}
+
+Roster::Layout* Roster::map(Descriptor file) {
+  return reinterpret_cast<Layout*>(mappings_.emplace_back(std::move(file), sizeof(Layout)).data());
 }
 
-Roster::Roster() { map(Descriptor(memfd_create("sluice", MFD_CLOEXEC))); }
-
-Roster::~Roster() {
-  regrowth_.reset();
-  munmap(layout_, sizeof(Layout));
-}
-
-void Roster::map(Descriptor file) {
-  // Reserved now, since touching an unbacked page on a full disk would kill the program.
-  if (const int failure = posix_fallocate(file.get(), 0, sizeof(Layout))) {
-    errno = failure;
-    fail_with_errno<InputError>("can't make room in the state folder");
-  }
-  void* memory = mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (memory == MAP_FAILED) fail_with_errno("can't map the shared state");
-  layout_ = static_cast<Layout*>(memory);
-  regrowth_.emplace(std::move(file), std::as_writable_bytes(std::span(layout_, 1)));
+Slot& Roster::own_slot_elsewhere() {
+  Descriptor file(fcntl(mappings_.front().file().get(), F_DUPFD_CLOEXEC, 0));
+  return map(std::move(file))->slots[own_ - layout_->slots];
 }
 
 Slot& Roster::claim() {
@@ -128,10 +119,10 @@ bool Roster::is_live(const Slot& slot, Nanos time) {
   return slot.client != 0 && age < kStaleAfter && age > -1s;
 }
 
-void Roster::beat(Nanos time) {
-  own_->heartbeat = time;
+bool Roster::beat(Nanos last, Nanos time) {
   const auto needed = static_cast<uint32_t>(own_ - layout_->slots + 1);
   if (layout_->used < needed) layout_->used = needed;
+  return own_->heartbeat.compare_exchange_strong(last, time);
 }
 
 void Roster::move_gates(Nanos time) const {

@@ -1,12 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "share/regrowth.h"
+#include "share/shared_mapping.h"
 #include "share/slot.h"
 #include "support/files.h"
 
@@ -30,10 +30,11 @@ class Roster {
   // A roster that only this process sees.
   Roster();
   Roster(const Roster&) = delete;
-  ~Roster();
 
   // Takes a free slot and clears it. It is ours until this object or the process ends.
   Slot& claim();
+  // That slot at a new address, for a driver that has pinned the old one.
+  Slot& own_slot_elsewhere();
   // A forked child must not keep its parent's slot alive.
   void disown() { lock_ = Descriptor(); }
 
@@ -42,20 +43,20 @@ class Roster {
   bool is_owned(const Slot& slot) const;
   static bool is_live(const Slot& slot, Nanos time);
 
-  // Marks our slot live.
-  void beat(Nanos time);
+  // Marks our slot live. False if its last beat has been overwritten.
+  bool beat(Nanos last, Nanos time);
   // Recomputes every client's gate word.
   void move_gates(Nanos time) const;
 
  private:
   struct Layout;
 
-  void map(Descriptor file);
+  Layout* map(Descriptor file);
   bool write_gates(Nanos time) const;
 
-  Layout* layout_ = nullptr;
-  std::optional<Regrowth> regrowth_;
   Descriptor lock_;  // Not the mapped description: a mapping would keep its locks alive.
+  std::deque<SharedMapping> mappings_;
+  Layout* layout_;
   Slot* own_ = nullptr;
 };
 

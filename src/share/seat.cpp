@@ -1,5 +1,7 @@
 #include "share/seat.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -60,14 +62,16 @@ void Seat::leave() {
 
 void Seat::introduce() {
   slot_.name.store(settings_.name);
-  slot_.pid = pid_;
+  slot_.pid = getpid();
   slot_.memory = memory_.load();
   slot_.memory_cap = settings_.memory_cap;
 }
 
 void Seat::watch() {
-  if (const pid_t found = slot_.pid; found != pid_) {
-    if (found == 0) was_wiped_ = true;
+  // Nobody else writes our heartbeat.
+  if (slot_.heartbeat.load() != last_beat_) {
+    slot_.heartbeat = last_beat_;
+    was_damaged_ = true;
     introduce();
   }
   const Nanos time = now();
@@ -81,7 +85,8 @@ void Seat::watch() {
 
   if (time < stay_until_.load()) {
     publish_identity();
-    roster_->beat(time);
+    // Unless the damage has come just now, and is for the next time to find.
+    if (roster_->beat(last_beat_, time)) last_beat_ = time;
   } else {
     slot_.client = 0;
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <memory>
 
@@ -31,8 +29,8 @@ class Seat {
   // How long the least patient of them can wait for us.
   Nanos patience_of_higher() const { return patience_.load(std::memory_order_relaxed); }
 
-  // Whether the slot has ever been found blank, as it is after its file has been truncated.
-  bool was_wiped() const { return was_wiped_; }
+  // Whether someone has overwritten or truncated the slot since this was last asked.
+  bool take_damage_report() { return was_damaged_.exchange(false); }
 
   void set_busy(bool busy, Nanos time);
   void add_memory(uint64_t bytes);
@@ -59,14 +57,14 @@ class Seat {
   Slot& slot_;
   const Settings& settings_;
   uint64_t domain_;
-  const pid_t pid_ = getpid();
   std::atomic<uint8_t> company_ = 0;
   std::atomic<uint64_t> memory_ = 0;  // The slot's copy may be damaged.
-  std::atomic<bool> was_wiped_ = false;
+  std::atomic<bool> was_damaged_ = false;
   std::atomic<Nanos> patience_{};
   std::atomic<Nanos> open_until_{};
   std::atomic<Nanos> stay_until_ = Nanos::max();
   Nanos last_watch_ = now();
+  Nanos last_beat_{};
   Nanos credit_{};
   bool spending_credit_ = false;
   Worker watchdog_;

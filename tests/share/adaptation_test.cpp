@@ -89,7 +89,7 @@ int looks_at(int operations_between_news) {
 }
 
 TEST(Curiosity, LooksCloselyAfterNewsButNotForEver) {
-  EXPECT_NEAR(looks_at(1'000'000), 10'000 + 4'096, 100);
+  EXPECT_NEAR(looks_at(1'000'000), 10'000 + 5 * 4'096, 500);
   EXPECT_NEAR(looks_at(100'000), 10'000 + 40'960, 1000);
   EXPECT_NEAR(looks_at(1), 135'000, 5000);
 }

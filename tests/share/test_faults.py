@@ -135,15 +135,17 @@ def test_state_that_is_truncated_while_in_use_grows_back(stage):
     server, job = held_pair(stage)
     os.truncate(stage.state / ROSTER, 0)
     time.sleep(0.2)
-    held = job.progress(0.4)
+    assert any(job.progress() == 0 for _ in range(3))
     assert list(stage.top()) == ["actor"]
     server.do("stop")
-    assert job.progress(0.4) > 3 * held
+    assert job.progress() > 20
     assert job.do("stop; disorders") == 0
 
 
-def test_a_programs_own_bus_error_still_ends_it(stage):
-    program = stage.client("low")
+@pytest.mark.parametrize("prelude", ["sync", "report-crashes"])
+def test_a_programs_own_bus_error_still_ends_it(stage, prelude):
+    program = stage.start("low")
+    program.do(f"{prelude}; launch 1 1; sync")
     program.ask("sleep 20000000")
     program.process.send_signal(signal.SIGBUS)
     assert program.process.wait(10) != 0

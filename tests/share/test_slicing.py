@@ -36,6 +36,16 @@ def test_exact_refuses_slices_that_would_split_k(stage, slicing, is_cut):
     assert (operations_for(stage, job, CASES[0])[1] > 1) == is_cut
 
 
+def test_being_alone_on_one_gpu_does_not_stop_slicing_on_another(stage):
+    stage.start("high").do("device 1; launch 1 1; sync")
+    job = stage.client("low", name="job")
+    job.do("device 1; launch 1 1; sync; device 0; launch 0 10; sync; launch 0 5000; sleep 30000")
+    for _ in range(3):
+        before = stage.top()["job"]["operations_total"]  # On the last GPU.
+        job.do("device 0; launch 0 20; device 1; multiply NN 200 2100 1")
+        assert stage.top()["job"]["operations_total"] - before > 1
+
+
 def test_a_call_and_its_kernels_count_once(stage, tmp_path):
     trace = tmp_path / "trace.json"
     job = stage.start("low", name="job", trace=trace, FAKE_CUBLAS_SPLIT_K=10**9)

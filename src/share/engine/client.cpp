@@ -102,7 +102,7 @@ bool Client::has_pending_work() {
 }
 
 Nanos Client::schedule() {
-  if (seat_.was_wiped() && gate_address_) abandon_gates();
+  if (seat_.take_damage_report()) replace_gates();
   Lock lock(mutex_);
   Nanos time = now();
   if (activity_.pending() > 0 &&

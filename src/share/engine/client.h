@@ -92,7 +92,7 @@ class Client {
   void yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate);
   void hold_on_host(WorkClass work);
   bool is_held_on_host() const;
-  void abandon_gates();
+  void replace_gates();
 
   void poll_lane(Lane& lane, bool synchronised);
   void retire(Lane& lane, size_t count, bool synchronised);
@@ -119,6 +119,7 @@ class Client {
   std::vector<Lane*> listed_;  // The lanes that may have records.
   Nanos compute_lead_{};       // Recent compute-bound time less memory-bound time.
 
+  std::atomic<Slot*> gate_page_ = &seat_.slot();
   std::atomic<CUdeviceptr> gate_address_ = 0;
   std::atomic<CUcontext> gate_context_ = nullptr;  // The one that pinned it.
   std::atomic<bool> gates_work_ = true;

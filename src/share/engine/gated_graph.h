@@ -18,6 +18,7 @@ class GatedGraph {
   GatedGraph(const GatedGraph&) = delete;
 
   CUgraphExec exec() const { return exec_.get(); }
+  CUdeviceptr gate() const { return gate_; }
   // Throws for a node that is not from the graph that was instantiated.
   CUgraphNode twin_of(CUgraphNode node) const { return twins_.at(node); }
   // Mirrors cuGraphExecUpdate.

@@ -98,7 +98,8 @@ CUgraphExec choose_exec(CUgraphExec exec, CUstream stream) {
     const bool may_switch = (twin->last_stream == stream && stream != CU_STREAM_PER_THREAD) ||
                             !twin->last_stream || !twin->client->has_pending_work();
     if (may_switch) {
-      twin->was_chosen = twin->client->may_be_held() && twin->client->gate_address(*twin->context);
+      twin->was_chosen = twin->client->may_be_held() &&
+                         twin->client->gate_address(*twin->context) == twin->graph->gate();
     }
     twin->last_stream = stream;
     if (twin->was_chosen) chosen = twin->graph->exec();

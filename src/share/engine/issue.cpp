@@ -119,7 +119,7 @@ bool Client::should_confine(const Lane& lane, const Profile& profile) const {
 // Each poll ends the coasting, so an operation is still looked at every few milliseconds.
 bool Client::may_coast(const Lane& lane) const {
   return seat_.is_alone() && curiosity_.is_satisfied() && settings_.profile.empty() &&
-         !lane.records.back().end && lane.open_tickets == 0;
+         !lane.records.back().end && lane.open_tickets == 0 && surroundings_.captures == 0;
 }
 
 Nanos Client::gate_interval() const {

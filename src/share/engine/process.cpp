@@ -108,6 +108,7 @@ Client& Process::client(Tenant& tenant, const Gpu& gpu) {
   }
   // Now that CUDA has started, this runs before CUDA's own exit handlers.
   if (clients_.empty()) std::atexit(at_exit);
+  has_several_clients_ = !clients_.empty();
   guard_the_end(gpu.under_mps);
   Client& added = clients_.emplace_back(tenant.settings, gpu, surroundings_);
   added.seat().stay_until(tenant.stays_until);

@@ -50,6 +50,7 @@ class Process {
   Client* own_client(CUdevice device);
   Context& context(CUcontext handle);
   std::vector<Client*> clients();
+  bool has_several_clients() const { return has_several_clients_; }
   // False if none of its clients ever will, which is quicker to ask than whose a stream is.
   bool may_slice() const { return settings_.may_slice() || surroundings_.has_thread_clients; }
 
@@ -91,6 +92,7 @@ class Process {
   Surroundings surroundings_;
   std::atomic<uint64_t> routing_epoch_ = 1;  // Outdates each thread's remembered lane.
   std::atomic<uint64_t> context_epoch_ = 0;
+  std::atomic<bool> has_several_clients_ = false;
   std::mutex capture_start_;
 
   std::mutex mutex_;

@@ -30,8 +30,10 @@ LibraryCall::~LibraryCall() {
 }
 
 bool wants_library_call() {
+  if (open_call || open_rehearsal) return false;
   bool wanted = false;
-  if (!open_call && !open_rehearsal && !is_coasting()) attempt([&](Process&) { wanted = true; });
+  // The call's stream is unknown here, and another client of ours may have company.
+  attempt([&](Process& process) { wanted = !is_coasting() || process.has_several_clients(); });
   return wanted;
 }
 

@@ -20,7 +20,7 @@ CUdeviceptr Client::gate_address(const Context& context) {
   if (const CUdeviceptr known = gate_address_) return known;
 
   const DriverScope scope(context.handle);
-  Slot* page = &seat_.slot();
+  Slot* page = gate_page_;
   constexpr unsigned kFlags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
   const CUresult pinned = SLUICE_CU(cuMemHostRegister, page, sizeof(Slot), kFlags);
   CUdeviceptr address = 0;
@@ -38,21 +38,21 @@ CUdeviceptr Client::gate_address(const Context& context) {
 }
 
 // Truncating the state file takes the pinned page out of it. Gates that are already in a queue
-// still wait on that page, and only the GPU can write to it now.
-void Client::abandon_gates() {
+// still wait on that page, and only the GPU can write to it now. New ones get a new page.
+void Client::replace_gates() {
   const std::lock_guard polling(polling_);
-  gates_work_ = false;
-  const CUdeviceptr word = gate_address_.exchange(0);
-  if (!word) return;
-  log::warn("the state file was wiped while in use; launches are now held on the host");
+  if (!gate_address_) return;
+  log::warn("the state file was damaged while in use, and is being repaired");
 
   const DriverScope scope(gate_context_);
   // A new stream may land behind a gate in its hardware queue, but not all of these will.
   for (int queue = 0; queue < kMostHardwareQueues; ++queue) {
     CUstream stream = nullptr;
     SLUICE_CU_CHECK(cuStreamCreateWithPriority, &stream, unsigned{CU_STREAM_NON_BLOCKING}, 0);
-    SLUICE_CU_CHECK(cuStreamWriteValue32, stream, word, kAdmitAll, 0U);
+    SLUICE_CU_CHECK(cuStreamWriteValue32, stream, gate_address_.load(), kAdmitAll, 0U);
   }
+  gate_page_ = &seat_.roster().own_slot_elsewhere();
+  gate_address_ = 0;
 }
 
 void Client::yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate) {

@@ -29,7 +29,13 @@ constexpr auto launch_configured = [](auto next, const CUlaunchConfig* given, CU
                   .grid = {config.gridDimX, config.gridDimY, config.gridDimZ},
                   .threads = config.blockDimX * config.blockDimY * config.blockDimZ,
                   .shared_bytes = config.sharedMemBytes};
-  return submit(work, config.hStream, [&] { return next(&config, function, arguments...); });
+  const auto launch = [&](CUstream on) {
+    config.hStream = on;
+    return next(&config, function, arguments...);
+  };
+  // Attributes may tie a kernel to its stream or to its neighbours.
+  if (config.numAttrs == 0) return submit_movable(work, config.hStream, launch);
+  return submit(work, config.hStream, [&] { return launch(config.hStream); });
 };
 
 }  // namespace

@@ -49,10 +49,10 @@ def test_a_held_job_survives_the_truncation_of_the_state_file(programs, way):
     server, job = start_held_job(programs, way)
     for file in Path(programs.environment["SLUICE_STATE_DIR"]).glob("*.roster*"):
         os.truncate(file, 0)
-    time.sleep(0.3)
+    time.sleep(1)
+    held = steps_in(programs, job, 0.5)
     server.terminate()
-    steps_in(programs, job, 1)
-    assert any(steps_in(programs, job, 1) for _ in range(10))
+    assert any(len(steps_in(programs, job, 1)) > 3 * (len(held) + 1) for _ in range(10))
 
 
 def kill_twenty_times(programs, victims):

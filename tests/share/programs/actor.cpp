@@ -208,6 +208,14 @@ long handle_interrupts(Words&) {
   return 0;
 }
 
+// As crash reporters do: once, and then the signal is raised again.
+long report_crashes(Words&) {
+  struct sigaction action{};
+  action.sa_handler = [](int signal) { raise(signal); };
+  action.sa_flags = SA_RESETHAND;
+  return sigaction(SIGBUS, &action, nullptr);
+}
+
 long run_line(const std::string& line);
 
 // Repeats commands, separated by semicolons, on a thread of its own. Those before a "|" run once.
@@ -307,6 +315,7 @@ const std::map<std::string, Action> kCommands = {
        return ncclAllReduce(nullptr, nullptr, 256, ncclFloat, ncclSum, nullptr, stream);
      }},
     {"fork", fork_child},
+    {"report-crashes", report_crashes},
     {"handle-interrupts", handle_interrupts},
     {"client",
      [](Words& w) -> long {
