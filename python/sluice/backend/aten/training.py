@@ -24,12 +24,6 @@ def threshold_backward(cx: Context, grad: Value, x: Value, threshold: Operand) -
     return where(cx.tensor(x) <= cx.tensor(threshold), 0, cx.tensor(grad))
 
 
-@converts("tanh_backward.default")
-def tanh_backward(cx: Context, grad: Value, y: Value) -> Value:
-    grad, y = widen(cx.tensor(grad)), widen(cx.tensor(y))
-    return grad * (1 - y * y)
-
-
 @converts("_softmax_backward_data.default")
 def softmax_backward(cx: Context, grad: Value, y: Value, axis: int, dtype: object) -> Value:
     grad, y = (widen(at_least_1d(fit(x, cx.shape))) for x in (grad, y))
