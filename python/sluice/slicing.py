@@ -12,7 +12,7 @@ import torch
 
 # Round figures for 16-bit floats on a recent GPU. A slice need be only roughly right.
 _PRODUCT_FLOPS = 650e12
-_ATTENTION_FLOPS = 250e12
+_ATTENTION_FLOPS = 200e12
 _BYTES_PER_SECOND = 3e12
 _SECONDS_PER_DEPTH = 12e-9  # For one block of a product.
 _CHANNEL_TILE = 64

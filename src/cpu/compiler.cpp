@@ -14,6 +14,7 @@
 
 #include "cpu/codegen.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/parallel.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/log.h"

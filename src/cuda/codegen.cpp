@@ -136,6 +136,8 @@ class Generator {
     const auto worth_saving = [&](Expr expr) {
       const bool by_lane = tiling_.lanes == 1 || (expr->vars & loop::var_bit(tiling_.lane_var));
       if (tiling_.keep != Tiling::Keep::kRegisters || !by_lane) return false;
+      // What follows from the indices alone is cheaper to work out again.
+      if (std::ranges::none_of(loop::post_order(expr), &loop::ExprNode::buffer)) return false;
       if (const auto [entry, is_new] = saved_.try_emplace(expr); is_new) {
         const std::string name = out_.fresh_name("saved");
         out_.line("{} {}[{}][{}];", value_type(expr->dtype), name, steps, tiling_.lanes);
@@ -172,7 +174,8 @@ class Generator {
     }
     open_steps(steps);
     for (const Expr load : tiling_.stashed) {
-      out_.line("start_copy({}, {});", stashes_[load],
+      const std::string test = load->guard ? fmt::format("if ({}) ", out_.value(load->guard)) : "";
+      out_.line("{}start_copy({}, {});", test, stashes_[load],
                 first_lane_address(*load->buffer, load->index));
     }
     out_.close();
@@ -269,9 +272,10 @@ class Generator {
     const std::vector<std::pair<Expr, std::string>> loaded = write_wide_loads(pass);
     std::map<const Store*, std::string> wide_stores;
     for (const Store* store : pass.stores) {
-      if (!tiling_.is_wide(*store->buffer, store->index, store->guard)) continue;
+      if (!tiling_.is_wide(*store->buffer, store->index, nullptr)) continue;
       wide_stores[store] = out_.fresh_name("out");
       out_.line("{} {}[{}];", value_type(store->value->dtype), wide_stores[store], tiling_.lanes);
+      if (is_masked(*store)) out_.line("bool keep_{}[{}];", wide_stores[store], tiling_.lanes);
     }
 
     has_lanes &= tiling_.lanes > 1;
@@ -290,6 +294,8 @@ class Generator {
     for (const Store* store : pass.stores) {
       if (wide_stores.contains(store)) {
         out_.line("{}[lane] = {};", wide_stores[store], out_.unrounded_value(store->value));
+        if (is_masked(*store))
+          out_.line("keep_{}[lane] = {};", wide_stores[store], test_of(*store, tests));
       } else {
         write_narrow_store(*store, tests);
       }
@@ -297,10 +303,15 @@ class Generator {
     if (has_lanes) out_.close();
 
     for (const auto& [store, lanes] : wide_stores) {
-      const std::string test = test_of(*store, tests);
+      const std::string test = is_masked(*store) ? "keep_" + lanes : test_of(*store, tests);
       out_.line("store_lanes({}, {}{}{});", first_lane_address(*store->buffer, store->index), lanes,
                 test.empty() ? "" : ", ", test);
     }
+  }
+
+  // Whether only some of a thread's lanes may be stored.
+  bool is_masked(const Store& store) const {
+    return store.guard && (store.guard->vars & loop::var_bit(tiling_.lane_var));
   }
 
   std::string test_of(const Store& store, std::vector<std::string> tests) {

@@ -63,6 +63,18 @@ FN void store_lanes(S* to, const T (&lanes)[kLanes], bool wanted = true) {
   if (wanted) *reinterpret_cast<Words<S, kLanes>*>(to) = words;
 }
 
+template <class T, class S, int kLanes>
+FN void store_lanes(S* to, const T (&lanes)[kLanes], const bool (&wanted)[kLanes]) {
+  bool all = true;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) all &= wanted[i];
+  if (all) return store_lanes(to, lanes);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if (wanted[i]) store(to + i, lanes[i]);
+  }
+}
+
 #define FOLD(op)            \
   struct fold_##op {        \
     template <class T>      \

@@ -8,6 +8,7 @@
 #include "cuda/codegen.h"
 #include "cuda/driver.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/parallel.h"
 #include "support/error.h"
 #include "support/log.h"
 

@@ -13,7 +13,7 @@ namespace {
 
 // Round figures for one multiprocessor of a recent GPU. A slice need be only roughly right.
 constexpr double kBytesPerSecond = 20e9;
-constexpr double kFlopsPerSecond = 150e9;
+constexpr double kFlopsPerSecond = 80e9;
 
 template <class Function>
 Function* if_preloaded(const char* name) {

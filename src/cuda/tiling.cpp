@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
+
+#include "cuda/lanes.h"
 
 namespace sluice::cuda {
 namespace {
 
 using graph::Shape;
-using graph::Size;
-using loop::Index;
 using loop::Kernel;
 
 constexpr int kWarp = 32;
@@ -19,99 +18,10 @@ constexpr int kMaxCluster = 8;
 // With fewer threads than this on each multiprocessor, memory latency shows.
 constexpr int kBusyThreads = 1024;
 
-struct Access {
-  const loop::Buffer* buffer;
-  Index index;
-  loop::Expr guard;
-};
-
-std::vector<Access> accesses_of(const Kernel& kernel) {
-  std::vector<Access> accesses;
-  for (const loop::Expr expr : kernel.expressions()) {
-    if (expr->buffer) accesses.push_back({expr->buffer, expr->index, expr->guard});
-  }
-  for (const loop::Store& store : kernel.stores) {
-    accesses.push_back({store.buffer, store.index, store.guard});
-  }
-  return accesses;
-}
-
 int64_t ceil_quotient(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int power_of_two(int64_t wanted, int least, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(wanted, least, most)));
-}
-
-// Where a load runs along another loop than the stores do, orders the iterations in tiles, so that
-// each warp reads whole sectors and writes whole sectors.
-void tile_transpose(Kernel& kernel) {
-  const int last = std::ssize(kernel.outer) - 1;
-  const std::optional<int64_t> width = kernel.outer[last].constant();
-  for (const Access& access : accesses_of(kernel)) {
-    if (!width || loop::known_at_most(access.index.stride(last), 8)) continue;
-    for (int var = 0; var < last; ++var) {
-      const std::optional<int64_t> height = kernel.outer[var].constant();
-      if (access.index.stride(var) != 1 || !height) continue;
-      // Each of the two loops becomes three: tiles, warps in a tile, and a warp's elements.
-      const auto levels = [](int64_t extent) {
-        const int64_t fine = std::gcd(extent, 16), middle = std::gcd(extent / fine, 4);
-        return Shape{extent / fine / middle, middle, fine};
-      };
-      const Shape down = levels(*height), across = levels(*width);
-      kernel.outer[var] = down[0];
-      kernel.outer[last] = across[0];
-      kernel.outer.insert(kernel.outer.end(), {down[1], across[1], down[2], across[2]});
-      const loop::Indices i = loop::variables(kernel.outer);
-      kernel.substitute(
-          {{var, flatten(loop::Indices{i[var], i[last + 1], i[last + 3]}, down)},
-           {last, flatten(loop::Indices{i[last], i[last + 2], i[last + 4]}, across)}});
-      return;
-    }
-  }
-}
-
-// Merges each nest of loops into one, and takes the lanes out of the innermost.
-Tiling with_lanes(Kernel kernel, int lanes, int lane_var) {
-  std::unordered_map<int, Index> replacements;
-  for (const auto& [loops, first] :
-       {std::pair(&kernel.outer, 0), {&kernel.inner, loop::kFirstInnerVar}}) {
-    if (loops->empty()) continue;
-    const Size own_lanes = (lane_var >= loop::kFirstInnerVar) == (first != 0) ? lanes : 1;
-    const Size groups = floor_div(graph::product(*loops), own_lanes);
-    const Index flat =
-        Index::variable(first, groups) * own_lanes + Index::variable(lane_var, own_lanes);
-    int var = first;
-    for (const Index& index : unflatten(flat, *loops)) replacements[var++] = index;
-    *loops = {groups};
-  }
-  kernel.substitute(std::move(replacements));
-  return {std::move(kernel), lanes, lane_var};
-}
-
-// The most lanes with which the accesses that run along memory are wide.
-Tiling choose_lanes(const Kernel& kernel, int lane_var) {
-  const bool outer = lane_var == loop::kOuterLaneVar;
-  const Shape& loops = outer ? kernel.outer : kernel.inner;
-  const int innermost = (outer ? 0 : loop::kFirstInnerVar) + std::ssize(loops) - 1;
-  size_t narrowest = 8, widest = 1;
-  int along_memory = 0;
-  for (const Access& access : accesses_of(kernel)) {
-    if (access.index.stride(innermost) != 1) continue;
-    ++along_memory;
-    narrowest = std::min(narrowest, size_of(access.buffer->layout.dtype));
-    widest = std::max(widest, size_of(access.buffer->layout.dtype));
-  }
-  const bool may_widen = along_memory > 0 && !kernel.is_scan() && !kernel.stores[0].may_collide;
-  for (int lanes = std::min<int>({8, int(16 / narrowest), int(32 / widest)});
-       may_widen && lanes > 1; lanes /= 2) {
-    if (!loop::exact_quotient(graph::product(loops), lanes)) continue;
-    Tiling tiling = with_lanes(kernel, lanes, lane_var);
-    const auto wide = std::ranges::count_if(accesses_of(tiling.kernel), [&](const Access& access) {
-      return tiling.is_wide(*access.buffer, access.index, access.guard);
-    });
-    if (wide >= along_memory) return tiling;
-  }
-  return with_lanes(kernel, 1, lane_var);
 }
 
 // How many elements of a row one thread can hold, beside all else that the kernel needs.
@@ -165,10 +75,9 @@ std::optional<Tiling> stash_row(Tiling tiling, int threads) {
   constexpr int64_t kMultiprocessorBytes = 200 << 10;
   constexpr int64_t kWordBytes = 16;
   for (const loop::Expr expr : tiling.kernel.expressions()) {
-    const bool whole =
-        expr->buffer && (expr->vars & loop::var_bit(0)) && !expr->guard && expr->phase == 0;
+    const bool whole = expr->buffer && (expr->vars & loop::var_bit(0)) && expr->phase == 0;
     if (whole && size_of(expr->dtype) * tiling.lanes == kWordBytes &&
-        tiling.is_wide(*expr->buffer, expr->index, nullptr)) {
+        tiling.is_wide(*expr->buffer, expr->index, expr->guard)) {
       tiling.stashed.push_back(expr);
     }
   }
@@ -231,17 +140,10 @@ std::vector<Tiling> shape_columns(Tiling tiling, int64_t groups, int64_t length,
 
 }  // namespace
 
-bool Tiling::is_wide(const loop::Buffer& buffer, const Index& index, loop::Expr guard) const {
-  if (lanes == 1 || !buffer.storage->aligned) return false;
-  if (guard && (guard->vars & loop::var_bit(lane_var))) return false;
-  return index.stride(lane_var) == 1 && index.is_linear_in(lane_var) &&
-         (index - Index::variable(lane_var, lanes)).known_multiple_of(lanes);
-}
-
-std::vector<Tiling> choose_tilings(Kernel kernel, std::span<const int64_t> hints, const Gpu& gpu) {
+std::vector<Tiling> choose_tilings(const Kernel& kernel, std::span<const int64_t> hints,
+                                   const Gpu& gpu) {
   const bool by_row = !kernel.inner.empty() && (!kernel.by_column || kernel.is_scan());
-  if (kernel.inner.empty()) tile_transpose(kernel);
-  Tiling tiling = choose_lanes(kernel, by_row ? Tiling::kInnerLaneVar : loop::kOuterLaneVar);
+  Tiling tiling = choose_lanes(kernel, by_row ? Tiling::kInnerLaneVar : loop::kOuterLaneVar, hints);
 
   const auto hint = [&](const Shape& loops) {
     return std::max<int64_t>(graph::product(loops).evaluate(hints), 1);

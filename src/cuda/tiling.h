@@ -39,7 +39,7 @@ struct Tiling {
 };
 
 // The likeliest tiling first. A kernel that is long enough to be worth tuning gets a few others.
-std::vector<Tiling> choose_tilings(loop::Kernel kernel, std::span<const int64_t> hints,
+std::vector<Tiling> choose_tilings(const loop::Kernel& kernel, std::span<const int64_t> hints,
                                    const Gpu& gpu);
 
 }  // namespace sluice::cuda

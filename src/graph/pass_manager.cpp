@@ -26,11 +26,12 @@ const NamedPass kLoopPasses[] = {
     {"fuse_elementwise", fuse_elementwise},
 };
 
-std::array<NamedPass, 3> gpu_passes(bool any_result_rows) {
+std::array<NamedPass, 4> gpu_passes(bool any_result_rows) {
   return {{
       {"merge_products", merge_products},
       {"align_products",
        [=](const Graph& graph) { return align_products(graph, any_result_rows); }},
+      {"fold_strides", fold_strides},
       {"expose_activations", expose_activations},
   }};
 }

@@ -38,6 +38,9 @@ Graph merge_products(const Graph& graph);
 // Gives large products of halves rows of whole 16-byte units, which tensor cores need for speed.
 // With `any_result_rows`, it leaves x times a transposed weight if only the result's are odd.
 Graph align_products(const Graph& graph, bool any_result_rows = false);
+// Tensor cores idle on an image's three colours. This gives a strided convolution of halves more
+// channels, by making each block of pixels that it steps over into one.
+Graph fold_strides(const Graph& graph);
 // Puts a product's activation right after it, as one op, so that a library can absorb it.
 Graph expose_activations(const Graph& graph);
 

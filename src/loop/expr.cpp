@@ -147,9 +147,12 @@ Expr in_range(const Index& index, const Size& extent) {
   return apply(Op::kAnd, {not_negative(index), not_negative(Index(extent - 1) - index)});
 }
 
-Expr load(const Buffer& buffer, const Index& index) {
-  return make(
-      {.kind = ExprKind::kLoad, .dtype = buffer.layout.dtype, .index = index, .buffer = &buffer});
+Expr load(const Buffer& buffer, const Index& index, Expr guard) {
+  return make({.kind = ExprKind::kLoad,
+               .dtype = buffer.layout.dtype,
+               .index = index,
+               .buffer = &buffer,
+               .guard = guard});
 }
 
 Expr apply(Op op, std::vector<Expr> operands) {

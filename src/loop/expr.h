@@ -87,7 +87,7 @@ Expr constant(const Scalar& value, DType dtype);
 Expr index_value(const Index& index);
 // Whether 0 <= index < extent.
 Expr in_range(const Index& index, const Size& extent);
-Expr load(const Buffer& buffer, const Index& index);
+Expr load(const Buffer& buffer, const Index& index, Expr guard = nullptr);
 // Any element-wise primitive but Cast and Bitcast. An InputError if the operands don't suit it.
 Expr apply(Op op, std::vector<Expr> operands);
 Expr cast(Expr value, DType dtype);

@@ -184,13 +184,23 @@ bool GraphLowering::should_realize(const graph::Node& node) const {
   return demand.repeated && costly && elements >= kMinElementsToSave;
 }
 
+bool GraphLowering::updates_in_place(const graph::Node& node) const {
+  const graph::Value old = node.operands[0];
+  return old->op == Op::kInput && demands_[old->id].uses == 1 &&
+         std::ranges::count(node.operands, old) == 1 &&
+         std::ranges::any_of(graph_.outputs(), [&](const graph::Output& output) {
+           return output.value->id == node.id &&
+                  output.overwrites == old->get<graph::Placement>().index;
+         });
+}
+
 void GraphLowering::add_outputs() {
   std::unordered_set<const Buffer*> taken(program_->inputs.begin(), program_->inputs.end());
   const auto in_own_buffer = [&](const graph::Output& output) -> BufferView {
     TensorBox& value = box(output.value);
     BufferView view = value.realize(*program_, output.strides);
     if (!view.buffer->constant && covers_its_buffer(*program_, view) &&
-        taken.insert(view.buffer).second) {
+        taken.insert(view.buffer->storage).second) {
       return view;
     }
     const Buffer& copy = value.copy(*program_, output.strides);
@@ -211,6 +221,10 @@ void GraphLowering::add_outputs() {
     const Shape strides = FixedLayout::dense({}, input->layout.sizes, order).strides;
     // An aligned stand-in for it could not be copied back without touching what lies between.
     program_->buffers[input->id]->aligned = input->layout.has_strides(strides);
+    if (view && view->buffer->overwrites == input) {
+      program_->updated_inputs.push_back(view->buffer);
+      continue;
+    }
     const TensorBox& value = box(output.value);
     updates.emplace_back(is_apart ? value : TensorBox(value.copy(*program_, strides)), input);
   }

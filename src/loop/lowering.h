@@ -37,6 +37,10 @@ class GraphLowering {
   // Call it once.
   std::shared_ptr<Program> run();
 
+  // Whether the node's value replaces the input that is its first operand, and nothing else reads
+  // that input.
+  bool updates_in_place(const graph::Node& node) const;
+
   Program& program() { return *program_; }
   const std::shared_ptr<Program>& shared_program() const { return program_; }
 

@@ -195,9 +195,11 @@ TensorBox lower_scatter(GraphLowering& lowering, const Node& node, Operands x) {
   const std::optional<graph::Reducer>& combine = node.get<graph::Indexing>().combine;
   const DType dtype = combine ? accumulator_type(node.type.dtype) : node.type.dtype;
   const AxisOrder order = program.order_of(x[0].sizes(), x[0].element());
-  const FixedLayout layout = FixedLayout::dense(dtype, x[0].sizes(), order);
-  const Buffer& initial = cast(x[0], dtype).copy(program, layout.strides);
-  ComputedBuffer& result = add_scatter(program, layout, &initial, cast(x[1], dtype),
+  const Buffer& initial =
+      dtype == node.type.dtype && lowering.updates_in_place(node)
+          ? *x[0].element()->buffer
+          : cast(x[0], dtype).copy(program, FixedLayout::dense(dtype, x[0].sizes(), order).strides);
+  ComputedBuffer& result = add_scatter(program, initial.layout, &initial, cast(x[1], dtype),
                                        indexed_element(node, x[1].sizes(), x.subspan(2)));
   result.store.may_collide = true;
   if (combine) result.store.combine = fold_op(*combine, dtype);

@@ -13,6 +13,7 @@
 #include "graph/transform.h"
 #include "loop/lowering.h"
 #include "loop/print.h"
+#include "loop/reuse.h"
 #include "runtime/plan.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -23,6 +24,7 @@ namespace {
 constexpr std::string_view kChannelsLastPass = "channels_last";
 constexpr std::string_view kFusionPass = "fusion";
 constexpr std::string_view kSplitPass = "split_reductions";
+constexpr std::string_view kReusePass = "reuse_buffers";
 constexpr std::string_view kOverlapPass = "dependent_launch";
 
 graph::PassManager pass_manager(const std::vector<std::string>& disable) {
@@ -67,6 +69,7 @@ loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
       graph, {target, library, options.lower_custom, passes.enabled(kChannelsLastPass)});
   loop::Schedule schedule = make_schedule(
       lowering.run(), {target, passes.enabled(kFusionPass), passes.enabled(kSplitPass)});
+  if (target.is_gpu && passes.enabled(kReusePass)) loop::reuse_buffers(schedule);
   count("pre_fusion", schedule.program->operations.size());
   count("post_fusion", schedule.steps.size());
   schedule.signature = signature_of(graph);
@@ -168,7 +171,8 @@ Explanation explain(graph::Graph graph, const CompileOptions& options) {
 
 std::vector<std::string> compile_pass_names() {
   std::vector<std::string> names = graph::pass_names();
-  for (const std::string_view own : {kChannelsLastPass, kFusionPass, kSplitPass, kOverlapPass}) {
+  for (const std::string_view own :
+       {kChannelsLastPass, kFusionPass, kSplitPass, kReusePass, kOverlapPass}) {
     names.emplace_back(own);
   }
   return names;

@@ -1,10 +1,9 @@
 #include "runtime/kernel_cache.h"
 
-#include <sched.h>
-
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
-#include <future>
 #include <vector>
 
 #include "support/error.h"
@@ -17,6 +16,10 @@ namespace fs = std::filesystem;
 
 constexpr size_t kDigestLength = 32;
 constexpr size_t kMaxBinaryBytes = size_t{1} << 30;
+constexpr size_t kFolderNameLength = 16;
+constexpr uintmax_t kMostCacheBytes = uintmax_t{512} << 20;
+// A file's time is that of its last use, to within half of this.
+constexpr std::chrono::minutes kInUse(60);
 
 fs::path cache_root() {
   const auto variable = [](const char* name) {
@@ -27,6 +30,32 @@ fs::path cache_root() {
   if (const fs::path xdg = variable("XDG_CACHE_HOME"); !xdg.empty()) return xdg / "sluice";
   if (const fs::path home = variable("HOME"); !home.empty()) return home / ".cache" / "sluice";
   fail("there is nowhere to keep compiled kernels: set SLUICE_CACHE_DIR");
+}
+
+struct CachedFile {
+  fs::path path;
+  fs::file_time_type used;
+  uintmax_t bytes;
+};
+
+// Other processes may be adding and deleting files meanwhile.
+std::vector<CachedFile> cached_files(const fs::path& root) {
+  std::vector<CachedFile> files;
+  std::error_code gone;
+  for (const fs::directory_entry& folder : fs::directory_iterator(root, gone)) {
+    const std::string name = folder.path().filename();
+    if (name.size() != kFolderNameLength || name.find_first_not_of("0123456789abcdef") != name.npos)
+      continue;
+    for (const fs::directory_entry& file : fs::directory_iterator(folder, gone)) {
+      const fs::path kind = file.path().extension();
+      if (kind != ".cubin" && kind != ".so" && kind != ".winner") continue;
+      const uintmax_t bytes = file.file_size(gone);
+      if (gone) continue;
+      const uintmax_t names = std::max<uintmax_t>(file.hard_link_count(gone), 1);
+      files.push_back({file.path(), file.last_write_time(gone), bytes / names});
+    }
+  }
+  return files;
 }
 
 }  // namespace
@@ -42,7 +71,8 @@ std::string digest(std::string_view text) {
 }
 
 KernelCache::KernelCache(std::string_view context, std::string extension)
-    : folder_(cache_root() / digest(context).substr(0, 16)), extension_(std::move(extension)) {}
+    : folder_(cache_root() / digest(context).substr(0, kFolderNameLength)),
+      extension_(std::move(extension)) {}
 
 fs::path KernelCache::path_of(std::string_view kernel) const {
   return folder_ / (std::string(kernel) + extension_);
@@ -51,6 +81,10 @@ fs::path KernelCache::path_of(std::string_view kernel) const {
 std::optional<std::string> KernelCache::read(std::string_view kernel) const {
   std::error_code unreadable;
   if (!fs::is_regular_file(path_of(kernel), unreadable)) return {};
+  const auto now = fs::file_time_type::clock::now();
+  if (fs::last_write_time(path_of(kernel), unreadable) < now - kInUse / 2) {
+    fs::last_write_time(path_of(kernel), now, unreadable);
+  }
   std::string binary = read_file(path_of(kernel), kMaxBinaryBytes);
   if (binary.size() < kDigestLength) return {};
   const std::string expected = binary.substr(binary.size() - kDigestLength);
@@ -65,6 +99,9 @@ void KernelCache::write(std::span<const std::string> kernels, std::string_view b
     fail("can't keep compiled kernels in {}: {}; set SLUICE_CACHE_DIR", folder_.string(),
          error.message());
   }
+  static std::atomic_flag pruned;
+  if (!pruned.test_and_set()) prune_kernels(folder_.parent_path(), kMostCacheBytes);
+
   const std::string contents = std::string(binary) + digest(binary);
   // Links are made from a name that only this binary has: another writer may replace any other.
   const fs::path shared = path_of(kernels.size() == 1 ? kernels[0] : digest(binary));
@@ -76,22 +113,16 @@ void KernelCache::write(std::span<const std::string> kernels, std::string_view b
   }
 }
 
-int available_cores() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-}
-
-void run_in_parallel(size_t count, const std::function<void(size_t)>& job) {
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < count; i = next++) job(i);
-  };
-  std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min<size_t>(count, available_cores())) {
-    helpers.push_back(std::async(std::launch::async, work));
+void prune_kernels(const fs::path& root, uintmax_t most_bytes) {
+  std::vector<CachedFile> files = cached_files(root);
+  std::ranges::sort(files, std::greater(), &CachedFile::used);
+  const auto spared_from = fs::file_time_type::clock::now() - kInUse;
+  uintmax_t bytes = 0;
+  std::error_code gone;
+  for (const CachedFile& file : files) {
+    bytes += file.bytes;
+    if (bytes > most_bytes && file.used < spared_from) fs::remove(file.path, gone);
   }
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
 }
 
 }  // namespace sluice::runtime

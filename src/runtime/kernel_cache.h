@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -29,9 +28,9 @@ class KernelCache {
   std::string extension_;
 };
 
-// How many compilers it pays to run at once.
-int available_cores();
-// Calls job(0) to job(count - 1) on that many threads, and throws what a failed one threw.
-void run_in_parallel(size_t count, const std::function<void(size_t)>& job);
+// If the kernels under `root` take more than `most_bytes`, deletes those that were used least
+// recently. It spares any used in the last half hour, and files of other kinds. A process's first
+// write calls it.
+void prune_kernels(const std::filesystem::path& root, uintmax_t most_bytes);
 
 }  // namespace sluice::runtime

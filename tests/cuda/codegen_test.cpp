@@ -17,6 +17,7 @@
 #include "cuda/compiler.h"
 #include "cuda/slicing.h"
 #include "graph/builder.h"
+#include "graph/transform.h"
 #include "programs.h"
 #include "runtime/kernel_cache.h"
 #include "support/error.h"
@@ -189,11 +190,31 @@ TEST(CudaCode, EveryTilingOfALongRowMatchesTheInterpreter) {
   for (size_t choice = 0; choice < 4; ++choice) {
     SCOPED_TRACE(choice);
     graph::Graph graph;
-    const graph::Value x = graph.add_input("x", {DType::kFloat16, {2, 24008}});
+    const graph::Value x = graph.add_input("x", {DType::kFloat16, {2, choice % 2 ? 24008 : 24003}});
     graph.add_output(rms_norm(softmax(x, 1) * 1000, {}, 1, 1e-5));
     testing::expect_matches_interpreter(std::move(graph),
                                         std::make_shared<EmulatedGpu>(true, choice));
   }
+}
+
+TEST(CudaCode, RaggedRowsAreReadAndWrittenInWholeWords) {
+  graph::Graph graph;
+  const graph::Size length = graph.add_symbol("length", 500);
+  graph.add_output(softmax(graph.add_input("x", {DType::kFloat16, {64, length}}), 1));
+  const std::string source =
+      explain(std::move(graph), {{std::make_shared<EmulatedGpu>(false)}}).source;
+  EXPECT_NE(source.find("store_lanes("), source.npos);
+  EXPECT_EQ(source.find("load("), source.npos);
+}
+
+TEST(CudaCode, AFoldedConvolutionMatchesTheInterpreter) {
+  graph::Graph graph;
+  const graph::Value x = graph.add_input("x", {DType::kFloat16, {1, 3, 9, 12}});
+  const graph::Value weight = graph.add_input("w", {DType::kFloat16, {2, 3, 5, 3}});
+  graph.add_output(
+      conv(x, weight, {}, {.strides = {2, 3}, .pad_before = {2, 1}, .pad_after = {2, 0}}));
+  EXPECT_EQ(graph::fold_strides(graph).outputs()[0].value->operands[0].size(1), 24);
+  testing::expect_matches_interpreter(std::move(graph), std::make_shared<EmulatedGpu>(false));
 }
 
 TEST(CudaCode, RandomProgramsMatchTheInterpreter) {

@@ -1,5 +1,9 @@
 """Each form of CUDA kernel, at sizes that take its fast paths, judged against float64."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,3 +67,28 @@ def test_sizes_past_32_bits_get_a_kernel_of_their_own():
         x = torch.ones(size, dtype=torch.int8, device="cuda")
         x[-3] = 7
         assert function(x) == size + 16
+
+
+@pytest.mark.parametrize("name", ["softmax", "activations"])
+def test_symbolic_rows(name):
+    function = compiled(FUNCTIONS[name], dynamic=True)
+    for length in (1000, 1001, 135, 7, 4099):
+        x = torch.randn(37, length, device="cuda", dtype=torch.float16)
+        torch.testing.assert_close(function(x), FUNCTIONS[name](x), atol=2e-3, rtol=4e-3)
+
+
+def test_a_warm_start_compiles_and_tunes_nothing(tmp_path):
+    program = (
+        "import torch; x = torch.randn(1 << 16, 2048, device='cuda');"
+        "torch.compile(lambda x: x.softmax(-1), backend='sluice')(x)"
+    )
+    environment = {**os.environ, "SLUICE_CACHE_DIR": str(tmp_path), "SLUICE_LOG_LEVEL": "debug"}
+    cold, warm = (
+        subprocess.check_output(
+            [sys.executable, "-c", program], env=environment, stderr=subprocess.STDOUT, text=True
+        )
+        for _ in range(2)
+    )
+    for sign in ("CUDA kernels", " ms as "):
+        assert sign in cold
+        assert sign not in warm

@@ -73,3 +73,11 @@ def test_a_product_cut_along_its_depth():
         return out
 
     assert_accurate(torch.mm, halves((256, 20000), (20000, 128), dtype=torch.bfloat16), cut)
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(7, 2, 3), (16, 16, 0), (3, 2, 1)])
+def test_a_convolution_of_three_colours(size, stride, padding):
+    def stem(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride, padding).relu()
+
+    assert_accurate(stem, halves((4, 3, 65, 96), (32, 3, size, size), (32,)))

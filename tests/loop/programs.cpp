@@ -85,6 +85,16 @@ Graph long_rows() {
   return g;
 }
 
+// Rows that start and end inside a 16-byte word.
+Graph ragged_rows() {
+  Graph g;
+  const Value x = input(g, kFloat16, {9, 131}), y = input(g, kFloat32, {3, g.add_symbol("n", 130)});
+  const Value other = input(g, kFloat32, {131, 3});
+  output({softmax(x, 1), reduce(Reducer::kArgMin, slice(x, 1, 1, 129), {1}), softmax(y, 1), y * 2,
+          reduce(Reducer::kMax, slice(cast(x, kFloat32), 0, 0, 3) + transpose(other, 0, 1), {1})});
+  return g;
+}
+
 Graph column_reductions() {
   Graph g;
   const Value x = input(g, kFloat16, {70, 48}), y = input(g, kFloat64, {3, 33, 5});
@@ -215,6 +225,7 @@ const std::vector<TestProgram>& test_programs() {
       {"IndexedElements", indexed_elements},
       {"RowReductions", row_reductions},
       {"LongRows", long_rows},
+      {"RaggedRows", ragged_rows},
       {"ColumnReductions", column_reductions},
       {"SplitReductions", split_reductions},
       {"Scans", scans},

@@ -112,6 +112,26 @@ TEST_F(CacheTest, KilledWritersLeaveWholeEntries) {
   }
 }
 
+TEST_F(CacheTest, PruningTakesWhatWasUsedLeastRecently) {
+  const KernelCache cache("test", ".cubin");
+  const std::vector<std::string> names = {"fresh", "old", "older", "oldest"};
+  for (int age = 0; age < 4; ++age) {
+    cache.write({&names[age], 1}, std::string(968, 'x'));
+    const auto then = fs::file_time_type::clock::now() - std::chrono::hours(24 * age);
+    fs::last_write_time(cache.path_of(names[age]), then);
+  }
+  fs::copy(cache.path_of("old"), folder_ / "users.cubin");
+  fs::last_write_time(folder_ / "users.cubin", fs::last_write_time(cache.path_of("oldest")));
+  ASSERT_TRUE(cache.read("oldest"));
+
+  prune_kernels(folder_, 3000);
+  EXPECT_FALSE(fs::exists(cache.path_of("older")));
+  EXPECT_TRUE(fs::exists(cache.path_of("old")));
+  prune_kernels(folder_, 0);
+  EXPECT_FALSE(fs::exists(cache.path_of("old")));
+  EXPECT_TRUE(cache.read("fresh") && cache.read("oldest") && fs::exists(folder_ / "users.cubin"));
+}
+
 TEST_F(CacheTest, AMissingCompilerIsNamed) {
   setenv("CXX", "no-such-compiler", 1);
   EXPECT_THAT(

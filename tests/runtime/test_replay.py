@@ -1,5 +1,6 @@
 """CUDA graph replay, which no caller may be able to tell from plain launches."""
 
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,3 +99,46 @@ def test_memory_is_bounded_over_many_shapes(model):
 
     settled = reserved_after(range(2100, 2080, -1))
     assert reserved_after(range(2080, 1930, -1)) <= settled + (24 << 20)
+
+
+@pytest.mark.parametrize("keeps_outputs", [False, True])
+def test_large_outputs_and_inputs(model, keeps_outputs):
+    compiled = torch.compile(model, backend="sluice")
+    before, kept = replays(), []
+    for _ in range(16):
+        x = sample(1 << 14)
+        kept = [*(kept if keeps_outputs else []), (compiled(x), x)]
+        assert_same(kept[0][0], model(kept[0][1]))
+        assert_same(kept[-1][0], model(x))
+    assert replays() - before >= 8
+
+
+def test_training_gives_what_plain_launches_give():
+    def block(inputs):
+        convolution = torch.nn.Conv2d(inputs, 64, 3, padding=1, bias=False)
+        return convolution, torch.nn.BatchNorm2d(64), torch.nn.ReLU()
+
+    def train(model, **options):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        compiled = torch.compile(model, backend="sluice", options=options)
+        optimiser, losses = torch.optim.SGD(model.parameters(), 0.1), []
+        before = replays()
+        for _ in range(12):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = compiled(torch.randn(96, 8, 56, 56, device="cuda")).float().square().mean()
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            losses.append(loss.detach())
+        return [losses, model.state_dict()], replays() - before
+
+    layers = [*block(8), *block(64), torch.nn.MaxPool2d(2), *block(64), *block(64)]
+    first = torch.nn.Sequential(*layers).cuda()
+    second = copy.deepcopy(first)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        plain, _ = train(first, cuda_graphs=False)
+        gc.collect()
+        replayed, count = train(second)
+    torch.testing.assert_close(replayed, plain, atol=0, rtol=0)
+    assert count >= 12

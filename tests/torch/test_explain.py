@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sluice
-from tests.torch.eager import compiled
+from tests.torch.eager import assert_matches_eager, compiled
 
 
 def affine_sigmoid(x):
@@ -94,3 +94,14 @@ def test_attention_stays_whole_whatever_its_mask(device):
     q, seen = torch.randn(2, 4, 8, 16, device=device), torch.arange(8, device=device)[:, None] > 0
     assert sluice.explain(attend, q, seen).library_calls == ["attention"]
     torch.testing.assert_close(compiled(attend)(q, seen), attend(q, seen), rtol=1e-4, atol=1e-4)
+
+
+def test_a_scatter_into_an_input_copies_nothing(device):
+    def append(cache, position, row):
+        cache.index_copy_(1, position, row)
+        return cache.sum(1)
+
+    inputs = (torch.randn(2, 9, 8), torch.tensor([4]), torch.randn(2, 1, 8))
+    inputs = [x.to(device) for x in inputs]
+    assert len(sluice.explain(append, *inputs).kernels) == 2
+    assert_matches_eager(append, *inputs)

@@ -23,7 +23,7 @@ def launches_of(op, run):
         return run(), counter.count
 
 
-@pytest.mark.parametrize(("seconds", "slices"), [(0, 1), (1, 1), (1.4e-9, 3), (1e-12, 6)])
+@pytest.mark.parametrize(("seconds", "slices"), [(0, 1), (1, 1), (1.75e-9, 3), (1e-12, 6)])
 def test_attention_and_its_gradient(device, seconds, slices):
     q, k, v = (
         torch.randn(3, 16, heads, 8, device=device).transpose(1, 2).requires_grad_()

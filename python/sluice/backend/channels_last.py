@@ -22,11 +22,6 @@ def prefer_channels_last(joint: Graph) -> None:
     # One convolution gains less than the transposes cost, and grouped ones may lose.
     if len(convolutions) < 2 or any(argument(node, "groups") != 1 for node in convolutions):
         return
-    for node in reversed(joint.nodes):
-        is_alias = node.target in (aten.alias.default, aten.detach.default)
-        if is_alias and _is_image(node) and all(map(_takes_any_layout, node.users)):
-            node.replace_all_uses_with(node.args[0])
-            joint.erase_node(node)
     # Spreads from the convolutions, so that attention's 4-D tensors, say, are left alone.
     pending, seen = list(convolutions), set(convolutions)
     while pending:

@@ -5,9 +5,22 @@ import math
 import torch
 from torch.fx import Graph, Node
 
-from sluice.backend.layouts import example
+from sluice.backend.layouts import example, is_view
 
 aten = torch.ops.aten
+
+
+def drop_aliases(joint: Graph) -> None:
+    """Autograd detaches the results that it saves, and the partitioner recomputes none of those."""
+    for op in (aten.alias.default, aten.detach.default):
+        for node in joint.find_nodes(op="call_function", target=op):
+            if not _is_returned(node):
+                node.replace_all_uses_with(node.args[0])
+                joint.erase_node(node)
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" or (is_view(user) and _is_returned(user)) for user in node.users)
 
 
 def narrow_pool_positions(joint: Graph) -> None:

@@ -14,7 +14,7 @@ from sluice._native import runtime
 from sluice.backend.channels_last import prefer_channels_last
 from sluice.backend.decompositions import composites_kept_whole, decompositions
 from sluice.backend.options import Options
-from sluice.backend.saved import narrow_pool_positions
+from sluice.backend.saved import drop_aliases, narrow_pool_positions
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
 
@@ -35,6 +35,7 @@ def trace_to_aten(
         return program
 
     def partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+        drop_aliases(joint.graph)
         if "channels_last" not in options.disable:
             prefer_channels_last(joint.graph)
         narrow_pool_positions(joint.graph)
