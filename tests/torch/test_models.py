@@ -114,7 +114,7 @@ def test_gradients(device, build):
         actual = training_step(model, compiled(model, fullgraph=True), x)
     assert fallbacks == []
     expected, truth = training_step(eager, eager, x), training_step(exact, exact, x)
-    assert_as_accurate(actual, expected, truth, factor=2 if device == "cpu" else 3)
+    assert_as_accurate(actual, expected, truth)
 
 
 @pytest.mark.gpu
