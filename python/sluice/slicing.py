@@ -1,6 +1,6 @@
 """Library calls in slices, so that a background job can yield to a higher client between them.
 
-`seconds` is how long a slice should take, and zero means that there is no limit. The scheduler
+`seconds` is about how long a slice should take, and zero means that there is no limit. The scheduler
 itself cuts products along their rows and columns.
 """
 
@@ -12,17 +12,19 @@ import torch
 
 # Round figures for 16-bit floats on a recent GPU. A slice need be only roughly right.
 _PRODUCT_FLOPS = 650e12
-_ATTENTION_FLOPS = 200e12
+_ATTENTION_FLOPS = 250e12
 _BYTES_PER_SECOND = 3e12
 _SECONDS_PER_DEPTH = 12e-9  # For one block of a product.
 _CHANNEL_TILE = 64
-# Less than this many slices' worth of work runs whole.
-_LEAST_SLICES = 1.5
+# The scheduler tolerates this many times what it asks for, and each cut costs throughput.
+_TOLERANCE = 2
 
 
 def _pieces(whole_seconds: float, seconds: float) -> int:
-    is_short = not seconds or whole_seconds < _LEAST_SLICES * seconds
-    return 1 if is_short else math.ceil(whole_seconds / seconds)
+    # These cuts change the order of sums.
+    if not seconds or torch.are_deterministic_algorithms_enabled():
+        return 1
+    return max(math.ceil(whole_seconds / (_TOLERANCE * seconds)), 1)
 
 
 def _slowdown(dtype: torch.dtype) -> int:

@@ -97,6 +97,8 @@ void LoadedKernel::launch(const runtime::Launch& launch, std::span<int64_t> argu
 void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch,
                                   std::span<int64_t> arguments, CUstream stream) const {
   constexpr int64_t kMaxGrid = int64_t{1} << 30;
+  // A longer kernel gains nothing that can be measured from starting early.
+  constexpr int64_t kMostOverlappedBytes = 16 << 20;
   if (variant.name != name_) launch.tasks = *variant.blocks;
   launch.threads = variant.threads;
   launch.cluster = variant.cluster;
@@ -109,7 +111,8 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
   CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   overlap.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config{1, 1, 1, static_cast<unsigned>(launch.threads), 1, 1, 0, stream, &overlap};
-  config.numAttrs = launch.may_overlap && gpu_.capability >= 90;
+  config.numAttrs =
+      launch.may_overlap && gpu_.capability >= 90 && launch.work.bytes <= kMostOverlappedBytes;
 
   const int64_t slice =
       std::min(blocks_per_slice(launch, gpu_.multiprocessors, variant.resident_blocks), kMaxGrid);

@@ -14,6 +14,8 @@ namespace {
 // Round figures for one multiprocessor of a recent GPU. A slice need be only roughly right.
 constexpr double kBytesPerSecond = 20e9;
 constexpr double kFlopsPerSecond = 80e9;
+// Work of up to this many slices' length runs whole, since each cut costs throughput.
+constexpr double kTolerance = 2;
 
 template <class Function>
 Function* if_preloaded(const char* name) {
@@ -28,7 +30,7 @@ int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int
   const double whole =
       std::max(launch.work.bytes / kBytesPerSecond, launch.work.flops / kFlopsPerSecond) /
       multiprocessors;
-  if (launch.slice_seconds <= 0 || whole <= launch.slice_seconds) return launch.tasks;
+  if (launch.slice_seconds <= 0 || whole <= kTolerance * launch.slice_seconds) return launch.tasks;
   const int64_t wave =
       std::max(multiprocessors * resident_blocks / launch.cluster, 1) * launch.cluster;
   const double slices = std::ceil(whole / launch.slice_seconds);

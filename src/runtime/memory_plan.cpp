@@ -1,42 +1,34 @@
 #include "runtime/memory_plan.h"
 
 #include <algorithm>
-#include <cstdint>
-#include <map>
+#include <functional>
 #include <numeric>
 
 namespace sluice::runtime {
 
+// The largest first, each at the lowest place that is free for as long as it lives.
 MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
+  struct Block {
+    size_t start, end;
+    int first, last;
+  };
   std::vector<size_t> order(buffers.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t i) { return buffers[i].first; });
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return buffers[i].bytes; });
 
   MemoryPlan plan{std::vector<size_t>(buffers.size())};
-  std::map<size_t, size_t> gaps = {{0, SIZE_MAX}};       // From start to end.
-  std::multimap<int, std::pair<size_t, size_t>> in_use;  // By last step.
+  std::vector<Block> placed;  // By start.
   for (const size_t i : order) {
-    for (; !in_use.empty() && in_use.begin()->first < buffers[i].first;
-         in_use.erase(in_use.begin())) {
-      auto [start, end] = in_use.begin()->second;
-      if (const auto after = gaps.extract(end)) end = after.mapped();
-      const auto next = gaps.lower_bound(start);
-      if (next != gaps.begin() && std::prev(next)->second == start) start = std::prev(next)->first;
-      gaps[start] = end;
+    const auto [wanted, first, last] = buffers[i];
+    const size_t bytes = (std::max<size_t>(wanted, 1) + MemoryPlan::kAlignment - 1) /
+                         MemoryPlan::kAlignment * MemoryPlan::kAlignment;
+    size_t start = 0;
+    for (const Block& block : placed) {
+      if (block.start >= start + bytes) break;
+      if (block.first <= last && first <= block.last) start = std::max(start, block.end);
     }
-
-    // The tightest gap that fits.
-    const size_t bytes =
-        (buffers[i].bytes / MemoryPlan::kAlignment +
-         (buffers[i].bytes % MemoryPlan::kAlignment != 0 || buffers[i].bytes == 0)) *
-        MemoryPlan::kAlignment;
-    const auto [start, end] = *std::ranges::min_element(gaps, {}, [&](const auto& gap) {
-      const size_t room = gap.second - gap.first;
-      return room < bytes ? SIZE_MAX : room - bytes;
-    });
-    gaps.erase(start);
-    if (start + bytes < end) gaps[start + bytes] = end;
-    in_use.insert({buffers[i].last, {start, start + bytes}});
+    placed.insert(std::ranges::upper_bound(placed, start, {}, &Block::start),
+                  {start, start + bytes, first, last});
     plan.offsets[i] = start;
     plan.bytes = std::max(plan.bytes, start + bytes);
   }
