@@ -19,6 +19,7 @@ constexpr int kMissesBeforeStaging = 4;
 constexpr size_t kMaxStagedScratchBytes = size_t{512} << 20;
 // Recording costs a few plain runs, so it is rationed.
 constexpr int64_t kFirstAttempts = 8;
+constexpr int64_t kHastyAttempts = 3;  // In a run that has just staged something more.
 constexpr int64_t kRunsForAnAttempt = 64;
 constexpr int64_t kGivenUp = INT64_MAX;
 
@@ -48,19 +49,21 @@ bool Replayer::try_run(std::span<const Memory> memory, Stream stream, const Step
   Addresses addresses;
   addresses.reserve(ports_.size());
   for (const Port& port : ports_) addresses.push_back(memory[port.storage].data);
-  if (!history.tapes.empty()) stage_what_moved(history, addresses);
+  const bool is_drifting = !history.tapes.empty() && stage_what_moved(history, addresses);
   const Tape* tape = recall(history, std::move(addresses));
 
-  const bool may_record = ++history.runs > plain_runs_ &&
-                          history.attempts < kFirstAttempts + history.runs / kRunsForAnAttempt;
+  const int64_t ration =
+      is_drifting ? kHastyAttempts : kFirstAttempts + history.runs / kRunsForAnAttempt;
+  const bool may_record = ++history.runs > plain_runs_ && history.attempts < ration;
   if (tape && !tape->recording && may_record) record(history, memory, stream, steps);
   if (!tape || !tape->recording) return false;
   replay(*tape, memory, stream);
   return true;
 }
 
-void Replayer::stage_what_moved(History& history, const Addresses& addresses) const {
+bool Replayer::stage_what_moved(History& history, const Addresses& addresses) const {
   const Addresses& last = history.tapes.front().addresses;
+  bool staged = false;
   const bool is_restless = history.misses >= kMissesBeforeStaging;
   for (size_t i = 0; i < ports_.size(); ++i) {
     // A copy would take the update in the original's place.
@@ -69,10 +72,12 @@ void Replayer::stage_what_moved(History& history, const Addresses& addresses) co
     const size_t copied = history.copied_bytes + (ports_[i].use == Use::kScratch ? 0 : bytes);
     if (bytes > (is_restless ? kMaxStagedScratchBytes : kCheapToStageBytes)) break;
     if (copied > most_copied_bytes_) continue;
-    history.is_staged[i] = true;
+    history.is_staged[i] = staged = true;
     history.copied_bytes = copied;
-    for (Tape& tape : history.tapes) tape = {std::move(tape.addresses)};
   }
+  if (!staged) return false;
+  for (Tape& tape : history.tapes) tape = {std::move(tape.addresses)};
+  return true;
 }
 
 Replayer::Tape* Replayer::recall(History& history, Addresses addresses) {

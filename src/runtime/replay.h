@@ -54,7 +54,8 @@ class Replayer {
     int64_t attempts = 0;
   };
 
-  void stage_what_moved(History& history, const Addresses& addresses) const;
+  // Whether it staged anything.
+  bool stage_what_moved(History& history, const Addresses& addresses) const;
   // The tape for these addresses, unless they are new.
   static Tape* recall(History& history, Addresses addresses);
   void record(History& history, std::span<const Memory> memory, Stream stream,
