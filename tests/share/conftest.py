@@ -70,7 +70,9 @@ class Stage:
             **os.environ,
             "LD_LIBRARY_PATH": str(BUILD / "fake"),
             "SLUICE_STATE_DIR": str(self.state),
-            "TSAN_OPTIONS": "halt_on_error=1 die_after_fork=0 report_signal_unsafe=0 handle_sigbus=0",
+            "TSAN_OPTIONS": (
+                "halt_on_error=1 die_after_fork=0 report_signal_unsafe=0 handle_sigbus=0"
+            ),
             "ASAN_OPTIONS": "verify_asan_link_order=0 detect_leaks=0",
         }
         self.actors = []
