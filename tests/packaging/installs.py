@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -32,7 +33,7 @@ class Environment:
     def __init__(self, folder, *install):
         self.folder = folder
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        self.add("numpy", "onnx", "torch")
+        self.add("numpy", "torch")
         self.check("pip", "install", *install)
         [self.package] = folder.glob("lib/*/site-packages/sluice")
 
@@ -116,13 +117,15 @@ def test_compile_and_simulate(installed, model, tmp_path):
     assert json.loads(installed.check("sluice", "simulate", folder, "--json").stdout)["macs"] == 512
 
 
-def test_a_minimal_build_names_what_it_lacks(minimal, fake_driver, model):
+def test_a_minimal_build_names_what_it_lacks(minimal, fake_driver, model, tmp_path):
     refused = minimal.run("sluice", "run", "--", "echo", "ran", **fake_driver)
     assert refused.returncode == 1 and "no scheduler" in refused.stderr
     assert "without CUDA" in minimal.run("sluice", "doctor").stdout
-    session = f"import sluice; sluice.onnx.Backend.prepare({str(model)!r}, 'CUDA')"
-    assert "has no CUDA" in minimal.run("python", "-c", session).stderr
-    assert "no oneDNN" in minimal.check("python", "-c", COMPILE).stderr
+    np.save(tmp_path / "x.npy", np.ones((8, 8), np.float32))
+    infer = ["sluice", "infer", model, "--input", f"x={tmp_path}/x.npy", "--output", tmp_path]
+    assert "has no CUDA" in minimal.run(*infer, "--device=cuda").stderr
+    assert "no oneDNN" in minimal.check(*infer).stderr
+    assert (np.load(tmp_path / "y.npy") == 8).all()
 
 
 def test_the_wheel_brings_its_libraries(wheel):
