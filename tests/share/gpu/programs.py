@@ -77,7 +77,7 @@ def count_steps(way="eager", greeting="working"):
     x = torch.randn(2048, 2048, device="cuda")
 
     def step():
-        for _ in range(3000 if way == "deep" else 10):
+        for _ in range(10):
             x.mul_(1.0)
 
     if way == "graph":

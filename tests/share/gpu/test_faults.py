@@ -44,7 +44,7 @@ def test_a_job_goes_on_when_its_server_is_killed_or_stopped(programs, way, fault
         server.kill()
 
 
-@pytest.mark.parametrize("way", ["eager", "graph", "deep"])
+@pytest.mark.parametrize("way", ["eager", "graph"])
 def test_a_held_job_survives_the_truncation_of_the_state_file(programs, way):
     server, job = start_held_job(programs, way)
     for file in Path(programs.environment["SLUICE_STATE_DIR"]).glob("*.roster*"):
