@@ -7,7 +7,7 @@ namespace {
 
 // Pieces start on a multiple of this, so that wide loads stay aligned.
 constexpr int64_t kPieceAlignment = 16;
-constexpr int64_t kMostBlockElements = 1 << 17;
+constexpr int64_t kMostBlockElements = 1 << 18;
 
 int64_t wanted_pieces(const Program& program, const Kernel& kernel, const Target& target) {
   // How many columns one block or task reduces, and how much work makes one worth starting.
