@@ -13,33 +13,6 @@ using Kind = Atom::Kind;
 
 Index intern(Atom atom) { return Index(ExprPool::current().intern(std::move(atom))); }
 
-Size size_of_atom(const Size::Atom& atom) {
-  switch (atom.kind) {
-    case Size::Atom::Kind::kSymbol: return Size::symbol(atom.symbol);
-    case Size::Atom::Kind::kFloorDiv: return floor_div(atom.left, atom.right);
-    case Size::Atom::Kind::kMin: return min(atom.left, atom.right);
-    case Size::Atom::Kind::kMax: break;
-  }
-  return max(atom.left, atom.right);
-}
-
-// A polynomial's term over another, if the divisor's factors are among its own.
-std::optional<Size> divide_terms(const Size::Term& term, const Size::Term& divisor) {
-  if (term.coefficient % divisor.coefficient != 0) return {};
-  Shape factors;
-  for (const Size::Atom& factor : term.factors) factors.push_back(size_of_atom(factor));
-  for (const Size::Atom& factor : divisor.factors) {
-    const auto found = std::ranges::find(factors, size_of_atom(factor));
-    if (found == factors.end()) return {};
-    factors.erase(found);
-  }
-  return graph::product(factors) * (term.coefficient / divisor.coefficient);
-}
-
-const Size::Term& leading_term(const Size& size) {
-  return *std::ranges::max_element(size.terms(), {}, [](auto& t) { return t.factors.size(); });
-}
-
 std::optional<Size> highest_of(const Atom& atom) {
   if (atom.extent) return *atom.extent - 1;
   const std::optional<Size> top = atom.base.highest();
@@ -381,17 +354,8 @@ std::optional<Size> exact_quotient(const Size& a, const Size& b) {
     if (a.offset() % b.offset() != 0 || !std::ranges::all_of(a.terms(), divisible)) return {};
     return floor_div(a, b);
   }
-  // Long division. Terms of one degree have no proper order here, so it may give up.
-  constexpr int kMaxSteps = 16;
-  Size quotient = 0;
-  Size rest = a;
-  for (int step = 0; step < kMaxSteps && !rest.is_constant(); ++step) {
-    const std::optional<Size> part = divide_terms(leading_term(rest), leading_term(b));
-    if (!part) return {};
-    quotient = quotient + *part;
-    rest = rest - *part * b;
-  }
-  return rest == 0 ? std::optional(quotient) : std::nullopt;
+  const Size quotient = floor_div(a, b);
+  return quotient * b == a ? std::optional(quotient) : std::nullopt;
 }
 
 bool known_at_most(const Size& a, const Size& b) { return (b - a).known_nonnegative(); }
