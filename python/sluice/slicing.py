@@ -1,7 +1,7 @@
 """Library calls in slices, so that a background job can yield to a higher client between them.
 
-`seconds` is about how long a slice should take, and zero means that there is no limit. The scheduler
-itself cuts products along their rows and columns.
+`seconds` is about how long a slice should take, and zero means that there is no limit. The
+scheduler itself cuts products along their rows and columns.
 """
 
 import math
