@@ -1,5 +1,4 @@
 #include <gtest/gtest.h>
-#include <omp.h>
 
 #include <random>
 
@@ -42,8 +41,6 @@ class DirectProducts : public ::testing::Test {
   // Each graph has several outputs, as a run of the compiler costs more than they do.
   void check(const std::function<Value(graph::Graph&)>& add_case) {
     if (tile_kernels().empty()) GTEST_SKIP() << "this processor has no tile kernels";
-    const int threads = omp_get_max_threads();
-    omp_set_num_threads(3);
     for (const TileKernels& kernels : tile_kernels()) {
       SCOPED_TRACE(kernels.lanes);
       graph::Graph graph;
@@ -51,7 +48,6 @@ class DirectProducts : public ::testing::Test {
       testing::expect_matches_interpreter(std::move(graph), open_device("cpu"),
                                           std::make_shared<AlwaysDirect>(kernels));
     }
-    omp_set_num_threads(threads);
   }
 
  private:
