@@ -164,8 +164,10 @@ def _profile(step: Callable[[], Any]) -> str:
 def prepared(names: list[str], options: Any) -> Iterator[list[Case]]:
     """Compiles with empty caches, once each back end has paid for its imports."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        if options.caches:  # Inductor would reuse code that it made for another number of threads.
+            caches = os.path.join(options.caches, f"{torch.get_num_threads()}-threads")
         for variable in ("SLUICE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.environ[variable] = os.path.join(options.caches or caches, variable)
+            os.environ[variable] = os.path.join(caches, variable)
         torch._dynamo.config.recompile_limit = 64
         for backend in {"sluice", "inductor"} & set(options.backends):
             torch.compile(lambda x: x + 1, backend=backend)(torch.ones(8, device=options.device))
