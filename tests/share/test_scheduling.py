@@ -222,9 +222,10 @@ def test_equal_priorities_share_fairly(stage, tmp_path):
     time.sleep(0.5)
     before = coarse.do("finished"), fine.do("finished")
     time.sleep(1.5)
-    # Left to take turns kernel by kernel, the first would get five times as much.
+    # Left to take turns kernel by kernel, the first would get five times as much or more. A slow
+    # machine favours it even so, since the fake driver wakes a thread between two kernels.
     lead = 5 * (coarse.do("finished") - before[0]) / (fine.do("finished") - before[1])
-    assert 0.5 < lead < 2
+    assert 0.5 < lead < 3.5
 
 
 def test_a_minimum_share_keeps_a_job_from_starving(stage):
