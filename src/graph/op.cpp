@@ -15,6 +15,17 @@ constexpr OpInfo kOpTable[] = {
 
 }  // namespace
 
+bool in_domain(DType dtype, Domain domain) {
+  switch (domain) {
+    case Domain::kNumber: return dtype != DType::kBool;
+    case Domain::kFloat: return is_floating(dtype);
+    case Domain::kInteger: return is_integer(dtype);
+    case Domain::kBits: return !is_floating(dtype);
+    case Domain::kAny: break;
+  }
+  return true;
+}
+
 const OpInfo& info(Op op) { return kOpTable[static_cast<int>(op)]; }
 
 std::optional<Op> parse_op(std::string_view name) {

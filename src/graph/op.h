@@ -4,6 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "sluice/tensor.h"
+
 namespace sluice::graph {
 
 // ops.def gives the meaning of each.
@@ -29,6 +31,7 @@ enum class Form : uint8_t {
 
 // The dtypes that an op's result may have. Bool is not a number; bits are bool or integers.
 enum class Domain : uint8_t { kAny, kNumber, kFloat, kInteger, kBits };
+bool in_domain(DType dtype, Domain domain);
 
 inline constexpr int kMany = 1 << 20;
 

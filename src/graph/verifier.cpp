@@ -21,17 +21,6 @@ bool has_own_attributes(const Node& node) {
   return kHolds[static_cast<int>(node.op)](node.attributes);
 }
 
-bool in_domain(DType dtype, Domain domain) {
-  switch (domain) {
-    case Domain::kNumber: return dtype != DType::kBool;
-    case Domain::kFloat: return is_floating(dtype);
-    case Domain::kInteger: return is_integer(dtype);
-    case Domain::kBits: return !is_floating(dtype);
-    case Domain::kAny: break;
-  }
-  return true;
-}
-
 // A symbolic size gets the benefit of the doubt: its front end has guarded it.
 bool may_be_at_most(const Size& a, const Size& b) { return (b - a).constant().value_or(0) >= 0; }
 bool may_equal(const Size& a, const Size& b) { return (b - a).constant().value_or(0) == 0; }

@@ -68,17 +68,6 @@ Expr make(ExprNode node) {
   return ExprPool::current().intern(std::move(node));
 }
 
-bool is_in(graph::Domain domain, DType dtype) {
-  switch (domain) {
-    case graph::Domain::kNumber: return dtype != DType::kBool;
-    case graph::Domain::kFloat: return is_floating(dtype);
-    case graph::Domain::kInteger: return is_integer(dtype);
-    case graph::Domain::kBits: return !is_floating(dtype);
-    case graph::Domain::kAny: break;
-  }
-  return true;
-}
-
 }  // namespace
 
 struct ExprPool::Tables {
@@ -170,7 +159,7 @@ Expr apply(Op op, std::vector<Expr> operands) {
       fail("{}: operand {} must be {}, got {}", op, i, wanted, operands[i]->dtype);
     }
   }
-  if (!is_in(row.domain, dtype)) fail("{}: not defined on {}", op, dtype);
+  if (!in_domain(dtype, row.domain)) fail("{}: not defined on {}", op, dtype);
   const DType result = row.form == graph::Form::kCompare ? DType::kBool : dtype;
   return make({.kind = ExprKind::kApply, .dtype = result, .op = op, .operands = operands});
 }
