@@ -45,22 +45,32 @@ void Feedback::expect(Nanos duration) {
     latitude_ = std::min(latitude_, Latitude::kComplementary);
 }
 
+bool Feedback::may_try(Latitude latitude, Nanos time) {
+  // Narrow work costs little; a long kernel can stop a client for all its length.
+  constexpr double kRisk[] = {0, 0, 1, 8};
+  return time >= retry_of(latitude).at &&
+         slowdown_ + kRisk[static_cast<size_t>(latitude)] * exposure(window_) <= target_;
+}
+
 void Feedback::step_down(Nanos time) {
   if (latitude_ == Latitude::kNone) return;
+  Retry& retry = retry_of(latitude_);
+  retry = {time + retry.backoff, std::min(retry.backoff * 2, kLongestBackoff)};
   latitude_ = static_cast<Latitude>(static_cast<int>(latitude_) - 1);
-  retry_at_ = time + backoff_;
-  backoff_ = std::min(backoff_ * 2, kLongestBackoff);
 }
 
 void Feedback::step_up(Nanos time) {
-  if (time < retry_at_ || target_ == 0) return;
-  if (latitude_ >= Latitude::kBrief) backoff_ = std::max(scaled(backoff_, 0.7), kShortestBackoff);
-  if (latitude_ == Latitude::kAll) return;
-
-  // Narrow work costs little; a long kernel can stop a client for all its length.
-  constexpr double kRisk[] = {0, 1, 8};
-  if (slowdown_ + kRisk[static_cast<int>(latitude_)] * exposure(window_) > target_) return;
-  latitude_ = static_cast<Latitude>(static_cast<int>(latitude_) + 1);
+  if (target_ == 0) return;
+  if (latitude_ >= Latitude::kBrief) {
+    Retry& retry = retry_of(latitude_);
+    retry.backoff = std::max(scaled(retry.backoff, 0.7), kShortestBackoff);
+    if (may_try(Latitude::kAll, time)) latitude_ = Latitude::kAll;
+  } else if (may_try(Latitude::kBrief, time)) {
+    // Whatever narrow work did to the client while it was GPU-bound.
+    latitude_ = Latitude::kBrief;
+  } else if (may_try(Latitude::kComplementary, time)) {
+    latitude_ = Latitude::kComplementary;
+  }
 }
 
 }  // namespace sluice::share

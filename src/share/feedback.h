@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "share/policy.h"
 
 namespace sluice::share {
@@ -30,6 +32,14 @@ class Feedback {
   double slowdown() const { return slowdown_; }
 
  private:
+  // When a latitude that was taken back may be tried again.
+  struct Retry {
+    Nanos at{};
+    Nanos backoff = 100ms;
+  };
+
+  Retry& retry_of(Latitude latitude) { return retries_[static_cast<size_t>(latitude)]; }
+  bool may_try(Latitude latitude, Nanos time);
   void step_down(Nanos time);
   void step_up(Nanos time);
 
@@ -37,8 +47,7 @@ class Feedback {
   Latitude latitude_ = Latitude::kNone;
   double slowdown_ = 0;
   Stretch window_{};
-  Nanos retry_at_{};
-  Nanos backoff_ = 100ms;
+  std::array<Retry, static_cast<size_t>(Latitude::kAll) + 1> retries_;
 };
 
 }  // namespace sluice::share

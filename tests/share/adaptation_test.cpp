@@ -52,6 +52,19 @@ TEST(Feedback, NarrowsAtOnceAndWaitsBeforeTryingAgain) {
   EXPECT_EQ(after(feedback, kLaunchBound, 50, 2s), Latitude::kAll);
 }
 
+TEST(Feedback, FollowsAClientThatBecomesLaunchBound) {
+  Feedback feedback(0.05);
+  const Stretch slowed{.length = 15ms, .work = 10ms, .tail = 15ms, .delay = 5ms};
+  Nanos time{};
+  for (int attempt = 0; attempt < 12; ++attempt) {
+    time += 100s;
+    ASSERT_EQ(after(feedback, kGpuBound, 4, time), Latitude::kComplementary);
+    ASSERT_EQ(after(feedback, slowed, 1, time), Latitude::kNone);
+  }
+  EXPECT_EQ(after(feedback, kGpuBound, 48, time + 30s), Latitude::kNone);
+  EXPECT_EQ(after(feedback, kLaunchBound, 8, time + 30s), Latitude::kAll);
+}
+
 TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndLingered) {
   Activity activity(0.05);
   EXPECT_TRUE(activity.begin(1s));
