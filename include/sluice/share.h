@@ -11,6 +11,9 @@ extern "C" {
 #define SLUICE_PRIORITY_HIGH 0
 #define SLUICE_PRIORITY_LOW 7
 
+/* Work of up to this many slices' length is better left whole, since each cut costs throughput. */
+#define SLUICE_SLICES_LEFT_WHOLE 2
+
 #pragma GCC visibility push(default)
 
 /* Makes the calling thread a client until sluice_client_end. Its default-stream work then runs on
@@ -26,9 +29,12 @@ void* sluice_client_stream(void);
 /* Tells the scheduler what the thread's next kernel costs. */
 void sluice_declare_cost(double flops, double bytes);
 
-/* How many seconds a kernel on this CUstream should take, for a higher client's sake. One of up to
- * twice that is better left whole. Zero means that there is no limit at the moment. */
+/* How many seconds a kernel on this CUstream should take, for a higher client's sake. Zero means
+ * that there is no limit at the moment. */
 double sluice_slice_seconds(void* stream);
+/* The least that it can become for the calling client, or zero if its work is never cut. This is
+ * the limit for work that is laid out ahead of time. */
+double sluice_shortest_slice_seconds(void);
 
 /* Why the thread's last call failed. */
 const char* sluice_last_error(void);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/driver.h"
 #include "sluice/share.h"
 
 namespace sluice::cuda {
@@ -14,15 +13,9 @@ namespace {
 // Round figures for one multiprocessor of a recent GPU. A slice need be only roughly right.
 constexpr double kBytesPerSecond = 20e9;
 constexpr double kFlopsPerSecond = 80e9;
-// Work of up to this many slices' length runs whole, since each cut costs throughput.
-constexpr double kTolerance = 2;
 
-template <class Function>
-Function* if_preloaded(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-}
-
-const auto kAskLimit = if_preloaded<decltype(sluice_slice_seconds)>("sluice_slice_seconds");
+#define IF_PRELOADED(function) \
+  reinterpret_cast<decltype(&(function))>(dlsym(RTLD_DEFAULT, #function))
 
 }  // namespace
 
@@ -30,7 +23,8 @@ int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int
   const double whole =
       std::max(launch.work.bytes / kBytesPerSecond, launch.work.flops / kFlopsPerSecond) /
       multiprocessors;
-  if (launch.slice_seconds <= 0 || whole <= kTolerance * launch.slice_seconds) return launch.tasks;
+  if (launch.slice_seconds <= 0 || whole <= SLUICE_SLICES_LEFT_WHOLE * launch.slice_seconds)
+    return launch.tasks;
   const int64_t wave =
       std::max(multiprocessors * resident_blocks / launch.cluster, 1) * launch.cluster;
   const double slices = std::ceil(whole / launch.slice_seconds);
@@ -38,24 +32,18 @@ int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int
   return std::min(launch.tasks, std::max<int64_t>(waves, 1) * wave);
 }
 
-double slice_seconds(runtime::Stream stream) { return kAskLimit ? kAskLimit(stream) : 0; }
+double slice_seconds(runtime::Stream stream) {
+  static const auto ask = IF_PRELOADED(sluice_slice_seconds);
+  return ask ? ask(stream) : 0;
+}
 
-// A graph can't be cut later, so a capturing stream has the limit even while its client is alone.
 double future_slice_seconds() {
-  if (!kAskLimit) return 0;
-  CUstream stream = nullptr;
-  CUgraph graph = nullptr;
-  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "can't create a stream");
-  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "can't capture");
-  const double seconds = slice_seconds(stream);
-  check(driver().cuStreamEndCapture(stream, &graph), "can't capture");
-  driver().cuGraphDestroy(graph);
-  driver().cuStreamDestroy(stream);
-  return seconds;
+  static const auto ask = IF_PRELOADED(sluice_shortest_slice_seconds);
+  return ask ? ask() : 0;
 }
 
 void declare_cost(const loop::Work& work, double share) {
-  static const auto tell = if_preloaded<decltype(sluice_declare_cost)>("sluice_declare_cost");
+  static const auto tell = IF_PRELOADED(sluice_declare_cost);
   if (tell) tell(work.flops * share, work.bytes * share);
 }
 

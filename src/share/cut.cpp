@@ -106,7 +106,7 @@ Product Cut::slice(const Product& whole, int64_t index) const {
 
 std::optional<Cut> choose_cut(const Product& product, const CutGoal& goal,
                               const BlockCount& blocks) {
-  if (!is_worth_cutting(goal)) return std::nullopt;
+  if (!is_worth_cutting(goal.whole, goal.slice)) return std::nullopt;
   std::optional<RatedCut> best;
   for (const Axis axis : axes_of(product)) {
     const auto rated = Cutter(product, axis, blocks).cut_for(goal);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "share/product.h"
+#include "sluice/share.h"
 
 // Where to cut a long product, so that its client can yield between the slices.
 namespace sluice::share {
@@ -24,7 +25,9 @@ struct CutGoal {
   int64_t roomy_wave;
 };
 
-inline bool is_worth_cutting(const CutGoal& goal) { return goal.whole >= 2 * goal.slice; }
+inline bool is_worth_cutting(Nanos whole, Nanos slice) {
+  return whole > SLUICE_SLICES_LEFT_WHOLE * slice;
+}
 
 // The number of blocks that a slice would launch, or nothing if it may not run as a slice.
 using BlockCount = std::function<std::optional<int64_t>(const Product&)>;

@@ -28,6 +28,7 @@ struct Settings {
   bool stretches_interval = false;  // As far as the higher clients' patience goes.
 
   bool may_slice() const { return slicing != Slicing::kOff && priority != kHighestPriority; }
+  Nanos shortest_slice() const { return may_slice() ? gate_interval : 0ns; }
 };
 
 struct Option {

@@ -281,6 +281,7 @@ def test_a_thread_clients_work_stays_in_order_with_the_default_stream(stage):
 
 def test_kernel_authors_learn_when_to_slice(stage):
     job = stage.client("low")
-    assert job.do("slice-time") == 0
+    assert (job.do("slice-time"), job.do("shortest-slice-time")) == (0, 150)
     server = stage.client("high")
+    assert server.do("shortest-slice-time") == 0
     assert (job.do("slice-time"), server.do("slice-time")) == (150, 0)

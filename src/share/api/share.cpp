@@ -127,4 +127,9 @@ double sluice_slice_seconds(void* given) {
   return client ? seconds(client->slice_length(stream)) : 0;
 }
 
+double sluice_shortest_slice_seconds() {
+  const Client* client = client_of(destination(CU_STREAM_LEGACY));
+  return client ? seconds(client->settings().shortest_slice()) : 0;
+}
+
 const char* sluice_last_error() { return last_error.c_str(); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "share/cut.h"
 #include "share/engine/client.h"
 
 namespace sluice::share {
@@ -68,8 +69,9 @@ Ticket Client::open_record(Lane& lane, const Work& work, const Caller* caller) {
     const Nanos interval =
         seat_.has_strict_higher() ? gate_interval() : settings_.gate_interval * kLenientSpacing;
     const auto gate = lane.spacer.advance(work_class, demand.duration, interval);
-    if (demand.duration > 2 * interval && !is_held_on_host()) ticket.inner_gate = work_class;
-    ticket.is_confined = should_confine(lane, profile);
+    if (is_worth_cutting(demand.duration, interval) && !is_held_on_host())
+      ticket.inner_gate = work_class;
+    ticket.is_confined = work.is_movable && should_confine(lane, profile);
     lock.unlock();
     yield_before(lane, work_class, gate);
   } else {
@@ -128,10 +130,9 @@ Nanos Client::gate_interval() const {
 }
 
 Nanos Client::slice_length(CUstream stream) const {
-  if (!settings_.may_slice()) return 0ns;
   // A graph can't be cut later, when a higher client has come.
-  if (surroundings_.captures > 0 && is_capturing(stream)) return settings_.gate_interval;
-  return seat_.has_higher() ? gate_interval() : 0ns;
+  if (surroundings_.captures > 0 && is_capturing(stream)) return settings_.shortest_slice();
+  return settings_.may_slice() && seat_.has_higher() ? gate_interval() : 0ns;
 }
 
 }  // namespace sluice::share

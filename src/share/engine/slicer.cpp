@@ -149,7 +149,7 @@ Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos du
     });
   };
 
-  if (can_keep_bits && call.algorithms && is_worth_cutting(goal)) {
+  if (can_keep_bits && call.algorithms && is_worth_cutting(duration, slice)) {
     plan.pinned = algorithm_behind(call, arithmetic);
   }
   if (plan.pinned) plan.cut = cut_for(runner_for(call, plan.pinned), true);

@@ -76,21 +76,14 @@ Client* client_of(CUstream stream);
 // Tells the scheduler that the thread has just waited for the GPU.
 void note_synchronisation();
 
-// Schedules `work`, which `issue()` hands to the driver.
+// Schedules `work`, which `issue(stream)` hands to the driver. Movable work may be given another
+// stream than its own.
 template <class Issue>
 CUresult submit(const Work& work, CUstream stream, Issue issue) {
   if (Rehearsal::absorbs(work)) return CUDA_SUCCESS;
   Submission submission(work, stream);
-  return submission.finish(issue());
-}
-
-// The same for a kernel that `launch(stream)` could as well put on another stream.
-template <class Launch>
-CUresult submit_movable(const Work& work, CUstream stream, Launch launch) {
-  if (Rehearsal::absorbs(work)) return CUDA_SUCCESS;
-  Submission submission(work, stream);
-  return submission.finish(submission.is_confined() ? submission.launch_confined(launch)
-                                                    : launch(stream));
+  return submission.finish(submission.is_confined() ? submission.launch_confined(issue)
+                                                    : issue(stream));
 }
 
 }  // namespace sluice::share

@@ -23,6 +23,7 @@ struct Work {
   unsigned shared_bytes = 0;
   size_t bytes = 0;  // Of a copy or memset.
   bool gates_itself = false;
+  bool is_movable = false;  // Would run as well on another stream.
 
   int64_t blocks() const { return int64_t{grid[0]} * grid[1] * grid[2]; }
 };

@@ -19,7 +19,7 @@ constexpr auto launch_graph = [](auto next, CUgraphExec exec, CUstream stream) {
   stream = next.stream(stream);
   CUgraphExec chosen = choose_exec(exec, stream);
   const Work work{.kind = Kind::kGraph, .handle = exec, .gates_itself = chosen != exec};
-  return submit(work, stream, [&] { return next(chosen, stream); });
+  return submit(work, stream, [&](CUstream on) { return next(chosen, on); });
 };
 
 constexpr auto destroy_graph = [](auto next, CUgraphExec exec) {

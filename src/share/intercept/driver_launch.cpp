@@ -13,8 +13,9 @@ constexpr auto launch_kernel = [](auto next, CUfunction function, unsigned grid_
   const Work work{.handle = function,
                   .grid = {grid_x, grid_y, grid_z},
                   .threads = block_x * block_y * block_z,
-                  .shared_bytes = shared_bytes};
-  return submit_movable(work, stream, [&](CUstream on) {
+                  .shared_bytes = shared_bytes,
+                  .is_movable = true};
+  return submit(work, stream, [&](CUstream on) {
     return next(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, on,
                 arguments...);
   });
@@ -28,14 +29,13 @@ constexpr auto launch_configured = [](auto next, const CUlaunchConfig* given, CU
   const Work work{.handle = function,
                   .grid = {config.gridDimX, config.gridDimY, config.gridDimZ},
                   .threads = config.blockDimX * config.blockDimY * config.blockDimZ,
-                  .shared_bytes = config.sharedMemBytes};
-  const auto launch = [&](CUstream on) {
+                  .shared_bytes = config.sharedMemBytes,
+                  // Attributes may tie a kernel to its stream or to its neighbours.
+                  .is_movable = config.numAttrs == 0};
+  return submit(work, config.hStream, [&](CUstream on) {
     config.hStream = on;
     return next(&config, function, arguments...);
-  };
-  // Attributes may tie a kernel to its stream or to its neighbours.
-  if (config.numAttrs == 0) return submit_movable(work, config.hStream, launch);
-  return submit(work, config.hStream, [&] { return launch(config.hStream); });
+  });
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ CUresult transfer(Kind kind, size_t bytes, Next<Function> next, Args... args) {
   constexpr bool kIsAsync = (std::is_same_v<Args, CUstream> || ...);
   CUstream stream = next.redirect(args...);
   const CUresult result =
-      submit({.kind = kind, .bytes = bytes}, stream, [&] { return next(args...); });
+      submit({.kind = kind, .bytes = bytes}, stream, [&](CUstream) { return next(args...); });
   if (!kIsAsync) note_synchronisation();
   return result;
 }

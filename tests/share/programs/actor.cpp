@@ -331,6 +331,11 @@ const std::map<std::string, Action> kCommands = {
                                                                               1000),
               0;
      }},
+    {"shortest-slice-time",
+     [](Words&) -> long {
+       return std::lround(1e6 * preloaded<decltype(sluice_shortest_slice_seconds)>(
+                                    "sluice_shortest_slice_seconds")());
+     }},
     {"slice-time",
      [](Words&) -> long {
        return std::lround(
