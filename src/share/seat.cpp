@@ -102,7 +102,8 @@ void Seat::publish_identity() {
 }
 
 void Seat::survey(Nanos time) {
-  const Standing ours{.domain = domain_, .priority = settings_.priority};
+  const Standing ours{
+      .domain = domain_, .priority = settings_.priority, .busy = true, .latitude = slot_.latitude};
   uint8_t company = 0;
   Nanos patience = Patience::kSteps.back();
   for (const Slot& other : roster_->slots()) {
@@ -118,6 +119,7 @@ void Seat::survey(Nanos time) {
       patience = std::min(patience, other.patience.load());
     }
     if (!(admit(ours, {&theirs, 1}) & kBrief)) company |= kStrict;
+    if (admit(theirs, {&ours, 1}) != kAdmitAll) company |= kStopped;
     if (theirs.priority > ours.priority) company |= kLower;
     if (take_turns(ours, theirs)) company |= kEqual;
   }

@@ -26,6 +26,8 @@ class Seat {
   bool is_alone() const { return company_.load(std::memory_order_relaxed) == 0; }
   // Whether one of the higher ones would stop our brief kernels, if it were busy.
   bool has_strict_higher() const { return company_.load(std::memory_order_relaxed) & kStrict; }
+  // Whether we would stop any work of a lower one, if we were busy.
+  bool stops_lower() const { return company_.load(std::memory_order_relaxed) & kStopped; }
   // How long the least patient of them can wait for us.
   Nanos patience_of_higher() const { return patience_.load(std::memory_order_relaxed); }
 
@@ -45,7 +47,14 @@ class Seat {
   void leave();
 
  private:
-  enum Company : uint8_t { kHigher = 1, kEqual = 2, kLower = 4, kStrict = 8, kAnyone = 16 };
+  enum Company : uint8_t {
+    kHigher = 1 << 0,
+    kEqual = 1 << 1,
+    kLower = 1 << 2,
+    kStrict = 1 << 3,
+    kStopped = 1 << 4,
+    kAnyone = 1 << 5,
+  };
 
   void watch();
   void introduce();

@@ -120,6 +120,13 @@ Nanos Client::schedule() {
 }
 
 Nanos Client::next_poll_in(Nanos time) const {
+  if (holds_others() && !is_attentive()) {
+    // Nobody waits for us, and a close watch slows a launch-bound client. The feedback still has to
+    // time its waits for the GPU.
+    const bool is_waiting =
+        activity_.pending() > 0 && time - activity_.last_issue() >= kLaunchPause;
+    return is_waiting ? kLaunchPause : kRelaxedPeriod;
+  }
   if (!activity_.busy()) return kIdlePeriod;
   if (!is_attentive()) return seat_.is_alone() ? kLonePeriod : kRelaxedPeriod;
   if (activity_.pending() == 0) return activity_.idle_at() - time;

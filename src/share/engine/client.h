@@ -102,7 +102,8 @@ class Client {
   Nanos next_poll_in(Nanos time) const;
   void publish(Nanos time);
   void report(Nanos time);
-  bool is_attentive() const { return holds_others() || surroundings_.trace; }
+  // Whether it matters to see at once that the work has drained.
+  bool is_attentive() const { return seat_.stops_lower() || surroundings_.trace; }
 
   const Settings& settings_;
   const Gpu& gpu_;
