@@ -39,3 +39,14 @@ def test_they_run_as_given_where_that_would_be_useless_or_unsafe(stage, mps, cha
 
 def test_nothing_is_confined_without_mps(stage):
     assert confined_of_mixed(stage) == 0
+
+
+@pytest.mark.parametrize(("brief", "confined"), [(3, False), (70, True)])
+def test_by_default_they_are_confined_only_if_that_costs_the_job_little(
+    stage, mps, brief, confined
+):
+    stage.client("high", **mps)
+    job = stage.client("low", **mps)
+    step = f"launch 1500 1; launch 400 {brief}; sync;"
+    job.do(step * 20 + "confined")
+    assert (job.do(step * 3 + "confined") > 0) == confined

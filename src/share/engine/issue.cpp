@@ -10,7 +10,7 @@ namespace {
 
 constexpr Nanos kMarkerInterval = 2ms;
 constexpr Nanos kLeastWeight = 15us;  // So that tiny and unknown operations bring markers too.
-constexpr int kConfinedFrom = 3;      // Gate intervals.
+constexpr int kConfinedFrom = 4;      // Gate intervals.
 constexpr int kLenientSpacing = 10;   // While nobody is in a hurry to stop us.
 
 }  // namespace
@@ -50,8 +50,8 @@ Ticket Client::open_record(Lane& lane, const Work& work, const Caller* caller) {
   ticket.record = {.profile = &profile, .predicted = demand.duration};
   // Beside a job, timings would absorb the very slowdown that they are there to reveal.
   const bool crowded = holds_others() && activity_.feedback().latitude() >= Latitude::kBrief;
-  const bool timed =
-      (profile.wants_timing() && !(crowded && profile.is_settled())) || surroundings_.trace;
+  const bool is_sample = profile.wants_timing() && !(crowded && profile.is_settled());
+  const bool timed = is_sample || surroundings_.trace;
 
   const Nanos marker_interval =
       may_wait && is_held_on_host() ? gate_interval() / 2 : kMarkerInterval;
@@ -71,7 +71,7 @@ Ticket Client::open_record(Lane& lane, const Work& work, const Caller* caller) {
     const auto gate = lane.spacer.advance(work_class, demand.duration, interval);
     if (is_worth_cutting(demand.duration, interval) && !is_held_on_host())
       ticket.inner_gate = work_class;
-    ticket.is_confined = work.is_movable && should_confine(lane, profile);
+    ticket.record.is_confined = should_confine(lane, work, profile) && !is_sample;
     lock.unlock();
     yield_before(lane, work_class, gate);
   } else {
@@ -111,11 +111,13 @@ void Client::close_record(Ticket ticket, bool was_issued) {
   if (ticket.made_busy && is_attentive()) scheduler_.wake();
 }
 
-// Without MPS a higher client couldn't use the SMs that this leaves.
-bool Client::should_confine(const Lane& lane, const Profile& profile) const {
-  return settings_.confinement < 1 && gpu_.under_mps && seat_.has_strict_higher() &&
-         profile.comes_in_waves && profile.demand.duration > kConfinedFrom * gate_interval() &&
-         !lane.is_per_thread();
+bool Client::should_confine(const Lane& lane, const Work& work, const Profile& profile) {
+  // Without MPS a higher client couldn't use the SMs that this leaves.
+  if (settings_.confinement == 1 || !gpu_.under_mps || !seat_.has_strict_higher()) return false;
+  const bool is_long = profile.demand.duration > kConfinedFrom * gate_interval() &&
+                       profile.comes_in_waves && work.is_movable && !lane.is_per_thread();
+  long_work_.observe(profile.demand.duration, is_long);
+  return is_long && (!settings_.confines_if_cheap || long_work_.is_worth_confining());
 }
 
 // Each poll ends the coasting, so an operation is still looked at every few milliseconds.

@@ -17,6 +17,7 @@ struct Record {
   Profile* profile = nullptr;
   Nanos predicted{};
   Nanos issued{};
+  bool is_confined = false;
   Event start;  // If it is being timed.
   Event end;    // A marker: when it completes, so have all the records before it.
 };

@@ -92,7 +92,7 @@ void Client::measure(Lane& lane, Record& record) {
   const Nanos since_anchor = lane.anchor ? time_between(lane.anchor, record.end) : 0ns;
 
   const Lock lock(mutex_);
-  catalog_.learn(*record.profile, timing);
+  if (!record.is_confined) catalog_.learn(*record.profile, timing);
   if (!surroundings_.trace) return;
 
   // The GPU's clock gives the distance; having seen it finish by now bounds the drift.

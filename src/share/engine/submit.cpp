@@ -70,7 +70,7 @@ Submission::Submission(const Work& work, CUstream stream) {
                                               : nullptr;
     Ticket& ticket = open_call && !open_call->ticket_.lane ? open_call->ticket_ : ticket_;
     ticket = client.begin(*lane, work, caller);
-    if (ticket.is_confined) confined_lane_ = lane;
+    if (ticket.record.is_confined) confined_lane_ = lane;
   });
 }
 
