@@ -10,7 +10,8 @@ namespace {
 constexpr int64_t kGranule = 64;  // Rows or columns. It keeps every slice aligned like the whole.
 constexpr int64_t kMostSlices = 512;
 constexpr int64_t kMostTrials = 128;
-constexpr int kTooLongAWave = 8;  // In slices.
+constexpr int64_t kLongestTile = 1024;
+constexpr int kTooLongAWave = 4;  // In slices.
 
 std::vector<Axis> axes_of(const Product& product) {
   std::vector<Axis> axes;
@@ -18,6 +19,40 @@ std::vector<Axis> axes_of(const Product& product) {
   if (product.columns_may_be_cut) axes.push_back(Axis::kColumns);
   if (product.rows_may_be_cut) axes.push_back(Axis::kRows);
   return axes;
+}
+
+// The longest part along `axis` that launches no more blocks than `smallest` does.
+int64_t tile_extent(const Product& smallest, Axis axis, int64_t most, const BlockCount& blocks) {
+  const auto least = blocks(smallest);
+  int64_t extent = kGranule;
+  while (extent < std::min(most, kLongestTile) &&
+         blocks(smallest.part(axis, 0, std::min(extent + kGranule, most))) == least) {
+    extent += kGranule;
+  }
+  return extent;
+}
+
+// A grid may be padded with blocks that end at once, as CUTLASS's are, and a wave that counts them
+// leaves SMs idle. This counts a part's tiles, where they can be found and are fewer.
+BlockCount without_padding(const Product& product, const BlockCount& blocks) {
+  const auto corner = [&](int64_t rows, int64_t columns) {
+    return product.part(Axis::kBatch, 0, 1)
+        .part(Axis::kRows, 0, std::min(rows, product.m))
+        .part(Axis::kColumns, 0, std::min(columns, product.n));
+  };
+  const Product smallest = corner(kGranule, kGranule);
+  const std::optional<int64_t> of_a_tile = blocks(smallest);
+  if (!of_a_tile) return blocks;
+  const int64_t rows = tile_extent(smallest, Axis::kRows, product.m, blocks);
+  const int64_t columns = tile_extent(smallest, Axis::kColumns, product.n, blocks);
+  if (blocks(corner(rows, columns)) != of_a_tile) return blocks;
+
+  return [=](const Product& part) -> std::optional<int64_t> {
+    const std::optional<int64_t> launched = blocks(part);
+    if (!launched) return std::nullopt;
+    const int64_t tiles = (part.m + rows - 1) / rows * ((part.n + columns - 1) / columns);
+    return std::min(*launched, tiles * part.batch * *of_a_tile);
+  };
 }
 
 struct RatedCut {
@@ -36,10 +71,12 @@ class Cutter {
 
     // Slices are whole waves, since a part of one takes as long.
     int64_t full = goal.wave;
-    Wave wave = widest_under(full);
+    // A persistent kernel launches one full wave however many tiles it has.
+    const bool is_persistent = blocks_(product_) <= full;
+    Wave wave = widest_within(is_persistent ? full - 1 : full);
     if (wave.width > kTooLongAWave * ideal && goal.roomy_wave > 0) {
       full = goal.roomy_wave;
-      wave = widest_under(full + 1);
+      wave = widest_within(full);
     }
     if (wave.width == 0) wave = {axis_ == Axis::kBatch ? 1 : 4 * kGranule, full};
     if (2 * wave.width > extent()) return std::nullopt;
@@ -64,13 +101,11 @@ class Cutter {
   int64_t granule() const { return axis_ == Axis::kBatch ? 1 : kGranule; }
   int64_t extent() const { return product_.extent(axis_); }
 
-  // The widest slice with fewer than `limit` blocks. Not "at most": a persistent kernel launches
-  // one full wave however many tiles it has.
-  Wave widest_under(int64_t limit) const {
+  Wave widest_within(int64_t most_blocks) const {
     Wave widest;
     for (int64_t trial = 1; trial <= kMostTrials && trial * granule() < extent(); ++trial) {
       const auto blocks = blocks_(product_.part(axis_, 0, trial * granule()));
-      if (blocks && *blocks >= limit) break;
+      if (blocks && *blocks > most_blocks) break;
       if (blocks) widest = {trial * granule(), *blocks};
     }
     return widest;
@@ -107,9 +142,10 @@ Product Cut::slice(const Product& whole, int64_t index) const {
 std::optional<Cut> choose_cut(const Product& product, const CutGoal& goal,
                               const BlockCount& blocks) {
   if (!is_worth_cutting(goal.whole, goal.slice)) return std::nullopt;
+  const BlockCount working = without_padding(product, blocks);
   std::optional<RatedCut> best;
   for (const Axis axis : axes_of(product)) {
-    const auto rated = Cutter(product, axis, blocks).cut_for(goal);
+    const auto rated = Cutter(product, axis, working).cut_for(goal);
     if (rated && (!best || rated->badness < best->badness)) best = rated;
   }
   return best ? std::optional(best->cut) : std::nullopt;

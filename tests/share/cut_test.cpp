@@ -20,6 +20,18 @@ TEST(Cut, SlicesAreWholeWaves) {
   EXPECT_GE(persistent_blocks(cut->slice(product, 0)), 128);
 }
 
+TEST(Cut, BlocksThatOnlyPadAGridDoNotCount) {
+  // Tiles of 128 by 256. As in CUTLASS, the rows' tiles come in groups of up to eight.
+  const auto padded_blocks = [](const Product& part) -> std::optional<int64_t> {
+    const int64_t tiles = (part.m + 127) / 128;
+    const int64_t group = tiles >= 6 ? 8 : tiles >= 3 ? 4 : tiles;
+    return (tiles + group - 1) / group * group * ((part.n + 255) / 256);
+  };
+  const auto cut = choose_cut({768, 50257, 8192}, {4500us, 500us, 132, 0}, padded_blocks);
+  ASSERT_TRUE(cut);
+  EXPECT_EQ(cut->width, 132 / 6 * 256);
+}
+
 TEST(Cut, AShortForbiddenOrRefusedProductStaysWhole) {
   Product product{8192, 8192, 8192};
   EXPECT_FALSE(choose_cut(product, {180us, 100us, 132, 0}, persistent_blocks));
