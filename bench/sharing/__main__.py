@@ -11,7 +11,8 @@ from bench.sharing.suite import Case, Pair, Suite, started
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
 CASES = [
     *(f"{server}:{job}" for server in ("bert-graph", "llm") for job in JOBS),
-    "bert-graph:resnet50-train:sluice-mps+confine=50%",
+    "bert-graph:resnet50-train:sluice-mps+confine=100%",
+    "bert-graph:gpt2-train:sluice-mps+confine=50%",
     "bert-graph:resnet50-compiled:sluice-mps",
     "bert-graph:gpt2-compiled:sluice-mps",
     "bert-graph@50:resnet50-train",
@@ -57,10 +58,10 @@ def main(arguments: list[str] | None = None) -> None:
 
         print(f"{gpu}, {options.first} first\n\n{report.HEADER}")
         for pair, names in cases:
-            for name in names:
-                results.append(suite.run(pair, name))
-                print(report.row(results[-1]), flush=True)
-                (options.output / "sharing.json").write_text(json.dumps(results))
+            for result in suite.run(pair, names):
+                results.append(result)
+                print(report.row(result), flush=True)
+            (options.output / "sharing.json").write_text(json.dumps(results))
         if options.kernels:
             costs.print_longest_kernels(suite, options.kernels)
     report.plot(results, gpu, options.output / "sharing.png")

@@ -4,7 +4,7 @@ import os
 import statistics
 from collections import Counter
 
-from bench.sharing.modes import APART, Remote
+from bench.sharing.modes import APART, PLAIN, Remote
 from bench.sharing.suite import Pair, Suite
 
 MODES = [APART, "sluice"]
@@ -35,11 +35,11 @@ def slowdown(plain: Remote, under_sluice: Remote, name: str) -> float:
 
 def print_overheads(suite: Suite) -> None:
     for side in ("server", "job"):
-        plain, alone = (getattr(suite.modes[mode], side) for mode in ("time-slicing", APART))
+        plain, alone = (getattr(suite.modes[mode], side) for mode in (PLAIN, APART))
         for name in alone.programs:
             print(f"{name} alone under Sluice: {slowdown(plain, alone, name):.3f} of the time")
 
-    rounds: dict[str, list[float]] = {mode: [] for mode in ("time-slicing", *MODES)}
+    rounds: dict[str, list[float]] = {mode: [] for mode in (PLAIN, *MODES)}
     for _ in range(5):
         for mode, times in rounds.items():
             times.append(suite.modes[mode].server.call("launch_seconds"))

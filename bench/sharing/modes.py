@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 BASE_MODES = ("time-slicing", "mps", "sluice", "sluice-mps", "streams", "sluice-threads")
+PLAIN = BASE_MODES[0]
 APART = "sluice-apart"  # Each side has a state folder of its own, and so is alone.
 PATIENCE_SECONDS = 180
 
@@ -49,7 +50,7 @@ class Mode:
     """A base mode, then any of the job's flags, as in sluice-mps+gate-interval=50us.
 
     `+sms=75` confines the job to that percentage of the SMs under MPS, and `+first=server`
-    starts that side first.
+    starts that side first. A name in capitals is a variable of the job's environment.
     """
 
     def __init__(self, name: str, state: Path) -> None:
@@ -60,7 +61,7 @@ class Mode:
         self.under_mps = base.endswith("mps")
         self.threads = {"streams": "streams", "sluice-threads": "sluice"}.get(base)
         self.uses_sluice = base.startswith("sluice")
-        self.reference = "mps" if self.under_mps else "time-slicing"
+        self.reference = "mps" if self.under_mps else PLAIN
 
         environment = {"SLUICE_STATE_DIR": str(state)}
         job_environment = {"SLUICE_STATE_DIR": str(state / "job" if base == APART else state)}
@@ -70,6 +71,8 @@ class Mode:
                 job_environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = change.removeprefix("sms=")
             elif change.startswith("first="):
                 self.first = change.removeprefix("first=")
+            elif change[0].isupper():
+                job_environment.update([change.split("=", 1)])
             else:
                 job_flags.append(f"--{change}")
         self.job = Remote(self._prefix("low", job_flags), job_environment)

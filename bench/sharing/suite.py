@@ -3,17 +3,20 @@
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import fmean, median
 
 import numpy as np
 
-from bench.sharing.modes import Mode
+from bench.sharing.modes import PLAIN, Mode
 
-JOB_ALONE_SECONDS = 1.5
+JOB_ALONE_SECONDS = 0.7
+SHORTEST_TURN_SECONDS = 3
 FEWEST_REQUESTS = {"bert-graph": 1000, "bert-eager": 130, "llm": 21, "llm-serve": 63}
 
 
@@ -27,6 +30,12 @@ class Pair:
         return f"{self.server} at {self.load:.0%} + {self.job}"
 
 
+@dataclass(frozen=True)
+class Turn:
+    number: int
+    seconds: float
+
+
 Case = tuple[Pair, list[str]]  # And the modes to run it under.
 
 
@@ -34,7 +43,7 @@ Case = tuple[Pair, list[str]]  # And the modes to run it under.
 def started(names: list[str]) -> Iterator[dict[str, Mode]]:
     """The modes, and those that they are compared with."""
     root = Path(tempfile.mkdtemp(prefix="sluice-bench-", dir="/dev/shm"))
-    references = ["time-slicing", *(["mps"] if any("mps" in name for name in names) else [])]
+    references = [PLAIN, *(["mps"] if any("mps" in name for name in names) else [])]
     modes: dict[str, Mode] = {}
     try:
         for index, name in enumerate(dict.fromkeys([*references, *names])):
@@ -55,12 +64,16 @@ def steps_per_second(ends: list[float], window: list[float]) -> float:
     return float(last - first) / (window[1] - window[0])
 
 
+def joined(turns: list[dict]) -> dict:
+    return {key: [value for turn in turns for value in turn[key]] for key in turns[0]}
+
+
 class Suite:
     def __init__(self, modes: dict[str, Mode], seconds: float) -> None:
         self.modes, self.seconds = modes, seconds
         self.rate = cache(self._rate)
-        self.server_alone = cache(self._server_alone)
-        self.job_alone = cache(self._job_alone)
+        self.served_alone: dict[tuple, dict] = {}
+        self.job_alone: dict[tuple[str, str], list[float]] = defaultdict(list)  # Steps a second.
         workers = [worker for mode in modes.values() for worker in mode.workers]
         for worker in [worker.ask("ready") for worker in workers]:
             worker.answer()
@@ -71,7 +84,7 @@ class Suite:
             for mode in (self.modes[name] for name in names):
                 for needing in (mode, self.modes[mode.reference]):
                     needing.server.programs[pair.server] = needing.job.programs[pair.job] = None
-                self.modes["time-slicing"].server.programs[pair.server] = None
+                self.modes[PLAIN].server.programs[pair.server] = None
 
         for turn in range(2):
             orders = (mode.in_order(first) for mode in self.modes.values())
@@ -83,37 +96,64 @@ class Suite:
     def _rate(self, reference: str, server: str, load: float) -> float:
         return self.modes[reference].server.call("rate", name=server, load=load)
 
-    def _serve(self, mode: Mode, server: str, load: float) -> dict:
-        rate = self.rate(mode.reference, server, load)
-        seconds = max(self.seconds, FEWEST_REQUESTS[server] / rate)
+    def _serve(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
         return mode.server.call(
-            "serve", name=server, rate=rate, seconds=seconds, threads=mode.threads
+            "serve",
+            name=pair.server,
+            rate=self.rate(mode.reference, pair.server, pair.load),
+            seconds=turn.seconds,
+            seed=turn.number,
+            threads=mode.threads,
         )
 
-    def _server_alone(self, mode: str, server: str, load: float) -> dict:
-        return self._serve(self.modes[mode], server, load)
+    def _server_alone(self, mode: str, pair: Pair, turn: Turn) -> dict:
+        key = (mode, pair.server, pair.load, turn.number)
+        if key not in self.served_alone:
+            self.served_alone[key] = self._serve(self.modes[mode], pair, turn)
+        return self.served_alone[key]
 
-    def _job_alone(self, mode: str, job: str) -> float:
+    def _time_job_alone(self, mode: str, job: str) -> None:
         worker = self.modes[mode].job
         worker.call("start_job", name=job)
         window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
         time.sleep(JOB_ALONE_SECONDS)
-        return steps_per_second(worker.call("stop_job"), window)
+        self.job_alone[mode, job].append(steps_per_second(worker.call("stop_job"), window))
 
-    def run(self, pair: Pair, name: str) -> dict:
-        mode = self.modes[name]
-        alone = self.server_alone(mode.reference, pair.server, pair.load)
-        job_alone = self.job_alone(mode.reference, pair.job)
-        without_mps = self.server_alone("time-slicing", pair.server, pair.load)
-
+    def _share(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
         mode.job.call("start_job", name=pair.job, threads=mode.threads)
-        served = self._serve(mode, pair.server, pair.load)
-        job = steps_per_second(mode.job.call("stop_job"), served["window"]) / job_alone
-        return {
-            "pair": str(pair),
-            "mode": name,
-            "job": job,
-            "served": served,
-            "alone": alone,
-            "alone without MPS": without_mps,
-        }
+        served = self._serve(mode, pair, turn)
+        return {**served, "job": [steps_per_second(mode.job.call("stop_job"), served["window"])]}
+
+    def _turns(self, reference: str, pair: Pair) -> list[Turn]:
+        rate = self.rate(reference, pair.server, pair.load)
+        seconds = max(self.seconds, FEWEST_REQUESTS[pair.server] / rate)
+        count = max(1, int(self.seconds // SHORTEST_TURN_SECONDS))
+        return [Turn(number, seconds / count) for number in range(count)]
+
+    def run(self, pair: Pair, names: list[str]) -> list[dict]:
+        """The modes and their references take turns, since the host's speed wanders."""
+        modes = [self.modes[name] for name in names]
+        references = dict.fromkeys(mode.reference for mode in modes)
+        alone, shared = defaultdict(list), defaultdict(list)
+        for turns in zip(*(self._turns(name, pair) for name in references), strict=True):
+            for reference, turn in zip(references, turns, strict=True):
+                alone[reference].append(self._server_alone(reference, pair, turn))
+                self._time_job_alone(reference, pair.job)
+                for mode in (mode for mode in modes if mode.reference == reference):
+                    shared[mode.name].append(self._share(mode, pair, turn))
+        for reference in references:
+            self._time_job_alone(reference, pair.job)
+        without_mps = alone[PLAIN] or [self._server_alone(PLAIN, pair, self._turns(PLAIN, pair)[0])]
+
+        return [
+            {
+                "pair": str(pair),
+                "mode": mode.name,
+                "job": fmean(joined(shared[mode.name])["job"])
+                / median(self.job_alone[mode.reference, pair.job]),
+                "served": joined(shared[mode.name]),
+                "alone": joined(alone[mode.reference]),
+                "alone without MPS": joined(without_mps),
+            }
+            for mode in modes
+        ]

@@ -16,9 +16,9 @@ Samples = dict[str, list[float]]
 BATCH_SLOTS = 8
 
 
-def arrivals(rate: float, seconds: float) -> list[float]:
+def arrivals(rate: float, seconds: float, seed: int) -> list[float]:
     """Exponential gaps, the same in every run, stretched so that the rate is exact."""
-    draw = random.Random(0)
+    draw = random.Random(seed)
     offsets = list(accumulate(draw.expovariate(1) for _ in range(max(2, round(rate * seconds)))))
     start = time.monotonic()
     return [start + offset * seconds / offsets[-1] for offset in offsets]
@@ -28,9 +28,9 @@ def wait_until(moment: float) -> None:
     time.sleep(max(0, moment - time.monotonic()))
 
 
-def serve_one_by_one(request: Step, rate: float, seconds: float) -> Samples:
+def serve_one_by_one(request: Step, rate: float, seconds: float, seed: int) -> Samples:
     samples: Samples = {"latency": [], "from arrival": []}
-    for arrival in arrivals(rate, seconds):
+    for arrival in arrivals(rate, seconds, seed):
         if arrival > time.monotonic():
             wait_until(arrival)
         start = time.monotonic()
@@ -42,10 +42,10 @@ def serve_one_by_one(request: Step, rate: float, seconds: float) -> Samples:
     return samples
 
 
-def serve_in_batches(generator: Generator, rate: float, seconds: float) -> Samples:
+def serve_in_batches(generator: Generator, rate: float, seconds: float, seed: int) -> Samples:
     """Continuous batching. Latency is the time between a reply's tokens."""
     samples: Samples = {"latency": [], "from arrival": []}
-    waiting = deque(arrivals(rate, seconds))
+    waiting = deque(arrivals(rate, seconds, seed))
     replies: dict[int, list[float]] = {}  # The times of each slot's tokens.
     while waiting or replies:
         if not replies:

@@ -91,20 +91,22 @@ class Worker:
             rate = traffic.batch_rate(load, typical) if name == "llm-serve" else load / typical
         return rate
 
-    def serve(self, name: str, rate: float, seconds: float, threads: str | None = None) -> dict:
+    def serve(
+        self, name: str, rate: float, seconds: float, seed: int = 0, threads: str | None = None
+    ) -> dict:
         with place_for(threads, "high"):
             if threads:  # The job's thread has yet to hear of this one.
-                traffic.serve_one_by_one(self.steps[name], rate, 0.2)
+                traffic.serve_one_by_one(self.steps[name], rate, 0.2, seed)
             for _ in range(WARM_UP_REQUESTS if name in self.steps else 0):
                 self.steps[name]()
                 workloads.synchronise()
                 time.sleep(0.002)
             start = time.monotonic()
             if name == "llm-serve":
-                self.batcher.send((rate, seconds))
+                self.batcher.send((rate, seconds, seed))
                 samples = self.batcher.recv()
             else:
-                samples = traffic.serve_one_by_one(self.steps[name], rate, seconds)
+                samples = traffic.serve_one_by_one(self.steps[name], rate, seconds, seed)
         return {**samples, "window": [start, time.monotonic()]}
 
     def start_job(self, name: str, threads: str | None = None) -> None:
