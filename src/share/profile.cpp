@@ -1,6 +1,7 @@
 #include "share/profile.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace sluice::share {
 
@@ -15,7 +16,10 @@ bool Profile::wants_timing() {
   constexpr uint64_t kPeriod = 127;
   // The first use may load the kernel, and there may be no second.
   const uint64_t earlier = uses_++;
-  return earlier > 0 && (earlier <= kFirstTimings || earlier % kPeriod == 0);
+  if (earlier >= kPeriod) return earlier % kPeriod == 0;
+  // The first timings are often from a crowded start, and soon want correcting.
+  return earlier > 0 &&
+         (earlier <= kFirstTimings || (earlier >= 8 && std::has_single_bit(earlier)));
 }
 
 void Profile::learn(Nanos timing) {
