@@ -120,6 +120,8 @@ class Suite:
         self.job_alone[mode, job].append(steps_per_second(worker.call("stop_job"), window))
 
     def _share(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
+        # The job is to warm up beside this server, and not beside the one that ran before it.
+        self._serve(mode, pair, Turn(turn.number, seconds=0))
         mode.job.call("start_job", name=pair.job, threads=mode.threads)
         served = self._serve(mode, pair, turn)
         return {**served, "job": [steps_per_second(mode.job.call("stop_job"), served["window"])]}
