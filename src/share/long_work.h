@@ -24,7 +24,7 @@ class LongWork {
  private:
   static constexpr Nanos kWindow = 250ms;
   static constexpr double kLeastShare = 0.02;  // Less hardly shows in a 99th percentile.
-  static constexpr double kMostShare = 0.08;   // Confined, they may take twice as long.
+  static constexpr double kMostShare = 0.12;   // Confined, they may take twice as long.
   static constexpr double kHysteresis = 1.25;
 
   Nanos all_{};

@@ -88,9 +88,9 @@ bool confines_at(LongWork& work, double share) {
 TEST(LongWork, IsConfinedWhileItMattersAndIsCheap) {
   LongWork work;
   EXPECT_FALSE(confines_at(work, 0.005));
-  EXPECT_FALSE(confines_at(work, 0.09));
+  EXPECT_FALSE(confines_at(work, 0.14));
   EXPECT_TRUE(confines_at(work, 0.05));
-  EXPECT_TRUE(confines_at(work, 0.09));
+  EXPECT_TRUE(confines_at(work, 0.14));
   EXPECT_FALSE(confines_at(work, 0.2));
 }
 

@@ -21,7 +21,8 @@ def mps(tmp_path):
 
 @pytest.mark.parametrize("prelude", ["sync", "stream", f"{MIXED}; reset"])
 def test_long_kernels_are_confined_and_stay_in_order(stage, mps, prelude):
-    assert confined_of_mixed(stage, prelude=prelude, **mps) == 5
+    # One may run as given, to be timed.
+    assert confined_of_mixed(stage, prelude=prelude, **mps) in (4, 5)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_nothing_is_confined_without_mps(stage):
     assert confined_of_mixed(stage) == 0
 
 
-@pytest.mark.parametrize(("brief", "confined"), [(3, False), (70, True)])
+@pytest.mark.parametrize(("brief", "confined"), [(3, False), (50, True)])
 def test_by_default_they_are_confined_only_if_that_costs_the_job_little(
     stage, mps, brief, confined
 ):
@@ -50,3 +51,13 @@ def test_by_default_they_are_confined_only_if_that_costs_the_job_little(
     step = f"launch 1500 1; launch 400 {brief}; sync;"
     job.do(step * 20 + "confined")
     assert (job.do(step * 3 + "confined") > 0) == confined
+
+
+def test_an_enclosure_that_is_not_used_is_closed(stage, mps, capfd):
+    stage.client("high", **mps)
+    job = stage.client("low", confine="50%", log_level="info", **mps)
+    job.do(f"{MIXED}; {MIXED}")
+    assert capfd.readouterr().err.count("confined to") == 1
+    job.do(f"sleep 1100000; launch 1 1; sync; sleep 20000; {MIXED}")
+    assert capfd.readouterr().err.count("confined to") == 1
+    assert job.do("disorders") == job.do("unfinished") == 0

@@ -7,9 +7,15 @@
 #include "support/log.h"
 
 namespace sluice::share {
+namespace {
+
+constexpr Nanos kLongestPause = 1s;
+
+}  // namespace
 
 CUresult Enclosure::run(CUstream stream, double sm_share, const Launch& launch) {
   const std::shared_lock use(in_use_);
+  unused_from_ = now() + kLongestPause;
   CUstream detour = detour_of(stream, sm_share);
   if (!detour || !order(stream, detour) || launch(detour) != CUDA_SUCCESS) return launch(stream);
   return order(detour, stream) ? CUDA_SUCCESS : SLUICE_CU(cuStreamSynchronize, detour);
@@ -17,10 +23,25 @@ CUresult Enclosure::run(CUstream stream, double sm_share, const Launch& launch) 
 
 void Enclosure::close() {
   const std::scoped_lock lock(in_use_, mutex_);
-  for (const auto& [stream, detour] : std::exchange(detours_, {})) {
-    SLUICE_CU(cuStreamSynchronize, detour);
-    SLUICE_CU(cuStreamDestroy, detour);
+  for (const auto& [stream, detour] : detours_) SLUICE_CU(cuStreamSynchronize, detour);
+  destroy();
+}
+
+void Enclosure::close_if_unused() {
+  if (now() < unused_from_.load()) return;
+  const std::unique_lock use(in_use_, std::try_to_lock);
+  if (!use) return;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [stream, detour] : detours_) {
+    if (SLUICE_CU(cuStreamQuery, detour) == CUDA_ERROR_NOT_READY) return;
   }
+  destroy();
+}
+
+void Enclosure::destroy() {
+  unused_from_ = Nanos::max();
+  for (const auto& [stream, detour] : std::exchange(detours_, {}))
+    SLUICE_CU(cuStreamDestroy, detour);
   if (green_) SLUICE_CU(cuGreenCtxDestroy, std::exchange(green_, nullptr));
 }
 

@@ -2,10 +2,13 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
+
+#include "share/clock.h"
 
 namespace sluice::share {
 
@@ -24,11 +27,14 @@ class Enclosure {
   CUresult run(CUstream stream, double sm_share, const Launch& launch);
   // A green context would keep its primary context alive. The next `run` makes a new one.
   void close();
+  // While it exists, a higher client's kernels start a little later. This never waits for the GPU.
+  void close_if_unused();
 
  private:
   // Null if there can be none.
   CUstream detour_of(CUstream stream, double sm_share) noexcept;
   void open(double sm_share);
+  void destroy();
   bool order(CUstream first, CUstream then);
 
   Context& context_;
@@ -36,6 +42,7 @@ class Enclosure {
   std::mutex mutex_;
   CUgreenCtx green_ = nullptr;
   std::map<CUstream, CUstream> detours_;
+  std::atomic<Nanos> unused_from_ = Nanos::max();
   bool has_failed_ = false;
 };
 

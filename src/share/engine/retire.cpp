@@ -42,6 +42,7 @@ void Client::poll(bool synchronised) {
 
 void Client::poll_lane(Lane& lane, bool synchronised) {
   const DriverScope scope(lane.context.handle);
+  if (surroundings_.captures == 0) lane.context.enclosure.close_if_unused();
   while (true) {
     Lock lock(mutex_);
     if (lane.records.empty()) return;

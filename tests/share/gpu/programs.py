@@ -336,6 +336,11 @@ def chain_long_kernels():
         if step == 4:  # From here on their durations are known.
             torch.cuda.synchronize()
     result = [x[0].item(), x[-1].item()]
+    # The enclosure closes for want of use, with other work in flight.
+    end = time.monotonic() + 1.5
+    while time.monotonic() < end:
+        x[1:2].add_(1)
+    x.add_(1)
     driver = ctypes.CDLL("libcuda.so.1")
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
     driver.cuDevicePrimaryCtxRelease_v2(0)

@@ -102,9 +102,9 @@ def test_confined_kernels_stay_in_order(programs, capfd):
     programs.serving("--mps", "--slowdown", "0%")
     flags = ["--mps", "--confine", "50%"]
     result = programs.run("chain_long_kernels", flags=flags, SLUICE_LOG_LEVEL="info")
-    assert result == [20, 2**21 - 2, 21]
-    # The second time is after the context's release has closed the first enclosure.
-    assert capfd.readouterr().err.count("long kernels are confined to") == 2
+    assert result == [20, 2**21 - 2, 22]
+    # A pause closes the first enclosure, and the context's release the second.
+    assert capfd.readouterr().err.count("long kernels are confined to") == 3
 
 
 def test_compiled_kernels_come_in_slices(programs):
