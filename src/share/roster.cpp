@@ -20,6 +20,7 @@ namespace {
 constexpr Nanos kStallAfter = 50ms;
 constexpr Nanos kStallOpening = 20ms;  // Of each kStallAfter.
 constexpr Nanos kBlockedAfter = 2ms;
+constexpr Nanos kDormantAfter = 2s;
 
 std::string roster_suffix() { return fmt::format(".roster{}", kStateVersion); }
 
@@ -117,6 +118,14 @@ bool Roster::is_owned(const Slot& slot) const {
 bool Roster::is_live(const Slot& slot, Nanos time) {
   const Nanos age = time - sane(slot.heartbeat);
   return slot.client != 0 && age < kStaleAfter && age > -1s;
+}
+
+bool Roster::is_dormant(const Slot& slot, Nanos time) const {
+  const Nanos from = sane(slot.due) + kDormantAfter;
+  return time > from && !slot.busy && std::ranges::any_of(slots(), [&](const Slot& sibling) {
+           return sibling.client == slot.client && sibling.due.load() > from &&
+                  is_live(sibling, time);
+         });
 }
 
 bool Roster::beat(Nanos last, Nanos time) {

@@ -42,6 +42,9 @@ class Roster {
   std::span<Slot> slots() const;
   bool is_owned(const Slot& slot) const;
   static bool is_live(const Slot& slot, Nanos time);
+  // Whether it has long been idle while another process of its client worked, as a server's front
+  // end is.
+  bool is_dormant(const Slot& slot, Nanos time) const;
 
   // Marks our slot live. False if its last beat has been overwritten.
   bool beat(Nanos last, Nanos time);

@@ -116,7 +116,7 @@ void Seat::survey(Nanos time) {
     company |= kAnyone;
     if (theirs.priority < ours.priority) {
       company |= kHigher;
-      patience = std::min(patience, other.patience.load());
+      if (!roster_->is_dormant(other, time)) patience = std::min(patience, other.patience.load());
     }
     if (!(admit(ours, {&theirs, 1}) & kBrief)) company |= kStrict;
     if (admit(theirs, {&ours, 1}) != kAdmitAll) company |= kStopped;

@@ -136,6 +136,14 @@ def test_slices_lengthen_beside_a_server_with_long_requests(stage, interval, str
     assert job.do("slice-time") == 150
 
 
+@pytest.mark.parametrize(("idle_client", "length"), [("server", 500), ("another", 150)])
+def test_a_servers_idle_process_leaves_slices_to_its_busy_one(stage, idle_client, length):
+    stage.client("high", client=idle_client)
+    worker, job = stage.client("high", client="server"), stage.client("low")
+    worker.do("sleep 2000000;" + "launch 45000 1; sync; sleep 10000;" * 4 + "sleep 30000")
+    assert job.do("slice-time") == length
+
+
 def test_gates_are_spaced_by_learned_durations(stage):
     stage.client("high")
     job = stage.client("low", name="job", gate_interval="10ms")
