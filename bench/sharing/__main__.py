@@ -11,8 +11,8 @@ from bench.sharing.suite import Case, Pair, Suite, started
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
 CASES = [
     *(f"{server}:{job}" for server in ("bert-graph", "llm") for job in JOBS),
-    "bert-graph:resnet50-train:sluice-mps+confine=100%",
-    "bert-graph:gpt2-train:sluice-mps+confine=100%",
+    "bert-graph:resnet50-train:sluice-mps+confine=50%",
+    "bert-graph:gpt2-train:sluice-mps+confine=50%",
     "bert-graph:resnet50-compiled:sluice-mps",
     "bert-graph:gpt2-compiled:sluice-mps",
     "bert-graph@50:resnet50-train",

@@ -53,14 +53,6 @@ double parse_percentage(std::string_view text, int most) {
   return amount / 100;
 }
 
-double parse_confinement(std::string_view text) {
-  try {
-    return parse_percentage(text, 100);
-  } catch (const InputError& expected) {
-    fail("auto, or {}", expected.what());
-  }
-}
-
 Nanos parse_interval(std::string_view text) {
   const auto [amount, unit] = split_quantity(text);
   if ((unit != "us" && unit != "ms") || amount <= 0 || amount > 1e6) {
@@ -98,12 +90,9 @@ constexpr Option kOptions[] = {
      [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
     {"--slice", "SLUICE_SLICE", "exact", "When to cut its long products: exact, always or off",
      [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
-    {"--confine", "SLUICE_CONFINE", "auto",
-     "Under MPS, the part of the SMs for its long kernels that can't be cut, or auto",
-     [](Text text, Settings& into) {
-       into.confines_if_cheap = text == "auto";
-       into.confinement = into.confines_if_cheap ? 0.5 : parse_confinement(text);
-     }},
+    {"--confine", "SLUICE_CONFINE", "100%",
+     "Under MPS, the part of the SMs for its long kernels that can't be cut",
+     [](Text text, Settings& into) { into.confinement = parse_percentage(text, 100); }},
     {"--gate-interval", "SLUICE_GATE_INTERVAL", "auto",
      "How long it may run between two chances to yield: auto, or a time such as 100us",
      [](Text text, Settings& into) {

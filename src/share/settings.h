@@ -23,7 +23,6 @@ struct Settings {
   double sm_threshold = 0;
   double min_share = 0;
   double confinement = 1;  // The part of the SMs that long kernels get.
-  bool confines_if_cheap = false;
   Slicing slicing = Slicing::kExact;
   Nanos gate_interval{};
   bool stretches_interval = false;  // As far as the higher clients' patience goes.

@@ -7,7 +7,6 @@
 #include "share/activity.h"
 #include "share/catalog.h"
 #include "share/curiosity.h"
-#include "share/long_work.h"
 #include "share/profile.h"
 
 namespace sluice::share {
@@ -75,23 +74,6 @@ TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndLingered) {
   EXPECT_FALSE(activity.expire(2s + 10us));
   EXPECT_TRUE(activity.expire(2s + 1ms));
   EXPECT_NEAR(seconds(activity.busy_total(5s)), 1, 0.001);
-}
-
-bool confines_at(LongWork& work, double share) {
-  for (int step = 0; step < 10; ++step) {
-    work.observe(scaled(50ms, share), true);
-    work.observe(scaled(50ms, 1 - share), false);
-  }
-  return work.is_worth_confining();
-}
-
-TEST(LongWork, IsConfinedWhileItMattersAndIsCheap) {
-  LongWork work;
-  EXPECT_FALSE(confines_at(work, 0.005));
-  EXPECT_FALSE(confines_at(work, 0.14));
-  EXPECT_TRUE(confines_at(work, 0.05));
-  EXPECT_TRUE(confines_at(work, 0.14));
-  EXPECT_FALSE(confines_at(work, 0.2));
 }
 
 Nanos patience_after(Patience& patience, std::initializer_list<Nanos> bursts) {

@@ -42,17 +42,6 @@ def test_nothing_is_confined_without_mps(stage):
     assert confined_of_mixed(stage) == 0
 
 
-@pytest.mark.parametrize(("brief", "confined"), [(3, False), (50, True)])
-def test_by_default_they_are_confined_only_if_that_costs_the_job_little(
-    stage, mps, brief, confined
-):
-    stage.client("high", **mps)
-    job = stage.client("low", **mps)
-    step = f"launch 1500 1; launch 400 {brief}; sync;"
-    job.do(step * 20 + "confined")
-    assert (job.do(step * 3 + "confined") > 0) == confined
-
-
 def test_an_enclosure_that_is_not_used_is_closed(stage, mps, capfd):
     stage.client("high", **mps)
     job = stage.client("low", confine="50%", log_level="info", **mps)

@@ -11,7 +11,6 @@
 #include "share/engine/brief_mutex.h"
 #include "share/engine/lane.h"
 #include "share/engine/work.h"
-#include "share/long_work.h"
 #include "share/seat.h"
 #include "share/trace.h"
 
@@ -86,7 +85,7 @@ class Client {
   Profile& find_profile(Lock& lock, const Work& work, const Caller* caller);
   Ticket open_record(Lane& lane, const Work& work, const Caller* caller);
   void close_record(Ticket ticket, bool was_issued);
-  bool should_confine(const Lane& lane, const Work& work, const Profile& profile);
+  bool should_confine(const Lane& lane, const Work& work, const Profile& profile) const;
   bool may_coast(const Lane& lane) const;
   Nanos gate_interval() const;
   void yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate);
@@ -116,7 +115,6 @@ class Client {
   Activity activity_;
   Catalog catalog_;
   Curiosity curiosity_;
-  LongWork long_work_;
   std::map<std::pair<const Context*, CUstream>, Lane> lanes_;
   std::vector<Lane*> listed_;  // The lanes that may have records.
   Nanos compute_lead_{};       // Recent compute-bound time less memory-bound time.

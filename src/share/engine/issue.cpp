@@ -111,13 +111,11 @@ void Client::close_record(Ticket ticket, bool was_issued) {
   if (ticket.made_busy && is_attentive()) scheduler_.wake();
 }
 
-bool Client::should_confine(const Lane& lane, const Work& work, const Profile& profile) {
-  // Without MPS a higher client couldn't use the SMs that this leaves.
-  if (settings_.confinement == 1 || !gpu_.under_mps || !seat_.has_strict_higher()) return false;
-  const bool is_long = profile.demand.duration > kConfinedFrom * gate_interval() &&
-                       profile.comes_in_waves && work.is_movable && !lane.is_per_thread();
-  long_work_.observe(profile.demand.duration, is_long);
-  return is_long && (!settings_.confines_if_cheap || long_work_.is_worth_confining());
+// Without MPS a higher client couldn't use the SMs that this leaves.
+bool Client::should_confine(const Lane& lane, const Work& work, const Profile& profile) const {
+  return settings_.confinement < 1 && gpu_.under_mps && seat_.has_strict_higher() &&
+         work.is_movable && profile.comes_in_waves &&
+         profile.demand.duration > kConfinedFrom * gate_interval() && !lane.is_per_thread();
 }
 
 // Each poll ends the coasting, so an operation is still looked at every few milliseconds.
