@@ -47,6 +47,17 @@ def test_a_client_is_idle_once_its_streams_drain_with_no_synchronise(stage, way)
     assert runs(job)
 
 
+@pytest.mark.parametrize(("slowdown", "overlaps"), [("1000%", True), ("0%", False)])
+def test_under_mps_a_job_runs_beside_a_server_that_can_afford_it(
+    stage, tmp_path, slowdown, overlaps
+):
+    mps = {"FAKE_CUDA_MPS": tmp_path / "mps"}
+    server, job = stage.client("high", slowdown=slowdown, **mps), stage.client("low", **mps)
+    server.do("launch 5000 10; sync; sleep 10000;" * 6 + "launch 5000 30")
+    job.do("launch 2000 1; sync")
+    assert (server.do("unfinished") > 10) == overlaps
+
+
 def test_the_job_may_start_first(stage):
     job = stage.client("low")
     job.do(WORK)
