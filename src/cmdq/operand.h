@@ -7,11 +7,10 @@
 #include <span>
 #include <string_view>
 
+#include "support/rounding.h"
+
 // How a command names data: a strided view of elements in an SPM bank or in DRAM.
 namespace sluice::cmdq {
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Integers are signed and little-endian. Narrow ones are packed from the low bits of a byte up.
 // Finite values saturate at the largest float16.

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "cuda/lanes.h"
+#include "support/rounding.h"
 
 namespace sluice::cuda {
 namespace {
@@ -17,8 +18,6 @@ constexpr int kMaxBlock = 1024;
 constexpr int kMaxCluster = 8;
 // With fewer threads than this on each multiprocessor, memory latency shows.
 constexpr int kBusyThreads = 1024;
-
-int64_t ceil_quotient(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int power_of_two(int64_t wanted, int least, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(wanted, least, most)));
@@ -52,7 +51,7 @@ Tiling spread_row(Tiling tiling, int64_t groups, int64_t to_keep_busy, int eleme
                   int most_blocks) {
   const Kernel& kernel = tiling.kernel;
   const bool is_static = kernel.inner[0].is_constant();
-  const int64_t to_hold_row = ceil_quotient(groups, std::max(elements / tiling.lanes, 1));
+  const int64_t to_hold_row = ceil_div(groups, std::max(elements / tiling.lanes, 1));
   const bool fits = kernel.passes() > 1 && is_static && to_hold_row <= kMaxBlock * most_blocks;
   const int64_t to_fill_sectors = kWarp / std::min(tiling.lanes, 4);
   const int64_t wanted =
@@ -86,7 +85,7 @@ std::optional<Tiling> stash_row(Tiling tiling, int threads) {
   tiling.keep = Tiling::Keep::kSharedMemory;
   tiling.sharers = threads;
   for (; tiling.cluster <= kMaxCluster; tiling.cluster *= 2) {
-    const int64_t bytes = ceil_quotient(*groups, threads * tiling.cluster) * threads * kWordBytes *
+    const int64_t bytes = ceil_div(*groups, threads * tiling.cluster) * threads * kWordBytes *
                           std::ssize(tiling.stashed);
     if (bytes > kBlockBytes) continue;
     // A larger kernel needs its registers more than it needs neighbours.

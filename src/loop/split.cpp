@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/rounding.h"
+
 namespace sluice::loop {
 namespace {
 
@@ -16,7 +18,7 @@ int64_t wanted_pieces(const Program& program, const Kernel& kernel, const Target
   const int64_t wanted_tasks = target.is_gpu ? 8 * target.workers : 4 * (target.workers - 1);
   const int64_t rows = std::max<int64_t>(program.hint(kernel.outer[0]), 1);
   const int64_t length = program.hint(kernel.inner[0]);
-  const int64_t tasks = (rows + columns - 1) / columns;
+  const int64_t tasks = ceil_div(rows, columns);
   const int64_t elements = length * std::min(rows, columns);
   // A GPU's blocks must be short too, or the kernel couldn't run in slices.
   const int64_t for_slices = target.is_gpu && kernel.by_column ? elements / kMostBlockElements : 0;

@@ -24,7 +24,7 @@ int64_t place_caches(Ir& ir, int64_t address, int64_t alignment) {
       int64_t widest = 0;
       for (const CachedHead& head : heads)
         widest = std::max(widest, (head.*format).bytes(elements));
-      address = cmdq::round_up(address, alignment);
+      address = round_up(address, alignment);
       for (int64_t index = 0; index < std::ssize(heads); ++index) {
         heads[index].*base = address + index * (widest - (heads[index].*format).bytes(elements));
       }

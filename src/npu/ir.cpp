@@ -26,7 +26,7 @@ int64_t GivenScales::index_of(int64_t element) const {
   const int64_t along = element / inner % shape[axis];
   if (block_size == 0) return along;
   const int64_t outer = element / inner / shape[axis];
-  const int64_t blocks = cmdq::ceil_div(shape[axis], block_size);
+  const int64_t blocks = ceil_div(shape[axis], block_size);
   return (outer * blocks + along / block_size) * inner + element % inner;
 }
 

@@ -80,7 +80,7 @@ struct CachedHead {
 };
 
 // The tokens that a head has room for, so that each head starts on a byte at any width.
-inline int64_t cache_rows(int64_t tokens) { return cmdq::round_up(tokens, 4); }
+inline int64_t cache_rows(int64_t tokens) { return round_up(tokens, 4); }
 
 struct Attention {
   bool causal = false;

@@ -69,7 +69,7 @@ class AllocationWalk {
   SpmSpace empty_space() const { return {hardware_.spm.num_banks, hardware_.spm.bank_size_bytes}; }
 
   int64_t size_of(BufferId id) const {
-    return cmdq::round_up(graph_.buffers[id].bytes(), buffer_alignment(hardware_));
+    return round_up(graph_.buffers[id].bytes(), buffer_alignment(hardware_));
   }
 
   // Whether one load fills the buffer, and can fill it again.
@@ -180,7 +180,7 @@ class AllocationWalk {
     State& state = states_[id];
     if (state.dirty && !is_loaded(id)) {
       if (state.spill_address < 0) {
-        state.spill_address = cmdq::round_up(result_.dram_bytes, dram_alignment(hardware_));
+        state.spill_address = round_up(result_.dram_bytes, dram_alignment(hardware_));
         result_.dram_bytes = state.spill_address + size_of(id);
       }
       append(spill_transfer(Opcode::kStore, id));

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "support/rounding.h"
+
 namespace sluice::share {
 namespace {
 
@@ -50,7 +52,7 @@ BlockCount without_padding(const Product& product, const BlockCount& blocks) {
   return [=](const Product& part) -> std::optional<int64_t> {
     const std::optional<int64_t> launched = blocks(part);
     if (!launched) return std::nullopt;
-    const int64_t tiles = (part.m + rows - 1) / rows * ((part.n + columns - 1) / columns);
+    const int64_t tiles = ceil_div(part.m, rows) * ceil_div(part.n, columns);
     return std::min(*launched, tiles * part.batch * *of_a_tile);
   };
 }
@@ -113,7 +115,7 @@ class Cutter {
 
   // A remainder that can't run alone joins the slice before it.
   std::optional<Cut> cut_at(int64_t width) const {
-    for (const int64_t slices : {(extent() + width - 1) / width, extent() / width}) {
+    for (const int64_t slices : {ceil_div(extent(), width), extent() / width}) {
       const Cut cut{axis_, width, slices};
       if (slices > 1 && is_allowed(cut)) return cut;
     }

@@ -4,6 +4,7 @@
 
 #include "cpu/threads.h"
 #include "runtime/library_layouts.h"
+#include "support/rounding.h"
 
 namespace sluice::cpu::direct {
 namespace {
@@ -13,8 +14,6 @@ namespace {
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kPanelTerms = 384;
 constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
-
-int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
 const char* element(const void* data, DType dtype, int64_t index) {
   return static_cast<const char*>(data) + index * size_of(dtype);
@@ -40,7 +39,7 @@ class Product::Worker {
         operands_(operands),
         dtype_(product.weights_.dtype),
         blocks_(blocks),
-        strips_(parts_of(product.columns(), kernels_.columns)) {}
+        strips_(ceil_div(product.columns(), kernels_.columns)) {}
 
   void run(int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
@@ -103,7 +102,7 @@ class Product::Worker {
       whole.terms = std::span(product_.term_offsets_).subspan(term, part.terms);
       whole.fetch_base =
           (next < product_.terms() ? weights_of(task, next) : weights_of(task + 1, 0)).data;
-      multiply(whole, parts_of(columns, kernels_.lanes));
+      multiply(whole, ceil_div(columns, kernels_.lanes));
       whole.start = whole.result;
       whole.start_pitch = whole.result_pitch;
     }
@@ -115,9 +114,9 @@ class Product::Worker {
 
   // Cuts the block into tiles whose heights differ by one at most, since low tiles are slow.
   void multiply(const Tile& whole, int64_t vectors) const {
-    const int64_t tiles = parts_of(row_count_, kTileRows);
+    const int64_t tiles = ceil_div(row_count_, kTileRows);
     const int64_t low = row_count_ / tiles, high_tiles = row_count_ % tiles;
-    const size_t lines = parts_of(whole.fetch.size(), tiles);
+    const size_t lines = ceil_div(whole.fetch.size(), tiles);
     Tile tile = whole;
     for (int64_t i = 0; i < tiles; ++i) {
       const int64_t height = low + (i < high_tiles);
@@ -165,8 +164,8 @@ Product::Product(const runtime::Call& call, const TileKernels& kernels) : kernel
 }
 
 void Product::plan_panels() {
-  const int64_t panels = parts_of(terms(), kPanelTerms);
-  panel_terms_ = parts_of(terms(), panels * kernels_.lanes) * kernels_.lanes;
+  const int64_t panels = ceil_div(terms(), kPanelTerms);
+  panel_terms_ = ceil_div(terms(), panels * kernels_.lanes) * kernels_.lanes;
   const bool by_term = weights_.column_stride == 1;
   const int64_t size = size_of(weights_.dtype);
   const int64_t width = std::min<int64_t>(columns(), kernels_.columns);
@@ -263,12 +262,12 @@ void Product::run(const void* x, const void* weights, const void* bias, void* re
                                   result};
 
   // Each block packs all the weights again. More of them pay only if threads would idle.
-  const int64_t strips = parts_of(columns(), kernels_.columns);
+  const int64_t strips = ceil_div(columns(), kernels_.columns);
   const auto cost = [&](int64_t blocks) {
     constexpr int64_t kPackingInRows = 16;
-    return parts_of(blocks * strips, threads) * (parts_of(rows(), blocks) + kPackingInRows);
+    return ceil_div(blocks * strips, threads) * (ceil_div(rows(), blocks) + kPackingInRows);
   };
-  const int64_t fewest = parts_of(rows(), kBlockRows);
+  const int64_t fewest = ceil_div(rows(), kBlockRows);
   int64_t blocks = fewest;
   for (int64_t more = fewest + 1; more < fewest + threads && more <= rows(); ++more) {
     if (cost(more) < cost(blocks)) blocks = more;

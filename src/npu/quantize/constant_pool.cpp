@@ -148,7 +148,7 @@ std::optional<int64_t> given_group_size(const GivenScales& given, const RowReade
 }  // namespace
 
 int64_t ConstantPool::grow(int64_t bytes) {
-  const int64_t address = cmdq::round_up(size(), alignment_);
+  const int64_t address = round_up(size(), alignment_);
   image_.resize(address + bytes);
   return address;
 }

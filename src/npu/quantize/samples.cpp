@@ -64,7 +64,7 @@ Calibration calibrate(const graph::Graph& graph, const Samples& samples) {
     }
     const Tensor& given = samples.at(input->name);
     per_run.push_back(samples_per_run(input, given));
-    const int64_t own_runs = cmdq::ceil_div(given.shape()[0], per_run.back());
+    const int64_t own_runs = ceil_div(given.shape()[0], per_run.back());
     if (runs > 0 && own_runs != runs) {
       fail("the calibration data for '{}' makes {} runs, but that for '{}' makes {}", input->name,
            own_runs, graph.inputs()[0]->name, runs);

@@ -36,8 +36,7 @@ OperandSource remembered(OperandSource source) {
 Operand fetch_weight_table(TileBuilder& builder, TensorId table, Range cols, Range depth) {
   if (table == kNoTensor) return {};
   const int64_t size = builder.layer().group_size;
-  const Range groups =
-      size ? Range{depth.begin / size, cmdq::ceil_div(depth.end, size)} : Range{0, 1};
+  const Range groups = size ? Range{depth.begin / size, ceil_div(depth.end, size)} : Range{0, 1};
   const View whole = View::dense({builder.tensor(table).rows, builder.tensor(table).cols});
   return builder.fetch_shared(table, whole.sliced(0, groups).sliced(1, cols));
 }

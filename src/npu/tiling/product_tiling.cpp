@@ -6,7 +6,6 @@
 namespace sluice::npu {
 namespace {
 
-using cmdq::ceil_div;
 using cmdq::Engine;
 
 // Not a price of the hardware: among tilings that are about as fast, it favours the shorter queue.

@@ -17,7 +17,7 @@ void lower_gather(TileBuilder& builder);
 
 // The step that cuts `total` into as few pieces of at most `most` as possible, all about equal.
 inline int64_t even_step(int64_t total, int64_t most) {
-  return cmdq::ceil_div(total, cmdq::ceil_div(total, std::max<int64_t>(most, 1)));
+  return ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1)));
 }
 
 // Doubled for each step up and halved for each step down.

@@ -47,7 +47,7 @@ std::optional<std::pair<int, int64_t>> overshoot(const Ints& shape, const Ints& 
     if (shape[axis] > 1 && (widest < 0 || strides[axis] > strides[widest])) widest = axis;
   }
   if (reach < room) return std::nullopt;
-  const int64_t excess = cmdq::ceil_div(reach - room + 1, strides[widest]);
+  const int64_t excess = ceil_div(reach - room + 1, strides[widest]);
   return std::pair(widest, std::max<int64_t>(1, shape[widest] - excess));
 }
 
@@ -94,7 +94,7 @@ TileBuilder::TileBuilder(const Ir& ir, const CostModel& costs, const Strategy& s
       through_dram_(std::move(through_dram)),
       resident_(ir.tensors.size()) {
   const auto& spm = hardware().spm;
-  const int64_t share = spm.bank_size_bytes / cmdq::ceil_div(kMostOperands, spm.num_banks);
+  const int64_t share = spm.bank_size_bytes / ceil_div(kMostOperands, spm.num_banks);
   buffer_limit_ = share - share % buffer_alignment(hardware());
 
   graph_.dram_bytes = dram_base;
@@ -102,7 +102,7 @@ TileBuilder::TileBuilder(const Ir& ir, const CostModel& costs, const Strategy& s
     const IrTensor& tensor = ir.tensors[id];
     graph_.addresses.push_back(tensor.address);
     if (tensor.is_constant() || !(through_dram_[id] || tensor.is_output)) continue;
-    graph_.addresses[id] = cmdq::round_up(graph_.dram_bytes, dram_alignment(hardware()));
+    graph_.addresses[id] = round_up(graph_.dram_bytes, dram_alignment(hardware()));
     graph_.dram_bytes = graph_.addresses[id] + tensor.bytes();
   }
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "share/cut.h"
+#include "support/rounding.h"
 
 namespace sluice::share {
 namespace {
@@ -99,7 +100,7 @@ struct Arithmetic {
   Arithmetic(const std::vector<Work>& launches, const Product& product) {
     for (const Work& work : launches) {
       if (work.kind != Kind::kKernel) continue;
-      if (kernels.empty()) parts_of_k = (work.grid[2] + product.batch - 1) / product.batch;
+      if (kernels.empty()) parts_of_k = ceil_div(work.grid[2], product.batch);
       kernels.push_back(work.handle);
     }
   }

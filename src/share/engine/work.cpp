@@ -6,6 +6,8 @@
 #include <bit>
 #include <memory>
 
+#include "support/rounding.h"
+
 namespace sluice::share {
 namespace {
 
@@ -29,7 +31,7 @@ void describe_kernel(const Work& work, const Gpu& gpu, Profile& profile) {
   const KernelFacts facts = inspect_kernel(work);
   profile.id = fmt::format("{}<<<({},{},{}),{}>>>", readable(facts.name), work.grid[0],
                            work.grid[1], work.grid[2], work.threads);
-  const int64_t needed = (work.blocks() + facts.blocks_per_sm - 1) / facts.blocks_per_sm;
+  const int64_t needed = ceil_div(work.blocks(), facts.blocks_per_sm);
   profile.sm_needed = static_cast<int>(std::min<int64_t>(needed, gpu.sm_count));
   profile.comes_in_waves = needed > gpu.sm_count;
   profile.demand.bound = facts.stages_tiles ? Bound::kCompute : Bound::kMemory;
