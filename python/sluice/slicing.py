@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
+from sluice._native import runtime
+
 # Round figures for 16-bit floats on a recent GPU. A slice need be only roughly right.
 _PRODUCT_FLOPS = 650e12
 _ATTENTION_FLOPS = 250e12
 _BYTES_PER_SECOND = 3e12
 _SECONDS_PER_DEPTH = 12e-9  # For one block of a product.
 _CHANNEL_TILE = 64
-# The scheduler tolerates this many times what it asks for, and each cut costs throughput.
-_TOLERANCE = 2
 
 
 def _pieces(whole_seconds: float, seconds: float) -> int:
     # These cuts change the order of sums.
     if not seconds or torch.are_deterministic_algorithms_enabled():
         return 1
-    return max(math.ceil(whole_seconds / (_TOLERANCE * seconds)), 1)
+    return max(math.ceil(whole_seconds / (runtime.SLICES_LEFT_WHOLE * seconds)), 1)
 
 
 def _slowdown(dtype: torch.dtype) -> int:
