@@ -1,21 +1,28 @@
-"""Long products are cut, on the fake cuBLAS. Their values come from the same calls uncut."""
+"""Long calls are cut, on the fake libraries. Their values come from the same calls uncut."""
 
 import json
 
 import pytest
 
-CASES = ["NN 1000 2100 1", "TN 2100 1000 1", "NT 1100 1000 1", "TT 1000 1100 1", "TN 130 250 40"]
+PRODUCTS = ["NN 1000 2100 1", "TN 2100 1000 1", "NT 1100 1000 1", "TT 1000 1100 1", "TN 130 250 40"]
+# A convolution has a number of images, and the floats from one to the next.
+CASES = [
+    *(f"multiply {sizes}" for sizes in PRODUCTS),
+    "convolve 24 8",
+    "convolve 37 20",
+    "convolve 24 5",
+]
 
 
 def operations_for(stage, job, case):
     before = stage.top()["job"]["operations_total"]
-    checksum = job.do(f"multiply {case}")
+    checksum = job.do(case)
     return checksum, stage.top()["job"]["operations_total"] - before
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_slices_give_the_values_of_the_whole(stage, case):
-    expected = stage.start().do(f"multiply {case}")
+    expected = stage.start().do(case)
     stage.client("high")
     checksum, operations = operations_for(stage, stage.client("low", name="job"), case)
     assert checksum == expected
@@ -34,6 +41,43 @@ def test_exact_refuses_slices_that_would_split_k(stage, slicing, is_cut):
     stage.client("high")
     job = stage.client("low", name="job", slice=slicing, FAKE_CUBLAS_SPLIT_K=1000 * 2100)
     assert (operations_for(stage, job, CASES[0])[1] > 1) == is_cut
+
+
+@pytest.mark.parametrize(
+    ("library", "slicing", "is_cut"),
+    [
+        ({"FAKE_CUDNN_SMALL": "kernel"}, "exact", False),
+        ({"FAKE_CUDNN_SMALL": "kernel"}, "always", True),
+        ({"FAKE_CUDNN_SMALL": "workspace"}, "always", False),
+        ({"FAKE_CUDNN_SMALL": "refusal"}, "always", False),
+        ({"FAKE_CUDNN_JIT": 1}, "always", False),
+    ],
+)
+def test_a_convolution_is_cut_only_if_its_engine_suits_the_slices(stage, library, slicing, is_cut):
+    expected = stage.start().do("convolve 24 8")
+    stage.client("high")
+    job = stage.client("low", name="job", slice=slicing, **library)
+    checksum, operations = operations_for(stage, job, "convolve 24 8")
+    assert (checksum, operations > 1) == (expected, is_cut)
+
+
+def test_slices_of_a_convolution_keep_the_alignment_that_it_declared(stage):
+    stage.client("high")
+    # Only every fourth image starts at a multiple of 16 bytes.
+    assert operations_for(stage, stage.client("low", name="job"), "convolve 24 5")[1] == 6
+
+
+def test_slices_of_a_convolution_add_up_to_its_cost(stage, tmp_path):
+    stage.client("high")
+    job = stage.start("low", trace=tmp_path / "trace.json")
+    job.do("launch 1 1; sync; sleep 30000; convolve 24 8")
+    job.finish()
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    costs = [event["args"] for event in events if event.get("cat") == "library"]
+    x, w, y = 24 * 256 * 130**2, 512 * 256 * 9, 24 * 512 * 128**2
+    assert len(costs) > 1
+    assert sum(cost["flops"] for cost in costs) == pytest.approx(2 * y * w / 512)
+    assert sum(cost["bytes"] for cost in costs) == pytest.approx(4 * (x + w + y))
 
 
 def test_being_alone_on_one_gpu_does_not_stop_slicing_on_another(stage):

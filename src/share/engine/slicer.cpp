@@ -63,7 +63,11 @@ uint64_t plan_key(const ProductCall& call, const Client& client, Nanos slice) {
 }
 
 Caller caller_for(const ProductCall& call, const Product& piece) {
-  return {call.name, Kind::kLibraryCall, piece.cost()};
+  Cost cost = piece.cost();
+  if (call.convolution_bytes) {
+    cost.bytes = *call.convolution_bytes * (cost.flops / call.product.cost().flops);
+  }
+  return {call.name, Kind::kLibraryCall, cost};
 }
 
 int run_piece(const ProductCall& call, const ProductRunner& run, const Product& piece) {
@@ -88,52 +92,65 @@ Nanos estimate(const Product& product, const Gpu& gpu) {
   return scaled(1s, product.cost().flops / (flops_per_sm * gpu.sm_count));
 }
 
-const Work* main_kernel(const std::vector<Work>& launches) {
-  const auto found = std::find_if(launches.begin(), launches.end(),
-                                  [](const Work& work) { return work.kind == Kind::kKernel; });
-  return found == launches.end() ? nullptr : &*found;
+// A convolution's may follow kernels that pad or transpose its operands, and stage no tiles.
+const Work* main_kernel(const ProductCall& call, const std::vector<Work>& launches) {
+  const Work* main = nullptr;
+  for (const Work& work : launches) {
+    if (work.kind != Kind::kKernel) continue;
+    if (!main || (call.is_convolution() && work.shared_bytes >= main->shared_bytes)) main = &work;
+  }
+  return main;
 }
 
 // What decides the order in which each element is summed: the kernels, and into how many parts
 // the grid's third axis divides K.
 struct Arithmetic {
-  Arithmetic(const std::vector<Work>& launches, const Product& product) {
+  Arithmetic(const ProductCall& call, const std::vector<Work>& launches, const Product& product) {
     for (const Work& work : launches) {
-      if (work.kind != Kind::kKernel) continue;
-      if (kernels.empty()) parts_of_k = ceil_div(work.grid[2], product.batch);
-      kernels.push_back(work.handle);
+      if (work.kind == Kind::kKernel) kernels.push_back(work.handle);
+    }
+    // A convolution's images are rows of its grid.
+    if (const Work* main = main_kernel(call, launches)) {
+      parts_of_k = ceil_div(main->grid[2], call.is_convolution() ? 1 : product.batch);
     }
   }
   bool operator==(const Arithmetic&) const = default;
-
-  // False where a kernel divides K in a way that the grid doesn't show, and that may depend on
-  // the size of the output.
-  bool is_all_visible(const std::string& kernel) const {
-    const auto has = [&](auto... marks) { return ((kernel.find(marks) != kernel.npos) || ...); };
-    if (has("streamK", "stream_k", "streamk", "segment_k_on")) return false;
-    return parts_of_k > 1 || (kernels.size() == 1 && !has("splitK", "split_k", "splitk"));
-  }
 
   std::vector<void*> kernels;
   int64_t parts_of_k = 0;
 };
 
+// Whether the call divides K in a way that the grid doesn't show, and that may depend on the size
+// of the output.
+bool hides_a_split(const ProductCall& call, const std::vector<Work>& launches) {
+  std::string names;
+  for (const Work& work : launches) {
+    if (work.kind == Kind::kKernel) names += inspect_kernel(work).name;
+  }
+  const auto has = [&](auto... marks) { return ((names.find(marks) != names.npos) || ...); };
+  if (has("streamK", "stream_k", "streamk", "segment_k_on")) return true;
+  const bool is_named_split = has("splitK", "split_k", "splitk");
+  if (call.is_convolution()) return is_named_split;
+  const Arithmetic arithmetic(call, launches, call.product);
+  return arithmetic.parts_of_k == 1 && (is_named_split || arithmetic.kernels.size() > 1);
+}
+
 std::optional<Algorithm> algorithm_behind(const ProductCall& call, const Arithmetic& whole) {
   for (const Algorithm& algorithm : call.algorithms()) {
     const std::vector<Work> launches = rehearse(runner_for(call, algorithm), call.product);
-    if (Arithmetic(launches, call.product) == whole) return algorithm;
+    if (Arithmetic(call, launches, call.product) == whole) return algorithm;
   }
   return std::nullopt;
 }
 
 Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos duration, Nanos slice,
                Client& client) {
-  const Work* kernel = main_kernel(whole);
+  const Work* kernel = main_kernel(call, whole);
   Plan plan{.kernel = *kernel, .piece = whole.front(), .duration = duration};
   const KernelFacts facts = inspect_kernel(*kernel);
   const bool exact = client.settings().slicing == Slicing::kExact;
-  const Arithmetic arithmetic(whole, call.product);
-  const bool can_keep_bits = arithmetic.is_all_visible(facts.name);
+  const Arithmetic arithmetic(call, whole, call.product);
+  const bool can_keep_bits = !hides_a_split(call, whole);
 
   const int sm_count = client.gpu().sm_count;
   const CutGoal goal{
@@ -144,8 +161,9 @@ Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos du
   const auto cut_for = [&](const ProductRunner& run, bool same_bits) {
     return choose_cut(call.product, goal, [&](const Product& part) -> std::optional<int64_t> {
       const std::vector<Work> launches = rehearse(run, part);
-      const Work* main = main_kernel(launches);
-      if (!main || (same_bits && Arithmetic(launches, part) != arithmetic)) return std::nullopt;
+      const Work* main = main_kernel(call, launches);
+      if (!main || (same_bits && Arithmetic(call, launches, part) != arithmetic))
+        return std::nullopt;
       return main->blocks();
     });
   };
@@ -199,9 +217,9 @@ std::shared_ptr<const Plan> plan_for(const ProductCall& call, Client& client, Na
   const int result = call.run(call.product);
   const std::vector<Work> whole = rehearsal.end();
   if (whole.empty()) status = result;  // Refused, or done by a way that we can't see.
-  if (!main_kernel(whole) || result != 0) return nullptr;
+  if (!main_kernel(call, whole) || result != 0) return nullptr;
 
-  if (plan && key_of(plan->kernel, nullptr) == key_of(*main_kernel(whole), nullptr)) {
+  if (plan && key_of(plan->kernel, nullptr) == key_of(*main_kernel(call, whole), nullptr)) {
     if (!duration) return plan;
   } else {
     duration = measured(call, {.piece = whole.front()}, client);
@@ -219,7 +237,7 @@ bool may_slice(const Product& product) {
   attempt([&](Process& process) { may = process.may_slice(); });
   return may && product.m > 0 && product.n > 0 && product.k > 0 &&
          product.cost().flops >= kLeastFlops && product.a.element_size > 0 &&
-         product.b.element_size > 0 && product.d.element_size > 0 && Rehearsal::is_safe();
+         product.b.element_size > 0 && product.d.element_size > 0;
 }
 
 int run_product(const ProductCall& call) {
@@ -229,7 +247,7 @@ int run_product(const ProductCall& call) {
     CUstream stream = destination(call.stream ? call.stream : CU_STREAM_LEGACY);
     Client* client = client_of(stream);
     const Nanos slice = client ? client->slice_length(stream) : 0ns;
-    if (slice > 0ns) plan = plan_for(call, *client, slice, status);
+    if (slice > 0ns && Rehearsal::is_safe()) plan = plan_for(call, *client, slice, status);
   });
   if (status) return *status;
   if (!plan || !plan->cut) return run_piece(call, call.run, call.product);

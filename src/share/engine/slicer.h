@@ -14,7 +14,7 @@ using ProductRunner = std::function<int(const Product&)>;
 // As a library names it.
 using Algorithm = std::array<uint64_t, 8>;
 
-// One call to a library for a matrix product.
+// One call to a library for a matrix product, or for a convolution, which is one for each image.
 struct ProductCall {
   const char* name;
   Product product;
@@ -25,6 +25,10 @@ struct ProductCall {
   // algorithms that it might use for the whole, and run a slice with one of them.
   std::function<std::vector<Algorithm>()> algorithms;
   std::function<int(const Product&, const Algorithm&)> run_pinned;
+  // A convolution reads less than its products would, since their patches overlap.
+  std::optional<double> convolution_bytes;
+
+  bool is_convolution() const { return convolution_bytes.has_value(); }
 };
 
 // Whether a product is big enough to be worth a look, in a process that may cut it.

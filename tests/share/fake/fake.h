@@ -99,6 +99,10 @@ void occupy_device(int microseconds);
 void count_unfinished(int change);
 void wait_for_all_processes();
 
+// For the fake libraries, which launch through the driver's exports.
+void launch(const char* name, unsigned x, unsigned z, CUstream stream,
+            FakeKernelArguments arguments);
+
 }  // namespace fake
 
 #define FAKE_MAY_FAIL() \

@@ -43,15 +43,15 @@ void multiply(const FakeKernelArguments& arguments) {
   }
 }
 
-void launch(const char* name, unsigned x, unsigned z, CUstream stream,
-            FakeKernelArguments arguments) {
+}  // namespace
+
+void fake::launch(const char* name, unsigned x, unsigned z, CUstream stream,
+                  FakeKernelArguments arguments) {
   CUfunction function = nullptr;
   cuModuleGetFunction(&function, nullptr, name);
   void* parameters[] = {&arguments};
   cuLaunchKernel(function, x, 1, z, 128, 1, 1, 0, stream, parameters, nullptr);
 }
-
-}  // namespace
 
 cublasStatus_t cublasGetStream(cublasHandle_t, cudaStream_t* stream) {
   return *stream = nullptr, CUBLAS_STATUS_SUCCESS;
@@ -90,8 +90,8 @@ cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t, cublasOperation_t op_a,
   const int tiles = ((m + kTile - 1) / kTile) * ((n + kTile - 1) / kTile);
   const char* split_below = std::getenv("FAKE_CUBLAS_SPLIT_K");
   const bool splits = split_below && long{m} * n < std::atol(split_below);
-  launch(splits ? "sgemm_splitK" : "sgemm", tiles, batch, nullptr, arguments);
-  if (splits) launch("reduce", 1, 1, nullptr, {});
+  fake::launch(splits ? "sgemm_splitK" : "sgemm", tiles, batch, nullptr, arguments);
+  if (splits) fake::launch("reduce", 1, 1, nullptr, {});
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -105,6 +105,6 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublas
 
 ncclResult_t ncclAllReduce(const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t,
                            cudaStream_t stream) {
-  launch("all_reduce", 4, 1, stream, {.microseconds = 100});
+  fake::launch("all_reduce", 4, 1, stream, {.microseconds = 100});
   return ncclSuccess;
 }

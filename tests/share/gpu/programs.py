@@ -265,19 +265,43 @@ def product_cases():
     }
 
 
-def multiply(way="eager"):
-    """The digests of long products, run often enough to be timed and cut again."""
+def convolution_cases():
+    torch.backends.cudnn.deterministic = True
+
+    def case(images, filters, dtype=torch.bfloat16, channels_last=True, way=F.conv2d, **options):
+        x, w = (torch.randn(sizes, device="cuda", dtype=dtype) for sizes in (images, filters))
+        if channels_last:
+            x, w = (t.movedim(1, -1).contiguous().movedim(-1, 1) for t in (x, w))
+        return lambda: way(x, w, **options)
+
+    # A transposed convolution is what cuDNN calls the gradient of the data.
+    backward = F.conv_transpose2d
+    return {
+        "stem": case((128, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+        "wide": case((37, 256, 96, 96), (256, 256, 3, 3), padding=1),
+        "planar": case((32, 128, 128, 128), (128, 128, 3, 3), torch.half, False),
+        "fp32": case((24, 128, 128, 128), (128, 128, 3, 3), torch.float, dilation=2),
+        "odd": case((50, 3, 321, 321), (40, 3, 7, 7), torch.float, False),
+        "groups": case((64, 256, 112, 112), (256, 8, 3, 3), groups=32),
+        "volume": case((8, 64, 32, 64, 64), (128, 64, 3, 3, 3), way=F.conv3d),
+        "backward": case((48, 256, 96, 96), (256, 256, 3, 3), way=backward),
+        "strided backward": case((64, 256, 64, 64), (256, 128, 4, 4), way=backward, stride=2),
+    }
+
+
+def run_long_calls(kind, way):
+    """The digests of products or convolutions, run often enough to be timed and cut again."""
     torch.manual_seed(0)
     digests = {}
-    for name, product in product_cases().items():
+    for name, call in globals()[f"{kind}_cases"]().items():
         results = set()
         for _ in range(6):
-            result = product()
+            result = call()
             results.add(result.float().sum().item())
         if way == "graph":
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                result = product()
+                result = call()
             graph.replay()
         digests[name] = [digest(result), len(results)]
     return digests

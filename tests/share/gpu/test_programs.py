@@ -75,14 +75,15 @@ def test_background_streams_that_wait_for_each_other(programs):
 
 
 @pytest.mark.parametrize("way", ["eager", "graph"])
-def test_sliced_products_keep_their_bits(programs, tmp_path, way):
-    plain = programs.start("multiply", way)
+@pytest.mark.parametrize(("kind", "least_slices"), [("product", 5), ("convolution", 2)])
+def test_sliced_calls_keep_their_bits(programs, tmp_path, kind, least_slices, way):
+    plain = programs.start("run_long_calls", kind, way)
     programs.serving()
     trace = tmp_path / "trace.json"
-    sliced = programs.run("multiply", way, flags=["--trace", trace])
+    sliced = programs.run("run_long_calls", kind, way, flags=["--trace", trace])
     assert sliced == programs.finish(plain)
     calls = [event for event in operations(trace) if event["cat"] == "library"]
-    assert len(calls) > 5 * 6 * len(sliced)
+    assert len(calls) > least_slices * 6 * len(sliced)
 
 
 def test_the_rest_of_cublas_with_scalars_on_the_device(programs, tmp_path):

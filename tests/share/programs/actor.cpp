@@ -16,6 +16,7 @@
 #include <thread>
 
 #include "../fake/fake.h"
+#include "convolve.h"
 #include "sluice/share.h"
 
 namespace {
@@ -310,6 +311,11 @@ const std::map<std::string, Action> kCommands = {
     {"total-memory", [](Words&) { return memory_info(true); }},
     {"multiply", multiply},
     {"multiply-wrongly", multiply_wrongly},
+    {"convolve",
+     [](Words& w) {
+       const long images = next(w);
+       return convolution::run(images, next(w));
+     }},
     {"all-reduce",
      [](Words&) -> long {
        return ncclAllReduce(nullptr, nullptr, 256, ncclFloat, ncclSum, nullptr, stream);

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "share/engine/slicer.h"
+#include "share/intercept/cudnn_descriptor.h"
+#include "share/intercept/cudnn_recipe.h"
+
+namespace sluice::share {
+
+// An execution plan for one convolution whose images don't meet: the forward pass, or the input's
+// gradient. The same engine can then run it a few images at a time.
+class Convolution {
+ public:
+  // Null for any other graph, and for one that this process wouldn't cut.
+  static std::unique_ptr<Convolution> of(void* library, std::shared_ptr<const Recipe> graph,
+                                         void* engine_config);
+
+  // `run_whole` is the program's own call, whose variant pack is `pack`.
+  int execute(const char* name, cudnnHandle_t handle, void* plan, const Recipe& pack,
+              const std::function<int()>& run_whole);
+
+ private:
+  struct Knob {
+    cudnnBackendKnobType_t type;
+    int64_t value;
+  };
+
+  Convolution(void* library, std::shared_ptr<const Recipe> graph, const Recipe& operation,
+              const ConvolutionRoles& roles);
+
+  bool read_engine(void* config);
+  Descriptor rebuild(const Recipe& recipe, cudnnHandle_t handle, int64_t images) const;
+  Descriptor make_plan(cudnnHandle_t handle, int64_t images) const;
+  void* plan_for(cudnnHandle_t handle, void* whole, int64_t images);
+  int run_slice(cudnnHandle_t handle, void* whole, void* workspace, const Product& slice);
+
+  void* library_;
+  std::shared_ptr<const Recipe> graph_;
+  const Recipe* filter_;  // These three stand as A, B and D, whichever way the data flows.
+  const Recipe* x_;
+  const Recipe* y_;
+  Product product_;
+  Cost cost_;
+  uint64_t serial_;
+  int64_t engine_ = 0;
+  std::vector<Knob> knobs_;
+
+  std::mutex mutex_;
+  std::map<int64_t, std::optional<Descriptor>> plans_;  // By the number of images.
+};
+
+}  // namespace sluice::share
