@@ -86,6 +86,7 @@ const Submodule kRuntimeModule("runtime", [](nb::module_& m) {
   m.def("future_slice_seconds",
         [](int gpu) { return open_device("cuda", gpu)->future_slice_seconds(); });
   m.attr("SLICES_LEFT_WHOLE") = SLUICE_SLICES_LEFT_WHOLE;
+  m.def("keeps_odd_rows", graph::keeps_odd_rows);
   m.def("pass_names", compile_pass_names);
 });
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sluice import slicing
-from sluice._native import InputError
+from sluice._native import InputError, runtime
 
 # From the operands to the results. One that stores its result gets it as a last operand.
 Routine = Callable[[list[Any]], Any]
@@ -75,7 +75,7 @@ def _plain_product(
     if (pieces := slicing.pieces_of_depth(rows, columns, depth, slice_seconds)) > 1:
         return partial(slicing.product_by_depth, pieces)
     has_odd_rows = columns % _ROW_UNIT and depth % _ROW_UNIT == 0
-    is_large = rows >= 2048 and columns >= 8192  # As align_products has it.
+    is_large = runtime.keeps_odd_rows(rows, columns)
     if has_odd_rows and is_large and a.strides[-1] == b.strides[0] == 1:
         return _staggered_product
     return torch.mm

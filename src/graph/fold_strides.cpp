@@ -1,5 +1,6 @@
 #include "graph/builder.h"
 #include "graph/transform.h"
+#include "support/rounding.h"
 
 namespace sluice::graph {
 namespace {
@@ -33,7 +34,7 @@ Value with_folded_strides(Graph&, const Node& node, std::span<const Value> in) {
   for (int i = 0; i < 2; ++i) {
     if (strides[i] == 1 || strides[i] > window.kernel[i] || !in[0].size(i + 2).is_constant())
       return {};
-    taps.emplace_back((window.kernel[i] + strides[i] - 1) / strides[i]);
+    taps.emplace_back(ceil_div(window.kernel[i], strides[i]));
     blocks.push_back(node.type.shape[i + 2] - 1 + taps[i]);
   }
   return conv(blocks_as_channels(in[0], strides, window.pad_before, blocks),

@@ -10,6 +10,7 @@ namespace sluice::graph {
 namespace {
 
 constexpr int64_t kRowUnit = 8;  // Halves in 16 bytes.
+constexpr int64_t kManyRows = 2048, kManyColumns = 8192;
 
 bool is_transposed(Value matrix) { return matrix->op == Op::kPermute; }
 
@@ -83,14 +84,14 @@ Value split_product(Value a, Value b, Value bias, int64_t n) {
 }
 
 Value aligned_product(const Node& node, std::span<const Value> in, bool any_result_rows) {
-  constexpr int64_t kLarge = 512, kFewestRows = 32, kManyRows = 2048, kManyColumns = 8192;
+  constexpr int64_t kLarge = 512, kFewestRows = 32;
   if (node.op != Op::kMatMul || !is_half(node.type.dtype) || in[0].rank() != 2) return {};
   const Value a = in[0], b = in[1], bias = in.size() > 2 ? in[2] : Value();
   const auto m = a.size(0).constant(), n = b.size(1).constant(), k = a.size(1).constant();
   if (!m || !n || !k) return {};
   const bool has_odd_logits = *n >= kManyColumns && shortfall(*n) > 0 && shortfall(*k) == 0 &&
                               is_transposed(b) && !is_transposed(a);
-  if (has_odd_logits && any_result_rows && !bias && *m >= kManyRows) return {};
+  if (has_odd_logits && any_result_rows && !bias && keeps_odd_rows(*m, *n)) return {};
   if (std::min({*m, *n, *k}) >= kLarge) return padded_product(a, b, bias, *m, *n, *k);
   return has_odd_logits && *m >= kFewestRows ? split_product(a, b, bias, *n) : Value();
 }
@@ -143,6 +144,10 @@ Graph merge_products(const Graph& graph) {
     copied[node->id] = true;
   }
   return eliminate_dead_code(copier.finish());
+}
+
+bool keeps_odd_rows(int64_t rows, int64_t columns) {
+  return rows >= kManyRows && columns >= kManyColumns;
 }
 
 Graph align_products(const Graph& graph, bool any_result_rows) {

@@ -38,6 +38,8 @@ Graph merge_products(const Graph& graph);
 // Gives large products of halves rows of whole 16-byte units, which tensor cores need for speed.
 // With `any_result_rows`, it leaves x times a transposed weight if only the result's are odd.
 Graph align_products(const Graph& graph, bool any_result_rows = false);
+// Whether a result is large enough to be left so. The library then has to cope with its rows.
+bool keeps_odd_rows(int64_t rows, int64_t columns);
 // Tensor cores idle on an image's three colours. This gives a strided convolution of halves more
 // channels, by making each block of pixels that it steps over into one.
 Graph fold_strides(const Graph& graph);

@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "support/rounding.h"
+
 namespace sluice::npu {
 namespace {
 
@@ -13,7 +15,7 @@ void collect_boxes(const View& view, Range positions, std::vector<View>& boxes) 
     const int64_t index = part.begin / inner;
     if (part.size() > 0) collect_boxes(view.at(0, index), part.shifted(-index * inner), boxes);
   };
-  const Range whole{(positions.begin + inner - 1) / inner, positions.end / inner};
+  const Range whole{ceil_div(positions.begin, inner), positions.end / inner};
   if (whole.size() < 0) return descend(positions);
   descend({positions.begin, whole.begin * inner});
   if (whole.size() > 0) boxes.push_back(view.sliced(0, whole).coalesced());

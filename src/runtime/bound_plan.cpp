@@ -105,9 +105,9 @@ BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols, double 
   const std::vector<loop::Step>& steps = plan.schedule().steps;
   for (int i = 0; i < std::ssize(steps); ++i) {
     if (const auto* kernel = std::get_if<loop::Kernel>(&steps[i])) {
-      steps_.push_back({bind(*kernel, i, symbols)});
+      steps_.emplace_back(bind(*kernel, i, symbols));
     } else {
-      steps_.push_back({bind(*std::get<const loop::ExternCall*>(steps[i]), symbols)});
+      steps_.emplace_back(bind(*std::get<const loop::ExternCall*>(steps[i]), symbols));
     }
   }
   find_specs(symbols);

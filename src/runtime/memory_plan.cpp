@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "support/rounding.h"
+
 namespace sluice::runtime {
 
 // The largest first, each at the lowest place that is free for as long as it lives.
@@ -20,8 +22,7 @@ MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
   std::vector<Block> placed;  // By start.
   for (const size_t i : order) {
     const auto [wanted, first, last] = buffers[i];
-    const size_t bytes = (std::max<size_t>(wanted, 1) + MemoryPlan::kAlignment - 1) /
-                         MemoryPlan::kAlignment * MemoryPlan::kAlignment;
+    const size_t bytes = round_up(std::max<size_t>(wanted, 1), MemoryPlan::kAlignment);
     size_t start = 0;
     for (const Block& block : placed) {
       if (block.start >= start + bytes) break;
