@@ -37,6 +37,7 @@ int64_t tile_extent(const Product& smallest, Axis axis, int64_t most, const Bloc
 // A grid may be padded with blocks that end at once, as CUTLASS's are, and a wave that counts them
 // leaves SMs idle. This counts a part's tiles, where they can be found and are fewer.
 BlockCount without_padding(const Product& product, const BlockCount& blocks) {
+  if (!product.rows_may_be_cut && !product.columns_may_be_cut) return blocks;
   const auto corner = [&](int64_t rows, int64_t columns) {
     return product.part(Axis::kBatch, 0, 1)
         .part(Axis::kRows, 0, std::min(rows, product.m))
@@ -80,7 +81,7 @@ class Cutter {
       full = goal.roomy_wave;
       wave = widest_within(full);
     }
-    if (wave.width == 0) wave = {axis_ == Axis::kBatch ? 1 : 4 * kGranule, full};
+    if (wave.width == 0) wave = {axis_ == Axis::kBatch ? granule() : 4 * granule(), full};
     if (2 * wave.width > extent()) return std::nullopt;
 
     const int64_t waves = std::max<int64_t>(1, std::llround(ideal / wave.width));
@@ -100,7 +101,7 @@ class Cutter {
     int64_t blocks = 0;
   };
 
-  int64_t granule() const { return axis_ == Axis::kBatch ? 1 : kGranule; }
+  int64_t granule() const { return axis_ == Axis::kBatch ? product_.batch_granule : kGranule; }
   int64_t extent() const { return product_.extent(axis_); }
 
   Wave widest_within(int64_t most_blocks) const {

@@ -32,6 +32,7 @@ struct Product {
   bool rows_may_be_cut = true;
   bool columns_may_be_cut = true;
   bool batch_may_be_cut = true;
+  int64_t batch_granule = 1;  // A slice may start only at its multiples.
 
   int64_t extent(Axis axis) const;
   // The product that computes `count` rows, columns or matrices of D. K is never cut, since that

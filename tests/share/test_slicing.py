@@ -63,8 +63,8 @@ def test_a_convolution_is_cut_only_if_its_engine_suits_the_slices(stage, library
 
 def test_slices_of_a_convolution_keep_the_alignment_that_it_declared(stage):
     stage.client("high")
-    # Only every fourth image starts at a multiple of 16 bytes.
-    assert operations_for(stage, stage.client("low", name="job"), "convolve 24 5")[1] == 6
+    # Only every eighth image starts at a multiple of 32 bytes.
+    assert operations_for(stage, stage.client("low", name="job"), "convolve 24 5")[1] == 3
 
 
 def test_slices_of_a_convolution_add_up_to_its_cost(stage, tmp_path):

@@ -1,6 +1,7 @@
 #include "share/intercept/convolution.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace sluice::share {
 namespace {
@@ -39,9 +40,11 @@ const void* address_in(const Recipe& pack, const Recipe* tensor) {
   return index < std::min(ids.size(), addresses.size()) ? addresses[index] : nullptr;
 }
 
-bool is_aligned(const Operand& operand, const Recipe* tensor) {
-  const auto alignment = tensor->value<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT);
-  return alignment > 0 && reinterpret_cast<uint64_t>(operand.data) % alignment == 0;
+// Every so many images, one starts with the alignment that the tensor declares.
+int64_t aligned_period(const Recipe* tensor, const Operand& operand) {
+  const int64_t alignment =
+      std::max<int64_t>(tensor->value<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT), 1);
+  return alignment / std::gcd(alignment, operand.batch_step);
 }
 
 }  // namespace
@@ -80,6 +83,7 @@ Convolution::Convolution(void* library, std::shared_ptr<const Recipe> graph,
               .d = operand_of(*y_, true),
               .rows_may_be_cut = false,
               .columns_may_be_cut = false};
+  product_.batch_granule = std::lcm(aligned_period(x_, product_.b), aligned_period(y_, product_.d));
 }
 
 // False for an engine that compiles its kernels, which would take seconds for each size of slice.
@@ -174,9 +178,7 @@ void* Convolution::plan_for(cudnnHandle_t handle, void* whole, int64_t images) {
 
 int Convolution::run_slice(cudnnHandle_t handle, void* whole, void* workspace,
                            const Product& slice) {
-  const bool is_possible = slice.m == product_.m && slice.n == product_.n &&
-                           is_aligned(slice.b, x_) && is_aligned(slice.d, y_);
-  void* plan = is_possible ? plan_for(handle, whole, slice.batch) : nullptr;
+  void* plan = plan_for(handle, whole, slice.batch);
   if (!plan) return CUDNN_STATUS_NOT_SUPPORTED;
 
   const int64_t ids[] = {id_of(filter_), id_of(x_), id_of(y_)};
@@ -201,9 +203,7 @@ int Convolution::execute(const char* name, cudnnHandle_t handle, void* plan, con
   SLUICE_SIBLING(library_, cudnnGetStream)(handle, &stream);
 
   const auto run = [&](const Product& piece) {
-    const bool is_whole =
-        piece.batch == product.batch && piece.m == product.m && piece.n == product.n;
-    return is_whole ? run_whole() : run_slice(handle, plan, workspace, piece);
+    return piece.batch == product.batch ? run_whole() : run_slice(handle, plan, workspace, piece);
   };
   return run_product({.name = name,
                       .product = product,

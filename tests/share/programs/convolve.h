@@ -36,7 +36,7 @@ inline void* tensor(int64_t id, const std::vector<int64_t>& sizes, int64_t image
   return describe(CUDNN_BACKEND_TENSOR_DESCRIPTOR,
                   {{CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, {id}},
                    {CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, {CUDNN_DATA_FLOAT}},
-                   {CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, {16}},
+                   {CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, {32}},
                    {CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, sizes},
                    {CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, {image_stride, 1, 1, 1}}});
 }
@@ -67,7 +67,7 @@ inline void* plan(int64_t images, int64_t x_stride, int64_t y_stride) {
 
 // A checksum of y.
 inline long run(int64_t images, int64_t x_stride) {
-  constexpr int64_t kYStride = 12;
+  constexpr int64_t kYStride = 16;
   std::vector<float> x(images * x_stride), w{5}, y(images * kYStride);
   for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(i);
   const auto address = [](auto& tensor) { return reinterpret_cast<int64_t>(tensor.data()); };
