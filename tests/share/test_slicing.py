@@ -10,7 +10,7 @@ CASES = [
     *(f"multiply {sizes}" for sizes in PRODUCTS),
     "convolve 24 8",
     "convolve 37 20",
-    "convolve 24 5",
+    "convolve 43 5",
 ]
 
 
