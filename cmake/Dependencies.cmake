@@ -3,8 +3,8 @@
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 if(fmt_VERSION VERSION_LESS 10 AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  # A false alarm inside fmt's float formatting, in every file that uses it.
-  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-array-bounds>)
+  # False alarms inside fmt's float formatting, in every file that uses it.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-array-bounds;-Wno-stringop-overflow>")
 endif()
 find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
