@@ -92,7 +92,7 @@ Nanos estimate(const Product& product, const Gpu& gpu) {
   return scaled(1s, product.cost().flops / (flops_per_sm * gpu.sm_count));
 }
 
-// A convolution's may follow kernels that pad or transpose its operands, and stage no tiles.
+// A product's comes first. A convolution may pad or transpose around it, with less shared memory.
 const Work* main_kernel(const ProductCall& call, const std::vector<Work>& launches) {
   const Work* main = nullptr;
   for (const Work& work : launches) {
