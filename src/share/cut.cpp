@@ -37,6 +37,7 @@ int64_t tile_extent(const Product& smallest, Axis axis, int64_t most, const Bloc
 // A grid may be padded with blocks that end at once, as CUTLASS's are, and a wave that counts them
 // leaves SMs idle. This counts a part's tiles, where they can be found and are fewer.
 BlockCount without_padding(const Product& product, const BlockCount& blocks) {
+  // A convolution can't even rehearse a part of an image.
   if (!product.rows_may_be_cut && !product.columns_may_be_cut) return blocks;
   const auto corner = [&](int64_t rows, int64_t columns) {
     return product.part(Axis::kBatch, 0, 1)
