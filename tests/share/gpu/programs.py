@@ -37,6 +37,10 @@ def digest(tensor):
     return hashlib.sha1(tensor.flatten().view(torch.uint8).cpu().numpy()).hexdigest()
 
 
+def address(tensor):
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
 def told_to_stop():
     return bool(select.select([sys.stdin], [], [], 0)[0])
 
@@ -314,9 +318,6 @@ def call_cublas():
     handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
     blas.cublasSetPointerMode_v2(handle, 1)  # The scalars are on the device.
 
-    def address(tensor):
-        return ctypes.c_void_p(tensor.data_ptr())
-
     def call(name, dtype, size, batch, operand=lambda x: [address(x)], strided=False):
         a, b, c = torch.randn(3, batch, size, size, device="cuda", dtype=dtype)
         alpha, beta = torch.tensor([0.5, 2], device="cuda", dtype=dtype)
@@ -375,6 +376,27 @@ def convolve_both_ways():
     x = torch.randn(8, 16, 32, 32, device="cuda", requires_grad=True)
     F.conv2d(x, torch.randn(24, 16, 3, 3, device="cuda", requires_grad=True)).sum().backward()
     torch.cuda.synchronize()
+
+
+def normalise_batch():
+    """Through cuDNN's plain function, which PyTorch doesn't use."""
+    dnn = ctypes.CDLL(f"libcudnn.so.{torch.backends.cudnn.version() // 10000}")
+    x, y = torch.randn(2, 8, 16, 32, 32, device="cuda")
+    scale, bias = torch.randn(2, 16, device="cuda")
+    handle, images, channels = (ctypes.c_void_p() for _ in range(3))
+    dnn.cudnnCreate(ctypes.byref(handle))
+    for descriptor, sizes in ((images, x.shape), (channels, (1, 16, 1, 1))):
+        dnn.cudnnCreateTensorDescriptor(ctypes.byref(descriptor))
+        dnn.cudnnSetTensor4dDescriptor(descriptor, 0, 0, *sizes)  # NCHW, float.
+
+    spatial, alpha, beta = 1, *(ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
+    tensors = [images, address(x), images, address(y), channels, address(scale), address(bias)]
+    statistics = [ctypes.c_double(1), None, None, ctypes.c_double(1e-5), None, None]
+    status = dnn.cudnnBatchNormalizationForwardTraining(
+        handle, spatial, alpha, beta, *tensors, *statistics
+    )
+    expected = F.batch_norm(x.cpu(), None, None, scale.cpu(), bias.cpu(), training=True)
+    return [status, torch.allclose(y.cpu(), expected, atol=1e-4)]
 
 
 def all_reduce(folder):

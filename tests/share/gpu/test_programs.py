@@ -126,6 +126,14 @@ def test_convolutions_are_recorded_with_their_flops(programs, tmp_path, legacy):
     assert all(call["name"].startswith("cudnnConv" if legacy else "cudnnBack") for call in calls)
 
 
+def test_batch_norm_is_recorded_with_its_bytes(programs, tmp_path):
+    trace = tmp_path / "trace.json"
+    assert programs.run("normalise_batch", flags=["--trace", trace]) == [0, True]
+    [call] = [event for event in operations(trace) if event["cat"] == "library"]
+    assert call["name"].startswith("cudnnBatchNormalizationForwardTraining")
+    assert call["args"]["bytes"] == 3 * 4 * 8 * 16 * 32 * 32
+
+
 def test_collectives_are_recorded(programs, tmp_path):
     trace = tmp_path / "trace.json"
     programs.serving()
