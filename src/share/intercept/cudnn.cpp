@@ -40,8 +40,9 @@ constexpr auto& convolve_forward = convolve<2, 4, 11>;
 constexpr auto& convolve_backward_data = convolve<11, 2, 4>;
 constexpr auto& convolve_backward_filter = convolve<2, 11, 4>;
 
+template <size_t kX>
 constexpr auto normalise_batch = [](auto next, auto... args) {
-  const Extent x = extent_of(next.library, std::get<4>(std::tuple(args...)));
+  const Extent x = extent_of(next.library, std::get<kX>(std::tuple(args...)));
   const LibraryCall call({next.name, Kind::kLibraryCall, {6 * x.elements, 3 * x.bytes()}});
   return next(args...);
 };
@@ -51,6 +52,7 @@ constexpr auto normalise_batch = [](auto next, auto... args) {
 SLUICE_HOOK(cudnnConvolutionForward, costed<convolve_forward>);
 SLUICE_HOOK(cudnnConvolutionBackwardData, costed<convolve_backward_data>);
 SLUICE_HOOK(cudnnConvolutionBackwardFilter, costed<convolve_backward_filter>);
-SLUICE_HOOK(cudnnBatchNormalizationForwardTraining, costed<normalise_batch>);
+SLUICE_HOOK(cudnnBatchNormalizationForwardTraining, costed<normalise_batch<4>>);
+SLUICE_HOOK(cudnnBatchNormalizationForwardTrainingEx, costed<normalise_batch<5>>);
 
 }  // namespace sluice::share

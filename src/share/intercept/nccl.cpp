@@ -46,6 +46,10 @@ constexpr auto end_group = [](auto next) {
   return next();
 };
 
+// Headers before 2.28 lack the functions of these types.
+using Exchange = ncclResult_t(const void*, void*, size_t, ncclDataType_t, ncclComm_t, cudaStream_t);
+using Rooted = decltype(ncclBroadcast);
+
 }  // namespace
 
 SLUICE_HOOK(ncclAllReduce, collective);
@@ -54,6 +58,9 @@ SLUICE_HOOK(ncclReduceScatter, collective);
 SLUICE_HOOK(ncclReduce, collective);
 SLUICE_HOOK(ncclBroadcast, collective);
 SLUICE_HOOK(ncclBcast, collective);
+SLUICE_HOOK_AS(ncclAlltoAll, Exchange, collective);
+SLUICE_HOOK_AS(ncclGather, Rooted, collective);
+SLUICE_HOOK_AS(ncclScatter, Rooted, collective);
 SLUICE_HOOK(ncclSend, collective);
 SLUICE_HOOK(ncclRecv, collective);
 SLUICE_HOOK(ncclGroupStart, start_group);

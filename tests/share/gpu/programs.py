@@ -379,7 +379,7 @@ def convolve_both_ways():
 
 
 def normalise_batch():
-    """Through cuDNN's plain function, which PyTorch doesn't use."""
+    """Through cuDNN's plain function, and then through the one that PyTorch uses."""
     dnn = ctypes.CDLL(f"libcudnn.so.{torch.backends.cudnn.version() // 10000}")
     x, y = torch.randn(2, 8, 16, 32, 32, device="cuda")
     scale, bias = torch.randn(2, 16, device="cuda")
@@ -395,8 +395,8 @@ def normalise_batch():
     status = dnn.cudnnBatchNormalizationForwardTraining(
         handle, spatial, alpha, beta, *tensors, *statistics
     )
-    expected = F.batch_norm(x.cpu(), None, None, scale.cpu(), bias.cpu(), training=True)
-    return [status, torch.allclose(y.cpu(), expected, atol=1e-4)]
+    expected = F.batch_norm(x, None, None, scale, bias, training=True)
+    return [status, torch.allclose(y, expected, atol=1e-4)]
 
 
 def all_reduce(folder):
@@ -409,6 +409,36 @@ def all_reduce(folder):
     result = [x[0].item(), gathered[0].item()]
     torch.distributed.destroy_process_group()
     return result
+
+
+def call_nccl():
+    """Whether each collective, and then a group, brings a lone rank's data back to it."""
+    x, results = torch.randn(1 << 18, device="cuda"), {}
+    nccl, comm = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()
+    assert nccl.ncclCommInitAll(ctypes.byref(comm), 1, None) == 0
+    floats, add, rank = (ctypes.c_size_t(len(x)), 7), 0, 0
+
+    for name, arguments in {
+        "ncclAllReduce": [add],
+        "ncclAllGather": [],
+        "ncclReduceScatter": [add],
+        "ncclReduce": [add, rank],
+        "ncclBroadcast": [rank],
+        "ncclAlltoAll": [],
+        "ncclGather": [rank],
+        "ncclScatter": [rank],
+    }.items():
+        y = torch.zeros_like(x)
+        status = getattr(nccl, name)(address(x), address(y), *floats, *arguments, comm, None)
+        results[name] = status == 0 and torch.equal(x, y)
+
+    y = torch.zeros_like(x)
+    nccl.ncclGroupStart()
+    nccl.ncclSend(address(x), *floats, rank, comm, None)
+    nccl.ncclRecv(address(y), *floats, rank, comm, None)
+    results["ncclGroupEnd"] = nccl.ncclGroupEnd() == 0 and torch.equal(x, y)
+    nccl.ncclCommDestroy(comm)
+    return results
 
 
 def fill_memory():

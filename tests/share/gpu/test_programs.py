@@ -14,6 +14,12 @@ def operations(trace):
     return [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
 
 
+def calls_in(trace, category="library"):
+    """The function of each call, and its FLOPs and bytes."""
+    events = [event for event in operations(trace) if event["cat"] == category]
+    return [(event["name"].split("(")[0], event["args"]) for event in events]
+
+
 def test_the_doctor_finds_nothing_wrong(cli):
     result = cli("doctor")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -74,6 +80,18 @@ def test_background_streams_that_wait_for_each_other(programs):
     assert programs.run("wait_across_streams", flags=[]) == 599
 
 
+LONG_CALLS = {
+    "product": {
+        "cublasGemmEx",
+        "cublasGemmStridedBatchedEx",
+        "cublasLtMatmul",
+        "cublasSgemm_v2",
+        "cublasSgemmStridedBatched",
+    },
+    "convolution": {"cudnnBackendExecute"},
+}
+
+
 @pytest.mark.parametrize("way", ["eager", "graph"])
 @pytest.mark.parametrize(("kind", "least_slices"), [("product", 5), ("convolution", 2)])
 def test_sliced_calls_keep_their_bits(programs, tmp_path, kind, least_slices, way):
@@ -82,8 +100,9 @@ def test_sliced_calls_keep_their_bits(programs, tmp_path, kind, least_slices, wa
     trace = tmp_path / "trace.json"
     sliced = programs.run("run_long_calls", kind, way, flags=["--trace", trace])
     assert sliced == programs.finish(plain)
-    calls = [event for event in operations(trace) if event["cat"] == "library"]
-    assert len(calls) > least_slices * 6 * len(sliced)
+    functions = [function for function, _ in calls_in(trace)]
+    assert set(functions) == LONG_CALLS[kind]
+    assert len(functions) > least_slices * 6 * len(sliced)
 
 
 def test_the_rest_of_cublas_with_scalars_on_the_device(programs, tmp_path):
@@ -93,10 +112,8 @@ def test_the_rest_of_cublas_with_scalars_on_the_device(programs, tmp_path):
     results = programs.run("call_cublas", flags=["--trace", trace])
     assert results == programs.finish(plain)
     assert {status for status, _ in results} == {0}
-    calls = [
-        event["name"].split("(")[0] for event in operations(trace) if event["cat"] == "library"
-    ]
-    assert len(set(calls)) == len(results) < len(calls)
+    functions = [function for function, _ in calls_in(trace)]
+    assert len(set(functions)) == len(results) < len(functions)
 
 
 def test_confined_kernels_stay_in_order(programs, capfd):
@@ -121,24 +138,34 @@ def test_convolutions_are_recorded_with_their_flops(programs, tmp_path, legacy):
     trace = tmp_path / "trace.json"
     api = {"TORCH_CUDNN_V8_API_DISABLED": str(int(legacy))}
     programs.run("convolve_both_ways", flags=["--trace", trace], **api)
-    calls = [event for event in operations(trace) if event["cat"] == "library"]
-    assert [call["args"]["flops"] for call in calls] == [2 * 8 * 24 * 30 * 30 * 16 * 9] * 3
-    assert all(call["name"].startswith("cudnnConv" if legacy else "cudnnBack") for call in calls)
+    calls = calls_in(trace)
+    assert [cost["flops"] for _, cost in calls] == [2 * 8 * 24 * 30 * 30 * 16 * 9] * 3
+    assert all(function.startswith("cudnnConv" if legacy else "cudnnBack") for function, _ in calls)
 
 
 def test_batch_norm_is_recorded_with_its_bytes(programs, tmp_path):
     trace = tmp_path / "trace.json"
     assert programs.run("normalise_batch", flags=["--trace", trace]) == [0, True]
-    [call] = [event for event in operations(trace) if event["cat"] == "library"]
-    assert call["name"].startswith("cudnnBatchNormalizationForwardTraining")
-    assert call["args"]["bytes"] == 3 * 4 * 8 * 16 * 32 * 32
+    assert [(function, cost["bytes"]) for function, cost in calls_in(trace)] == [
+        (f"cudnnBatchNormalizationForwardTraining{suffix}", 3 * 4 * 8 * 16 * 32 * 32)
+        for suffix in ("", "Ex")
+    ]
 
 
-def test_collectives_are_recorded(programs, tmp_path):
+def test_pytorchs_collectives_are_recorded(programs, tmp_path):
     trace = tmp_path / "trace.json"
     programs.serving()
     assert programs.run("all_reduce", tmp_path, flags=["--trace", trace]) == [1, 2]
-    assert any(event["cat"] == "collective" for event in operations(trace))
+    assert calls_in(trace, "collective")
+
+
+def test_each_collective_and_group_is_recorded_with_its_bytes(programs, tmp_path):
+    trace = tmp_path / "trace.json"
+    programs.serving()
+    results = programs.run("call_nccl", flags=["--trace", trace])
+    assert all(results.values())
+    recorded = {function: cost["bytes"] for function, cost in calls_in(trace, "collective")}
+    assert recorded == dict.fromkeys(results, 1 << 20) | {"ncclGroupEnd": 2 << 20}
 
 
 @pytest.mark.parametrize("allocator", ["", "backend:cudaMallocAsync", "expandable_segments:True"])
