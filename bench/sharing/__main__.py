@@ -17,6 +17,7 @@ CASES = [
     "bert-graph:gpt2-compiled:sluice-mps",
     "bert-graph@50:resnet50-train",
     "bert-eager:resnet50-train",
+    "bert-eager:resnet50-train:sluice-mps+server-code=private",
     "llm-serve@50:lora-train",
     "llm-serve@90:lora-train",
     "bert-graph:resnet50-train:streams,sluice-threads",

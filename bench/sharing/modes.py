@@ -50,7 +50,8 @@ class Mode:
     """A base mode, then any of the job's flags, as in sluice-mps+gate-interval=50us.
 
     `+sms=75` confines the job to that percentage of the SMs under MPS, and `+first=server`
-    starts that side first. A name in capitals is a variable of the job's environment.
+    starts that side first. A name in capitals is a variable of the job's environment, and
+    `+server-code=private` gives the server a flag.
     """
 
     def __init__(self, name: str, state: Path) -> None:
@@ -65,18 +66,21 @@ class Mode:
 
         environment = {"SLUICE_STATE_DIR": str(state)}
         job_environment = {"SLUICE_STATE_DIR": str(state / "job" if base == APART else state)}
-        job_flags, self.first = [], None
+        server_flags, job_flags, self.first = [], [], None
         for change in changes:
             if change.startswith("sms="):
                 job_environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = change.removeprefix("sms=")
             elif change.startswith("first="):
                 self.first = change.removeprefix("first=")
+            elif change.startswith("server-"):
+                server_flags.append(f"--{change.removeprefix('server-')}")
             elif change[0].isupper():
                 job_environment.update([change.split("=", 1)])
             else:
                 job_flags.append(f"--{change}")
         self.job = Remote(self._prefix("low", job_flags), job_environment)
-        self.server = self.job if self.threads else Remote(self._prefix("high", []), environment)
+        server_prefix = self._prefix("high", server_flags)
+        self.server = self.job if self.threads else Remote(server_prefix, environment)
 
     def _prefix(self, priority: str, flags: list[str]) -> list[str]:
         if not self.uses_sluice and not self.under_mps:

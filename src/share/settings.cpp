@@ -99,6 +99,12 @@ constexpr Option kOptions[] = {
        into.stretches_interval = text == "auto";
        into.gate_interval = into.stretches_interval ? 150us : parse_interval(text);
      }},
+    {"--code", "SLUICE_CODE", "shared",
+     "Its pages of CPU code: shared, or private, so that others who run them can't slow it",
+     [](Text text, Settings& into) {
+       if (text != "shared" && text != "private") fail("shared or private");
+       into.wants_private_code = text == "private";
+     }},
 };
 
 std::string_view environment(const char* variable) {

@@ -24,6 +24,7 @@ struct Settings {
   double min_share = 0;
   double confinement = 1;  // The part of the SMs that long kernels get.
   Slicing slicing = Slicing::kExact;
+  bool wants_private_code = false;
   Nanos gate_interval{};
   bool stretches_interval = false;  // As far as the higher clients' patience goes.
 

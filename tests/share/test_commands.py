@@ -67,6 +67,7 @@ def test_with_no_gpu_it_says_so_once_and_runs_the_command(stage):
         (["--slowdown", "0.05"], "--slowdown: expected a percentage"),
         (["--min-share", "101%"], "--min-share"),
         (["--slice", "maybe"], "--slice"),
+        (["--code", "own"], "--code: expected shared or private"),
         (["--prioritty", "high"], "--prioritty"),
         (["--trace", "/no/such/folder/trace.json"], "/no/such/folder"),
         (["--profile", "/no/such/folder/profile.json"], "/no/such/folder"),

@@ -185,6 +185,17 @@ def test_a_full_disk_costs_only_the_scheduling(stage):
     job.finish()
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="needs the kernel's page map")
+def test_a_system_that_forbids_private_code_costs_only_that(stage, capfd):
+    mount = 'mount --bind /dev/full /proc/$$/mem && exec "$@"'
+    server = stage.start(
+        "high", code="private", wrapper=[*in_namespaces(), "sh", "-c", mount, "sh"]
+    )
+    assert server.do("launch 100 50; sync; sleep 300000; finished") == 50
+    server.finish()
+    assert capfd.readouterr().err.count("code stays shared") == 1
+
+
 def test_a_storm_of_faults(stage):
     """SLUICE_FAULTS sets how many; 1,000 take a minute or so."""
     draw = random.Random(0)

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "share/engine/ending.h"
+#include "share/private_code.h"
 #include "support/error.h"
 
 namespace sluice::share {
@@ -39,6 +40,9 @@ Process::Process() {
       keep_files(false);
       return kTracePeriod;
     });
+  }
+  if (settings_.wants_private_code) {
+    copyist_.start("sluice-code", [this] { return keep_code_private(); });
   }
 }
 
@@ -88,6 +92,7 @@ void Process::at_exit() {
     client->stop();
     client->poll();
   }
+  instance_->copyist_.stop();
   instance_->scribe_.stop();
   instance_->keep_files(true);
   die_of_pending_signal();
@@ -100,6 +105,20 @@ void Process::keep_files(bool is_last) {
   SavedKernels kernels;
   for (Client* client : clients()) client->export_profiles(kernels);
   use_file([&] { save_profile(settings_.profile, std::move(kernels)); });
+}
+
+// A program keeps reaching new code for as long as it warms up.
+Nanos Process::keep_code_private() {
+  try {
+    const size_t copied = make_code_private();
+    if (copied == 0) return 10s;
+    log::debug("{} more bytes of code are private", copied);
+    return 1s;
+  } catch (const std::exception& error) {
+    log::warn("{}; the program's code stays shared", error.what());
+    copyist_.stop();
+    return 0ns;
+  }
 }
 
 Client& Process::client(Tenant& tenant, const Gpu& gpu) {

@@ -84,6 +84,7 @@ class Process {
   Context& find_context(CUcontext handle);
   Client& client(Tenant& tenant, const Gpu& gpu);
   void keep_files(bool is_last);
+  Nanos keep_code_private();
 
   static inline std::atomic<State> state_ = State::kUnknown;
   static inline Process* instance_ = nullptr;
@@ -106,6 +107,7 @@ class Process {
 
   Nanos last_save_ = now();
   Worker scribe_;
+  Worker copyist_;
 };
 
 // Runs Sluice's part of a hooked call. The program's call goes ahead whatever happens here.

@@ -71,8 +71,9 @@ def test_a_global_capture_survives_another_threads_work(programs):
     assert programs.run("capture_beside_a_thread", flags=[]) == [200, 0]
 
 
-def test_forked_loader_workers(programs):
-    assert programs.run("load_with_forked_workers", flags=[]) == [9900, 1]
+@pytest.mark.parametrize("code", ["shared", "private"])
+def test_forked_loader_workers(programs, code):
+    assert programs.run("load_with_forked_workers", flags=["--code", code]) == [9900, 1]
 
 
 def test_background_streams_that_wait_for_each_other(programs):
