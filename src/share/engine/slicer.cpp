@@ -122,7 +122,8 @@ struct Arithmetic {
 
 // Whether the call divides K in a way that the grid doesn't show, and that may depend on the size
 // of the output.
-bool hides_a_split(const ProductCall& call, const std::vector<Work>& launches) {
+bool hides_a_split(const ProductCall& call, const std::vector<Work>& launches,
+                   const Arithmetic& arithmetic) {
   std::string names;
   for (const Work& work : launches) {
     if (work.kind == Kind::kKernel) names += inspect_kernel(work).name;
@@ -131,7 +132,6 @@ bool hides_a_split(const ProductCall& call, const std::vector<Work>& launches) {
   if (has("streamK", "stream_k", "streamk", "segment_k_on")) return true;
   const bool is_named_split = has("splitK", "split_k", "splitk");
   if (call.is_convolution()) return is_named_split;
-  const Arithmetic arithmetic(call, launches, call.product);
   return arithmetic.parts_of_k == 1 && (is_named_split || arithmetic.kernels.size() > 1);
 }
 
@@ -150,7 +150,7 @@ Plan make_plan(const ProductCall& call, const std::vector<Work>& whole, Nanos du
   const KernelFacts facts = inspect_kernel(*kernel);
   const bool exact = client.settings().slicing == Slicing::kExact;
   const Arithmetic arithmetic(call, whole, call.product);
-  const bool can_keep_bits = !hides_a_split(call, whole);
+  const bool can_keep_bits = !hides_a_split(call, whole, arithmetic);
 
   const int sm_count = client.gpu().sm_count;
   const CutGoal goal{

@@ -76,7 +76,9 @@ constexpr auto change_workspace = [](auto next, cublasHandle_t handle, auto... a
   if constexpr (sizeof...(args) == 2) {
     if (status == CUBLAS_STATUS_SUCCESS) workspace = {args...};
   }
-  attempt([&](Process&) { workspaces().set(handle, workspace); });
+  attempt([&](Process& process) {
+    if (process.may_slice()) workspaces().set(handle, workspace);
+  });
   return status;
 };
 

@@ -1,5 +1,6 @@
 // cuDNN's graph API.
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "share/intercept/convolution.h"
@@ -45,6 +46,12 @@ std::span<void* const> descriptors_in(const void* values, int64_t count) {
   return {static_cast<void* const*>(values), static_cast<size_t>(count)};
 }
 
+// What a slice's variant pack repeats. Others, such as shapes that override the plan's, it can't.
+bool is_binding(cudnnBackendAttributeName_t name) {
+  return name == CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS ||
+         name == CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS || name == CUDNN_ATTR_VARIANT_PACK_WORKSPACE;
+}
+
 void note_attribute(void* library, void* descriptor, cudnnBackendAttributeName_t name,
                     cudnnBackendAttributeType_t type, int64_t count, const void* values) {
   const std::shared_ptr<Recipe> recipe = descriptors().find(descriptor).recipe;
@@ -83,9 +90,11 @@ constexpr auto set_attribute = [](auto next, void* descriptor, cudnnBackendAttri
                                   cudnnBackendAttributeType_t type, int64_t count,
                                   const void* values) {
   const cudnnStatus_t status = next(descriptor, name, type, count, values);
-  if (!status && values && count > 0) {
-    attempt([&](Process&) { note_attribute(next.library, descriptor, name, type, count, values); });
-  }
+  attempt([&](Process& process) {
+    if (status || !values || count <= 0) return;
+    if (is_binding(name) && !process.may_slice()) return;
+    note_attribute(next.library, descriptor, name, type, count, values);
+  });
   return status;
 };
 
@@ -107,7 +116,8 @@ constexpr auto destroy_descriptor = [](auto next, void* descriptor) {
 constexpr auto execute_plan = [](auto next, cudnnHandle_t handle, void* plan, void* variant_pack) {
   const auto run_whole = [&] { return next(handle, plan, variant_pack); };
   const Known known = descriptors().find(plan);
-  if (const auto pack = known.convolution ? descriptors().find(variant_pack).recipe : nullptr) {
+  const auto pack = known.convolution ? descriptors().find(variant_pack).recipe : nullptr;
+  if (pack && std::ranges::all_of(pack->attributes, is_binding, &Recipe::Attribute::name)) {
     const int status = known.convolution->execute(next.name, handle, plan, *pack, run_whole);
     return static_cast<cudnnStatus_t>(status);
   }
