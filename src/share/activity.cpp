@@ -29,8 +29,13 @@ void Activity::issue(Nanos time, Nanos predicted) {
   last_issue_ = time;
   expected_drain_ = std::max(expected_drain_, time) + predicted;
   in_flight_ += predicted;
-  feedback_.expect(predicted);
+  feedback_.expect(predicted, time);
   stretch_work_ += predicted > 0ns ? predicted : kBriefLimit;
+}
+
+void Activity::coast(Nanos time) {
+  last_issue_ = std::max(last_issue_, time);
+  expected_drain_ = std::max(expected_drain_, time);
 }
 
 void Activity::retire(size_t count, Nanos predicted, Nanos finished, Nanos time) {

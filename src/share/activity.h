@@ -20,6 +20,8 @@ class Activity {
   bool begin(Nanos time);
   // It has been issued. An unknown duration is zero.
   void issue(Nanos time, Nanos predicted);
+  // Operations that have no record were issued until then.
+  void coast(Nanos time);
   // More may be issued without a word, so this stretch says nothing of a slowdown.
   void lose_count() { is_counted_ = false; }
   // `count` operations of that predicted total have finished, at `finished` or later.

@@ -8,6 +8,8 @@ namespace {
 constexpr Nanos kWindow = 40ms;  // Of busy time.
 constexpr Nanos kShortestBackoff = 100ms;
 constexpr Nanos kLongestBackoff = 60s;
+constexpr Nanos kLongWait = 5ms;  // Longer than most hiccups of a host.
+constexpr Nanos kWariness = 30s;  // A client that has had long work may well have more.
 constexpr double kGpuBoundDuty = 0.7;
 
 // The slowdown to expect from sharing the SMs: it stretches the time spent waiting for the GPU.
@@ -27,11 +29,14 @@ Stretch& Stretch::operator+=(const Stretch& other) {
 }
 
 void Feedback::observe(const Stretch& stretch, Nanos time) {
+  if (stretch.tail > kLongWait) wary_until_ = time + kWariness;
   window_ += stretch;
   const bool overspent = latitude_ != Latitude::kNone && window_.delay > scaled(kWindow, target_);
   if (window_.length < kWindow && !overspent) return;
 
   slowdown_ = seconds(window_.delay) / seconds(std::max(window_.length - window_.delay, 1000ns));
+  waits_for_itself_ =
+      window_.tail - window_.delay > scaled(window_.length - window_.tail, target_ / 4);
   if (slowdown_ > target_) {
     step_down(time);
   } else {
@@ -40,9 +45,10 @@ void Feedback::observe(const Stretch& stretch, Nanos time) {
   window_ = {};
 }
 
-void Feedback::expect(Nanos duration) {
-  if (duration > scaled(kWindow, target_ / 4))
-    latitude_ = std::min(latitude_, Latitude::kComplementary);
+void Feedback::expect(Nanos duration, Nanos time) {
+  if (duration <= scaled(kWindow, target_ / 4)) return;
+  latitude_ = std::min(latitude_, Latitude::kComplementary);
+  wary_until_ = time + kWariness;
 }
 
 bool Feedback::may_try(Latitude latitude, Nanos time) {

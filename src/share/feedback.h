@@ -24,12 +24,15 @@ class Feedback {
 
   void observe(const Stretch& stretch, Nanos time);
   // One long operation shows at once that the client is no longer launch-bound.
-  void expect(Nanos duration);
+  void expect(Nanos duration, Nanos time);
   // For when there is nothing to measure, as when the queue never empties.
   void close() { latitude_ = Latitude::kNone; }
 
   Latitude latitude() const { return latitude_; }
   double slowdown() const { return slowdown_; }
+  // False while the client's own work explains so little of its waiting that all of it may count
+  // as delay.
+  bool needs_predictions(Nanos time) const { return waits_for_itself_ || time < wary_until_; }
 
  private:
   // When a latitude that was taken back may be tried again.
@@ -46,6 +49,8 @@ class Feedback {
   double target_;
   Latitude latitude_ = Latitude::kNone;
   double slowdown_ = 0;
+  bool waits_for_itself_ = true;
+  Nanos wary_until_{};
   Stretch window_{};
   std::array<Retry, static_cast<size_t>(Latitude::kAll) + 1> retries_;
 };

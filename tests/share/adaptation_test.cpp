@@ -38,7 +38,7 @@ TEST(Feedback, WidensFullyOnlyForALaunchBoundClient) {
   EXPECT_EQ(after(graph, kGpuBound, 50, 1s), Latitude::kComplementary);
   EXPECT_EQ(after(strict, kLaunchBound, 50, 1s), Latitude::kNone);
   EXPECT_EQ(after(tolerant, kGpuBound, 50, 1s), Latitude::kBrief);
-  eager.expect(3ms);
+  eager.expect(3ms, 1s);
   EXPECT_EQ(eager.latitude(), Latitude::kComplementary);
 }
 
@@ -63,6 +63,32 @@ TEST(Feedback, FollowsAClientThatBecomesLaunchBound) {
   }
   EXPECT_EQ(after(feedback, kGpuBound, 48, time + 30s), Latitude::kNone);
   EXPECT_EQ(after(feedback, kLaunchBound, 8, time + 30s), Latitude::kAll);
+}
+
+TEST(Feedback, DoesWithoutPredictionsOnlyForAClientThatHasLongBeenLaunchBound) {
+  Feedback eager(0.05), tolerant(10);
+  ASSERT_EQ(after(tolerant, kGpuBound, 48, 1s), Latitude::kAll);
+  EXPECT_TRUE(tolerant.needs_predictions(1s));
+  after(eager, kLaunchBound, 48, 1s);
+  EXPECT_FALSE(eager.needs_predictions(1s));
+
+  eager.expect(3ms, 1s);
+  ASSERT_EQ(after(eager, kLaunchBound, 48, 2s), Latitude::kAll);
+  EXPECT_TRUE(eager.needs_predictions(2s));
+  EXPECT_FALSE(eager.needs_predictions(60s));
+
+  after(eager, {.length = 15ms, .work = 0ms, .tail = 9ms, .delay = 9ms}, 1, 60s);
+  ASSERT_EQ(after(eager, kLaunchBound, 48, 61s), Latitude::kAll);
+  EXPECT_TRUE(eager.needs_predictions(61s));
+}
+
+TEST(Activity, TakesOnlyTheWaitAfterUnrecordedLaunchesForADelay) {
+  Activity activity(0.05);
+  activity.begin(1s);
+  activity.issue(1s, 10us);
+  activity.coast(1s + 50ms);
+  activity.retire(1, 10us, 1s + 51ms, 1s + 51ms);
+  EXPECT_NEAR(activity.feedback().slowdown(), 0.02, 0.001);
 }
 
 TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndLingered) {

@@ -58,6 +58,22 @@ def test_under_mps_a_job_runs_beside_a_server_that_can_afford_it(
     assert (server.do("unfinished") > 10) == overlaps
 
 
+@pytest.mark.parametrize("grown", ["launch 0 5; launch 50000 2; sync", "launch 200 50"])
+def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, tmp_path, capfd, grown):
+    mps = {"FAKE_CUDA_MPS": tmp_path / "mps"}
+    server = stage.client("high", slowdown="20%", log_level="debug", **mps)
+    job = stage.client("low", **mps)
+    server.do("launch 200 10; sync")
+    while "latitude 3" not in capfd.readouterr().err:
+        server.do("launch 0 20000; sync")
+    server.do("launch 0 2000; sync;" * 10)
+    job.do("loop launch 2000 1; sync")
+    server.do(f"loop {grown}")
+    time.sleep(0.5)
+    # One of the job's kernels may slip in after each synchronise.
+    assert job.progress(1) < 100
+
+
 def test_the_job_may_start_first(stage):
     job = stage.client("low")
     job.do(WORK)

@@ -14,11 +14,12 @@ namespace {
 constexpr uint64_t kMpsDomain = 2;  // Random ids are odd.
 
 constexpr Nanos kIdlePeriod = 10ms;
-constexpr Nanos kLonePeriod = 4ms;
+constexpr Nanos kUnhurriedPeriod = 4ms;
 constexpr Nanos kRelaxedPeriod = 1ms;
 constexpr Nanos kAttentivePeriod = 25us;
 // A query takes the driver's lock, which would slow a thread that is still launching.
 constexpr Nanos kLaunchPause = 100us;
+constexpr Nanos kLongLaunchPause = 400us;  // Eager PyTorch seldom pauses for this long.
 constexpr Nanos kReportPeriod = 10ms;
 
 std::unique_ptr<Roster> open_roster(const Gpu& gpu) {
@@ -105,8 +106,8 @@ Nanos Client::schedule() {
   if (seat_.take_damage_report()) replace_gates();
   Lock lock(mutex_);
   Nanos time = now();
-  if (activity_.pending() > 0 &&
-      (time - activity_.last_issue() >= kLaunchPause || time - last_poll_ >= kRelaxedPeriod)) {
+  activity_.coast(last_coast_);
+  if (is_poll_due(time)) {
     last_poll_ = time;
     lock.unlock();
     poll();
@@ -119,16 +120,18 @@ Nanos Client::schedule() {
   return next_poll_in(time);
 }
 
+bool Client::is_poll_due(Nanos time) const {
+  const Nanos pause = is_easygoing() ? kLongLaunchPause : kLaunchPause;
+  const Nanos period = is_easygoing() ? kIdlePeriod : kRelaxedPeriod;
+  return activity_.pending() > 0 &&
+         (time - activity_.last_issue() >= pause || time - last_poll_ >= period);
+}
+
 Nanos Client::next_poll_in(Nanos time) const {
-  if (holds_others() && !is_attentive()) {
-    // Nobody waits for us, and a close watch slows a launch-bound client. The feedback still has to
-    // time its waits for the GPU.
-    const bool is_waiting =
-        activity_.pending() > 0 && time - activity_.last_issue() >= kLaunchPause;
-    return is_waiting ? kLaunchPause : kRelaxedPeriod;
-  }
+  // Nobody waits for us, but the feedback has to time our waits for the GPU.
+  if (is_easygoing()) return is_poll_due(time) ? kLaunchPause : kRelaxedPeriod;
   if (!activity_.busy()) return kIdlePeriod;
-  if (!is_attentive()) return seat_.is_alone() ? kLonePeriod : kRelaxedPeriod;
+  if (!is_attentive()) return seat_.has_equal() ? kRelaxedPeriod : kUnhurriedPeriod;
   if (activity_.pending() == 0) return activity_.idle_at() - time;
   const Nanos earliest_end = std::max(activity_.last_issue() + kLaunchPause,
                                       time + scaled(activity_.expected_drain() - time, 0.8));

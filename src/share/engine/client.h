@@ -86,7 +86,7 @@ class Client {
   Ticket open_record(Lane& lane, const Work& work, const Caller* caller);
   void close_record(Ticket ticket, bool was_issued);
   bool should_confine(const Lane& lane, const Work& work, const Profile& profile) const;
-  bool may_coast(const Lane& lane) const;
+  bool may_coast(const Lane& lane, Nanos time) const;
   Nanos gate_interval() const;
   void yield_before(Lane& lane, WorkClass work, std::optional<WorkClass> gate);
   void hold_on_host(WorkClass work);
@@ -98,11 +98,14 @@ class Client {
   void measure(Lane& lane, Record& record);
 
   Nanos schedule();
+  bool is_poll_due(Nanos time) const;
   Nanos next_poll_in(Nanos time) const;
   void publish(Nanos time);
   void report(Nanos time);
   // Whether it matters to see at once that the work has drained.
   bool is_attentive() const { return seat_.stops_lower() || surroundings_.trace; }
+  // Whether it watches its work only for the feedback's sake, as a launch-bound server does.
+  bool is_easygoing() const { return holds_others() && !is_attentive() && !seat_.has_equal(); }
 
   const Settings& settings_;
   const Gpu& gpu_;
@@ -118,6 +121,8 @@ class Client {
   std::map<std::pair<const Context*, CUstream>, Lane> lanes_;
   std::vector<Lane*> listed_;  // The lanes that may have records.
   Nanos compute_lead_{};       // Recent compute-bound time less memory-bound time.
+
+  std::atomic<Nanos> last_coast_{};  // With company. Activity hears of it when it matters.
 
   std::atomic<Slot*> gate_page_ = &seat_.slot();
   std::atomic<CUdeviceptr> gate_address_ = 0;

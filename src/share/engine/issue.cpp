@@ -9,9 +9,10 @@ namespace sluice::share {
 namespace {
 
 constexpr Nanos kMarkerInterval = 2ms;
-constexpr Nanos kLeastWeight = 15us;  // So that tiny and unknown operations bring markers too.
-constexpr int kConfinedFrom = 4;      // Gate intervals.
-constexpr int kLenientSpacing = 10;   // While nobody is in a hurry to stop us.
+constexpr Nanos kLeastWeight = 15us;      // So that tiny and unknown operations bring markers too.
+constexpr int kConfinedFrom = 4;          // Gate intervals.
+constexpr size_t kRecordsOfABacklog = 8;  // While coasting, each poll that finds work adds one.
+constexpr int kLenientSpacing = 10;       // While nobody is in a hurry to stop us.
 
 }  // namespace
 
@@ -27,6 +28,7 @@ void Client::resume(const Ticket& ticket) {
 void Client::finish(const Ticket& ticket, bool was_issued) {
   seat_.slot().operations.fetch_add(1);
   if (!ticket.is_coasting) return close_record(ticket, was_issued);
+  if (!seat_.is_alone()) last_coast_.store(now(), std::memory_order_relaxed);
   // The record that it counted on may have ended before it was issued.
   if (!ticket.lane->is_coasting)
     close_record(open_record(*ticket.lane, {}, &kNameless), was_issued);
@@ -102,9 +104,9 @@ void Client::close_record(Ticket ticket, bool was_issued) {
   lane.records.push_back(record);
   --lane.open_tickets;
   if (!std::exchange(lane.is_listed, true)) listed_.push_back(&lane);
-  if (may_coast(lane)) {
+  if (may_coast(lane, record.issued)) {
     lane.is_coasting = true;
-    activity_.lose_count();
+    if (seat_.is_alone()) activity_.lose_count();
   }
   lock.unlock();
 
@@ -119,9 +121,14 @@ bool Client::should_confine(const Lane& lane, const Work& work, const Profile& p
 }
 
 // Each poll ends the coasting, so an operation is still looked at every few milliseconds.
-bool Client::may_coast(const Lane& lane) const {
-  return seat_.is_alone() && curiosity_.is_satisfied() && settings_.profile.empty() &&
-         !lane.records.back().end && lane.open_tickets == 0 && surroundings_.captures == 0;
+bool Client::may_coast(const Lane& lane, Nanos time) const {
+  if (lane.records.back().end || lane.open_tickets > 0 || surroundings_.captures > 0 ||
+      !settings_.profile.empty()) {
+    return false;
+  }
+  if (seat_.is_alone()) return curiosity_.is_satisfied();
+  return is_easygoing() && !may_be_held() && !activity_.feedback().needs_predictions(time) &&
+         lane.records.size() < kRecordsOfABacklog;
 }
 
 Nanos Client::gate_interval() const {

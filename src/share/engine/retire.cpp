@@ -79,6 +79,7 @@ void Client::retire(Lane& lane, size_t count, bool synchronised) {
   }
   compute_lead_ = std::clamp(compute_lead_, -kBoundMemory, kBoundMemory);
   const Nanos time = now();
+  activity_.coast(last_coast_);
   activity_.retire(count, predicted, synchronised ? time : lane.seen_running, time);
   lock.unlock();
 

@@ -107,8 +107,9 @@ Client* client_of(CUstream stream) {
   return client;
 }
 
-void note_synchronisation() {
-  if (last_lane) attempt([](Process&) { last_lane->client.poll(true); });
+void note_synchronisation(Nanos called) {
+  constexpr Nanos kShortestWait = 30us;  // A quicker call may have found the work long finished.
+  if (last_lane) attempt([&](Process&) { last_lane->client.poll(now() - called > kShortestWait); });
 }
 
 }  // namespace sluice::share

@@ -73,8 +73,8 @@ CUstream destination(CUstream stream);
 // The client that work on `stream` belongs to, or null. Safe during a capture.
 Client* client_of(CUstream stream);
 
-// Tells the scheduler that the thread has just waited for the GPU.
-void note_synchronisation();
+// Tells the scheduler that the thread is back from a call that waits for the GPU.
+void note_synchronisation(Nanos called);
 
 // Schedules `work`, which `issue(stream)` hands to the driver. Movable work may be given another
 // stream than its own.

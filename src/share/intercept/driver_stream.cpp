@@ -13,8 +13,9 @@ constexpr auto on_stream = [](auto next, auto... args) {
 };
 
 constexpr auto synchronise = [](auto next, auto... args) {
+  const Nanos called = now();
   const CUresult result = on_stream(next, args...);
-  note_synchronisation();
+  note_synchronisation(called);
   return result;
 };
 

@@ -21,9 +21,10 @@ template <class Function, class... Args>
 CUresult transfer(Kind kind, size_t bytes, Next<Function> next, Args... args) {
   constexpr bool kIsAsync = (std::is_same_v<Args, CUstream> || ...);
   CUstream stream = next.redirect(args...);
+  const Nanos called = kIsAsync ? 0ns : now();
   const CUresult result =
       submit({.kind = kind, .bytes = bytes}, stream, [&](CUstream) { return next(args...); });
-  if (!kIsAsync) note_synchronisation();
+  if (!kIsAsync) note_synchronisation(called);
   return result;
 }
 
