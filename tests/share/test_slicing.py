@@ -61,6 +61,11 @@ def test_a_convolution_is_cut_only_if_its_engine_suits_the_slices(stage, library
     assert (checksum, operations > 1) == (expected, is_cut)
 
 
+def test_a_convolution_that_overrides_its_plans_shapes_runs_whole(stage):
+    stage.client("high")
+    assert operations_for(stage, stage.client("low", name="job"), "convolve-overridden")[1] == 1
+
+
 def test_slices_of_a_convolution_keep_the_alignment_that_it_declared(stage):
     stage.client("high")
     # Only every eighth image starts at a multiple of 32 bytes.

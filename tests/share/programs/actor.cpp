@@ -316,6 +316,7 @@ const std::map<std::string, Action> kCommands = {
        const long images = next(w);
        return convolution::run(images, next(w));
      }},
+    {"convolve-overridden", [](Words&) { return convolution::run(24, 8, true); }},
     {"all-reduce",
      [](Words&) -> long {
        return ncclAllReduce(nullptr, nullptr, 256, ncclFloat, ncclSum, nullptr, stream);

@@ -65,18 +65,21 @@ inline void* plan(int64_t images, int64_t x_stride, int64_t y_stride) {
                   {part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config)});
 }
 
-// A checksum of y.
-inline long run(int64_t images, int64_t x_stride) {
+// A checksum of y. If it `overrides`, the call says that it brings a shape of its own for x.
+inline long run(int64_t images, int64_t x_stride, bool overrides = false) {
   constexpr int64_t kYStride = 16;
+  constexpr auto kOverrideIds = cudnnBackendAttributeName_t(1010);  // Older headers lack its name.
   std::vector<float> x(images * x_stride), w{5}, y(images * kYStride);
   for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(i);
   const auto address = [](auto& tensor) { return reinterpret_cast<int64_t>(tensor.data()); };
   void* whole = plan(images, x_stride, kYStride);
-  void* pack = describe(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
-                        {{CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, {'y', 'x', 'w'}},
-                         {CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,
-                          CUDNN_TYPE_VOID_PTR,
-                          {address(y), address(x), address(w)}}});
+  std::vector<Setting> settings{
+      {CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, {'y', 'x', 'w'}},
+      {CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,
+       CUDNN_TYPE_VOID_PTR,
+       {address(y), address(x), address(w)}}};
+  if (overrides) settings.push_back({kOverrideIds, CUDNN_TYPE_INT64, {'x'}});
+  void* pack = describe(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, settings);
   long checksum = cudnnBackendExecute(nullptr, whole, pack);
   cuCtxSynchronize();
   for (void* descriptor : {whole, pack}) cudnnBackendDestroyDescriptor(descriptor);
