@@ -30,7 +30,11 @@ void Worker::start(const char* name, std::function<Nanos()> step) {
   thread_ = std::thread([this, name, step = std::move(step)] {
     pthread_setname_np(pthread_self(), name);
     prctl(PR_SET_TIMERSLACK, 1000);  // The default, 50 us, is longer than some of our sleeps.
-    while (!stopping_) sleep(step());
+    while (!stopping_) {
+      const Nanos span = step();
+      if (span == kDone) return;
+      sleep(span);
+    }
   });
 }
 

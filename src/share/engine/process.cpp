@@ -116,8 +116,7 @@ Nanos Process::keep_code_private() {
     return 1s;
   } catch (const std::exception& error) {
     log::warn("{}; the program's code stays shared", error.what());
-    copyist_.stop();
-    return 0ns;
+    return Worker::kDone;
   }
 }
 
