@@ -27,14 +27,15 @@ class SignalsBlocked {
 
 void Worker::start(const char* name, std::function<Nanos()> step) {
   const SignalsBlocked blocked;
+  const std::lock_guard starting(starting_);
   thread_ = std::thread([this, name, step = std::move(step)] {
     pthread_setname_np(pthread_self(), name);
     prctl(PR_SET_TIMERSLACK, 1000);  // The default, 50 us, is longer than some of our sleeps.
-    while (!stopping_) {
-      const Nanos span = step();
-      if (span == kDone) return;
-      sleep(span);
+    // The first step may call `stop`, which needs `thread_` to be assigned.
+    {
+      const std::lock_guard started(starting_);
     }
+    while (!stopping_) sleep(step());
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <functional>
+#include <mutex>
 #include <thread>
 
 #include "share/clock.h"
@@ -18,8 +19,6 @@ class Worker {
 
   // Calls `step` again and again, sleeping for as long as it returns. It must not throw.
   void start(const char* name, std::function<Nanos()> step);
-  // What a step returns if it is the last.
-  static constexpr Nanos kDone = Nanos::max();
   // A sleep under this long would overshoot by as much again, so the thread spins instead.
   static constexpr Nanos kShortestSleep = 60us;
   // Cuts the sleep short. Safe in a signal handler.
@@ -32,6 +31,7 @@ class Worker {
 
   sem_t wakeups_{};
   std::atomic<bool> stopping_ = false;
+  std::mutex starting_;
   std::thread thread_;
 };
 

@@ -116,7 +116,8 @@ Nanos Process::keep_code_private() {
     return 1s;
   } catch (const std::exception& error) {
     log::warn("{}; the program's code stays shared", error.what());
-    return Worker::kDone;
+    copyist_.stop();
+    return 0ns;
   }
 }
 
