@@ -81,7 +81,9 @@ void Seat::watch() {
   if (slot_.backlogged && !held) {
     slot_.served = std::clamp(slot_.served.load(), 0ns, Nanos::max() / 4) + elapsed;
   }
-  slot_.exempt = takes_min_share(elapsed, held) || time < open_until_.load();
+  // A client that may start all but long work can be waiting at a long gate.
+  const bool may_be_waiting = slot_.busy && slot_.gate != kAdmitAll;
+  slot_.exempt = takes_min_share(elapsed, may_be_waiting) || time < open_until_.load();
 
   if (time < stay_until_.load()) {
     publish_identity();

@@ -275,6 +275,16 @@ def test_a_minimum_share_keeps_a_job_from_starving(stage):
     assert 0.6 < held / busy < 0.85
 
 
+def test_a_minimum_share_covers_long_work_beside_a_server_that_admits_the_rest(stage, tmp_path):
+    mps = {"FAKE_CUDA_MPS": tmp_path / "mps"}
+    server = stage.client("high", slowdown="200%", **mps)
+    job = stage.client("low", min_share="25%", **mps)
+    server.do("loop launch 5000 8; sync")
+    time.sleep(0.5)
+    job.do("loop launch 1500 1")
+    assert job.progress(1) > 50
+
+
 @pytest.mark.parametrize("failure", ["cuMemHostRegister_v2=1", "cuStreamWaitValue32_v2=801"])
 def test_without_gates_launches_are_held_on_the_host(stage, failure):
     server, job = stage.client("high"), stage.client("low", FAKE_CUDA_FAIL=failure)
