@@ -1,5 +1,6 @@
 """A process that holds servers or jobs, and runs them as the suite tells it."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -81,6 +82,7 @@ class Worker:
         self.steps = {name: workloads.build(name) for name in names if name != "llm-serve"}
         if "llm-serve" in names:
             self.batcher.recv()
+        gc.freeze()  # Or else a full collection stalls one request, and those behind it.
         return torch.cuda.get_device_name()
 
     def rate(self, name: str, load: float) -> float:
