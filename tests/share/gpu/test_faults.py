@@ -70,7 +70,9 @@ def kill_twenty_times(programs, victims):
     ("victim", "priority", "survivor"), [("occupy", "high", "low"), ("count_steps", "low", "high")]
 )
 def test_either_side_survives_twenty_kills_of_the_other(programs, victim, priority, survivor):
-    victims = programs.start("respawn", victim, flags=["--priority", priority])
+    # The survivor is never idle, and a victim's first kernel must end before its second can load.
+    flags = ["--priority", priority, "--min-share", "10%"]
+    victims = programs.start("respawn", victim, flags=flags)
     worker = programs.start("count_steps", flags=["--priority", survivor])
     programs.read(worker)
     waits = []
