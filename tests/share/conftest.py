@@ -119,3 +119,9 @@ def stage(installation, tmp_path):
         actor.process.kill()
         actor.process.wait()
     assert not sanitizer_reports
+
+
+@pytest.fixture
+def mps(tmp_path):
+    """The settings that put a client under the fake driver's MPS."""
+    return {"FAKE_CUDA_MPS": tmp_path / "mps"}

@@ -14,11 +14,6 @@ def confined_of_mixed(stage, company="high", prelude="sync", **settings):
     return count
 
 
-@pytest.fixture
-def mps(tmp_path):
-    return {"FAKE_CUDA_MPS": tmp_path / "mps"}
-
-
 @pytest.mark.parametrize("prelude", ["sync", "stream", f"{MIXED}; reset"])
 def test_long_kernels_are_confined_and_stay_in_order(stage, mps, prelude):
     # One may run as given, to be timed.

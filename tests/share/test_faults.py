@@ -76,8 +76,8 @@ def test_a_server_that_makes_no_progress_lets_the_job_through(stage):
     assert job.progress(0.5) > 20
 
 
-def test_under_mps_the_server_can_free_while_gates_are_closed(stage, tmp_path):
-    server, _ = held_pair(stage, FAKE_CUDA_MPS=tmp_path / "mps")
+def test_under_mps_the_server_can_free_while_gates_are_closed(stage, mps):
+    server, _ = held_pair(stage, **mps)
     assert server.do("time free 0") < 3_000_000
 
 

@@ -48,10 +48,7 @@ def test_a_client_is_idle_once_its_streams_drain_with_no_synchronise(stage, way)
 
 
 @pytest.mark.parametrize(("slowdown", "overlaps"), [("1000%", True), ("0%", False)])
-def test_under_mps_a_job_runs_beside_a_server_that_can_afford_it(
-    stage, tmp_path, slowdown, overlaps
-):
-    mps = {"FAKE_CUDA_MPS": tmp_path / "mps"}
+def test_under_mps_a_job_runs_beside_a_server_that_can_afford_it(stage, mps, slowdown, overlaps):
     server, job = stage.client("high", slowdown=slowdown, **mps), stage.client("low", **mps)
     server.do("launch 5000 10; sync; sleep 10000;" * 6 + "launch 5000 30")
     job.do("launch 2000 1; sync")
@@ -59,8 +56,7 @@ def test_under_mps_a_job_runs_beside_a_server_that_can_afford_it(
 
 
 @pytest.mark.parametrize("grown", ["launch 0 5; launch 50000 2; sync", "launch 200 50"])
-def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, tmp_path, capfd, grown):
-    mps = {"FAKE_CUDA_MPS": tmp_path / "mps"}
+def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, mps, capfd, grown):
     server = stage.client("high", slowdown="20%", log_level="debug", **mps)
     job = stage.client("low", **mps)
     server.do("launch 200 10; sync")
@@ -249,8 +245,8 @@ def test_streams_and_contexts_may_end_with_work_queued(stage):
     assert is_held(job)
 
 
-def test_equal_priorities_share_fairly(stage, tmp_path):
-    shared = {"FAKE_CUDA_DEVICE": tmp_path / "device", "FAKE_CUDA_MPS": tmp_path / "mps"}
+def test_equal_priorities_share_fairly(stage, tmp_path, mps):
+    shared = {"FAKE_CUDA_DEVICE": tmp_path / "device", **mps}
     coarse, fine = (stage.client("low", **shared) for _ in range(2))
     coarse.do("loop launch 5000 1")
     fine.do("loop launch 1000 1")
@@ -275,8 +271,7 @@ def test_a_minimum_share_keeps_a_job_from_starving(stage):
     assert 0.6 < held / busy < 0.85
 
 
-def test_a_minimum_share_covers_long_work_beside_a_server_that_admits_the_rest(stage, tmp_path):
-    mps = {"FAKE_CUDA_MPS": tmp_path / "mps"}
+def test_a_minimum_share_covers_long_work_beside_a_server_that_admits_the_rest(stage, mps):
     server = stage.client("high", slowdown="200%", **mps)
     job = stage.client("low", min_share="25%", **mps)
     server.do("loop launch 5000 8; sync")
