@@ -35,6 +35,8 @@ double sluice_slice_seconds(void* stream);
 /* The least that it can become for the calling client, or zero if its work is never cut. This is
  * the limit for work that is laid out ahead of time. */
 double sluice_shortest_slice_seconds(void);
+/* 1 if the calling client's slices may round otherwise than the whole does (`--slice always`). */
+int sluice_slices_may_round(void);
 
 /* Why the thread's last call failed. */
 const char* sluice_last_error(void);

@@ -132,4 +132,9 @@ double sluice_shortest_slice_seconds() {
   return client ? seconds(client->settings().shortest_slice()) : 0;
 }
 
+int sluice_slices_may_round() {
+  const Client* client = client_of(destination(CU_STREAM_LEGACY));
+  return client && client->settings().slicing == Slicing::kAlways;
+}
+
 const char* sluice_last_error() { return last_error.c_str(); }
