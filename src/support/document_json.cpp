@@ -4,6 +4,7 @@
 #include "support/document_tree.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace sluice {
@@ -115,8 +116,6 @@ Document Document::read_json(const std::filesystem::path& path) {
   return parse_json(read_file(path, kMaxBytes), path.string());
 }
 
-std::string json_quoted(std::string_view text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string json_quoted(std::string_view text) { return json_text(text); }
 
 }  // namespace sluice

@@ -8,11 +8,10 @@
 #include <cstring>
 #include <random>
 
+#include "support/draft.h"
 #include "support/error.h"
 
 namespace sluice {
-
-namespace {
 
 void write_all(const Descriptor& file, std::string_view contents, const std::string& action) {
   while (!contents.empty()) {
@@ -21,8 +20,6 @@ void write_all(const Descriptor& file, std::string_view contents, const std::str
     if (count > 0) contents.remove_prefix(count);
   }
 }
-
-}  // namespace
 
 Descriptor::~Descriptor() {
   if (fd_ >= 0) close(fd_);
@@ -58,7 +55,7 @@ std::filesystem::path draft_path(const std::filesystem::path& folder) {
 std::string safe_file_name(std::string_view name) {
   constexpr size_t kLongest = 240;
   std::string safe;
-  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a, which is the same in every build.
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a: users know these names, so they must last.
   for (const unsigned char letter : name) {
     hash = (hash ^ letter) * 0x100000001b3;
     if (letter < ' ' || std::strchr("/\\%\x7f", letter) || (letter == '.' && safe.empty())) {
@@ -95,17 +92,10 @@ void stream_file_atomically(const std::filesystem::path& path,
   std::error_code missing;
   const auto real = std::filesystem::canonical(path, missing);
   const std::filesystem::path& target = missing ? path : real;
-  const auto draft = draft_path(target.parent_path());
   const mode_t mode = exists ? earlier.st_mode & 0777 : 0666;  // A private file stays private.
-  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
-  if (!file) fail_with_errno<InputError>(action);
-  try {
-    fill(file);
-    if (rename(draft.c_str(), target.c_str()) != 0) fail_with_errno<InputError>(action);
-  } catch (...) {
-    unlink(draft.c_str());
-    throw;
-  }
+  Draft draft(target.parent_path(), mode, action);
+  fill(draft.descriptor());
+  if (!draft.rename_to(target)) fail_with_errno<InputError>(action);
 }
 
 }  // namespace sluice

@@ -29,10 +29,13 @@ class Descriptor {
 // The whole of a file or pipe. An InputError if it can't be read or has more than `limit` bytes.
 std::string read_file(const std::filesystem::path& path, size_t limit);
 
+// An Error that starts with `action` if not all of `contents` can be written.
+void write_all(const Descriptor& file, std::string_view contents, const std::string& action);
+
 // With its parents, if it is missing. An InputError if it can't be made.
 void make_folder(const std::filesystem::path& folder);
 
-// An unused, hidden path in `folder`, for what is written aside before it is moved in.
+// An unused, hidden path in `folder`, for a Draft. What lies there unlocked may be removed.
 std::filesystem::path draft_path(const std::filesystem::path& folder);
 
 // A file name, less its extension, for any tensor name. Ordinary names stay as they are; slashes,

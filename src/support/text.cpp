@@ -1,5 +1,7 @@
 #include "support/text.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <locale>
 #include <numeric>
@@ -43,22 +45,17 @@ std::string lowercase(std::string_view text) {
 std::string_view decode_text(std::string_view text, const std::string& origin,
                              std::string& storage) {
   if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
-  const bool big_endian = text.starts_with("\xFE\xFF");
-  if (!big_endian && !text.starts_with("\xFF\xFE")) return text;
+  if (!text.starts_with("\xFE\xFF") && !text.starts_with("\xFF\xFE")) return text;
 
-  std::u16string units;
-  for (size_t i = 2; i + 1 < text.size(); i += 2)
-    units += char16_t(uint8_t(text[i + big_endian]) | uint8_t(text[i + !big_endian]) << 8);
-  using Converter = std::codecvt<char16_t, char8_t, std::mbstate_t>;
-  std::u8string bytes(units.size() * 3, 0);
-  std::mbstate_t state{};
-  const char16_t* read = nullptr;
-  char8_t* written = nullptr;
-  const auto result = std::use_facet<Converter>(std::locale::classic())
-                          .out(state, units.data(), units.data() + units.size(), read, bytes.data(),
-                               bytes.data() + bytes.size(), written);
-  if (result != Converter::ok || text.size() % 2) fail("{}: not valid UTF-16", origin);
-  storage.assign(bytes.data(), written);
+  storage.resize(text.size() / 2 * 3);
+  const iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) == -1) fail_with_errno(origin + ": can't read UTF-16");
+  char *from = const_cast<char*>(text.data()), *to = storage.data();
+  size_t unread = text.size(), room = storage.size();
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  if (unread > 0) fail("{}: not valid UTF-16", origin);
+  storage.resize(storage.size() - room);
   return storage;
 }
 

@@ -34,12 +34,13 @@ TEST(Files, AnyTensorNameMakesAFileName) {
   EXPECT_NE(safe_file_name("a%2Fb"), safe_file_name("a/b"));
   const std::string stem(1000, 'x');
   EXPECT_LE(safe_file_name(stem).size(), 250U);
+  EXPECT_EQ(safe_file_name(""), "%-cbf29ce484222325");
   EXPECT_NE(safe_file_name(stem + "1"), safe_file_name(stem + "2"));
 }
 
 TEST(Files, AWriteFollowsALinkAndKeepsAFilePrivate) {
   namespace fs = std::filesystem;
-  const fs::path folder = draft_path(testing::TempDir());
+  const fs::path folder = testing::TempDir() + fmt::format("sluice-files-link-{}", getpid());
   make_folder(folder);
   write_file_atomically(folder / "real", "old");
   fs::permissions(folder / "real", fs::perms::owner_read | fs::perms::owner_write);
@@ -51,7 +52,7 @@ TEST(Files, AWriteFollowsALinkAndKeepsAFilePrivate) {
 }
 
 TEST(Files, APipeIsWrittenToAndNotReplaced) {
-  const std::filesystem::path path = draft_path(testing::TempDir());
+  const std::filesystem::path path = testing::TempDir() + fmt::format("sluice-pipe-{}", getpid());
   ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
   const Descriptor reader(open(path.c_str(), O_RDONLY | O_NONBLOCK));
   write_file_atomically(path, "text");
