@@ -4,10 +4,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "cmdq/checker.h"
-#include "cmdq/machine.h"
-#include "cmdq/report.h"
-#include "cmdq/summary_text.h"
+#include "cmdq/checker/checker.h"
+#include "cmdq/reports/report.h"
+#include "cmdq/reports/summary_text.h"
+#include "cmdq/simulator/machine.h"
 #include "module.h"
 #include "npy_files.h"
 

@@ -1,11 +1,11 @@
-#include "cmdq/sweep.h"
+#include "cmdq/reports/sweep.h"
 
 #include <chrono>
 #include <filesystem>
 #include <memory>
 
 #include "cli/compile_flags.h"
-#include "cmdq/checker.h"
+#include "cmdq/checker/checker.h"
 #include "pipeline/npu_workload.h"
 #include "support/error.h"
 #include "support/files.h"

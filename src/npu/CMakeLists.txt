@@ -1,4 +1,4 @@
-sluice_library(npu USES sluice_graph sluice_cmdq sluice_yaml)
+sluice_library(npu USES sluice_graph sluice_cmdq_simulator sluice_cmdq_reports sluice_yaml)
 
 # These two touch every weight and every calibrated value.
 set_source_files_properties(quantize/constant_pool.cpp quantize/calibration.cpp PROPERTIES

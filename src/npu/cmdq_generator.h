@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cmdq/program.h"
+#include "cmdq/format/program.h"
 #include "npu/static_scheduler.h"
 
 namespace sluice::npu {

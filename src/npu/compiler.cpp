@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cmdq/timing.h"
+#include "cmdq/simulator/timing.h"
 #include "npu/dump.h"
 #include "npu/ir_builder.h"
 #include "npu/quantization_annotator.h"

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "cmdq/program.h"
+#include "cmdq/format/program.h"
 #include "npu/back_end.h"
 #include "npu/import/decoder.h"
 #include "npu/qconfig.h"

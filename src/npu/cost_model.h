@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
-#include "cmdq/cost.h"
-#include "cmdq/profile.h"
+#include "cmdq/reports/profile.h"
+#include "cmdq/simulator/cost.h"
 
 namespace sluice::npu {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cmdq/access.h"
+#include "cmdq/format/access.h"
 
 namespace sluice::npu {
 

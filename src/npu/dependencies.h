@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "cmdq/entry.h"
+#include "cmdq/format/entry.h"
 
 namespace sluice::npu {
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "cmdq/access.h"
+#include "cmdq/format/access.h"
 #include "support/document.h"
 
 namespace sluice::npu {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "cmdq/entry.h"
-#include "cmdq/queue.h"
+#include "cmdq/format/entry.h"
+#include "cmdq/format/queue.h"
 #include "npu/view.h"
 #include "sluice/tensor.h"
 

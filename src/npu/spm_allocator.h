@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "cmdq/hardware.h"
+#include "cmdq/format/hardware.h"
 #include "npu/strategy.h"
 #include "npu/tile_graph.h"
 

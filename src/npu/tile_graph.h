@@ -3,7 +3,7 @@
 #include <deque>
 #include <vector>
 
-#include "cmdq/entry.h"
+#include "cmdq/format/entry.h"
 #include "npu/ir.h"
 
 namespace sluice::npu {

@@ -1,9 +1,9 @@
-#include "cmdq/checker.h"
+#include "cmdq/checker/checker.h"
 
 #include <bitset>
 #include <random>
 
-#include "cmdq/access.h"
+#include "cmdq/format/access.h"
 #include "queues.h"
 
 namespace sluice::cmdq {

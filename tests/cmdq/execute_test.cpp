@@ -1,9 +1,9 @@
-#include "cmdq/execute.h"
+#include "cmdq/simulator/execute.h"
 
 #include <cmath>
 #include <random>
 
-#include "cmdq/rules.h"
+#include "cmdq/checker/rules.h"
 #include "queues.h"
 
 namespace sluice::cmdq {

@@ -1,7 +1,7 @@
 #include <filesystem>
 #include <random>
 
-#include "cmdq/program.h"
+#include "cmdq/format/program.h"
 #include "queues.h"
 #include "support/files.h"
 

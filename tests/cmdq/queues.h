@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "cmdq/queue.h"
+#include "cmdq/format/queue.h"
 #include "sluice/error.h"
 
 // Short ways to write entries in tests.

@@ -1,7 +1,7 @@
-#include "cmdq/timing.h"
+#include "cmdq/simulator/timing.h"
 
-#include "cmdq/cost.h"
-#include "cmdq/simulation.h"
+#include "cmdq/simulator/cost.h"
+#include "cmdq/simulator/simulation.h"
 #include "queues.h"
 
 namespace sluice::cmdq {

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "cmdq/checker.h"
+#include "cmdq/checker/checker.h"
 #include "graph/builder.h"
 #include "npu/compiler.h"
 #include "npu/dependencies.h"

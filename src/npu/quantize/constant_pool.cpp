@@ -6,7 +6,7 @@
 #include <limits>
 #include <numeric>
 
-#include "cmdq/elements.h"
+#include "cmdq/format/elements.h"
 #include "support/error.h"
 
 namespace sluice::npu {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cmdq/hardware.h"
+#include "cmdq/format/hardware.h"
 #include "npu/ir.h"
 #include "npu/qconfig.h"
 #include "npu/quantize/calibration.h"

@@ -1,0 +1,1 @@
+sluice_library(cmdq_checker USES sluice_cmdq_format)

@@ -1,0 +1,42 @@
+#include "cmdq/simulator/generation.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace sluice::cmdq {
+
+std::vector<Run> plan_generation(const Program& program, std::span<const int64_t> prompt,
+                                 int64_t new_tokens) {
+  if (!program.decoder)
+    fail("only a decoder takes a prompt, and this model has no past keys and values");
+  const Decoder& decoder = *program.decoder;
+  const int64_t length = std::ssize(prompt);
+  if (length == 0) fail("the prompt is empty");
+  if (new_tokens < 1) fail("the number of new tokens is {}, but must be positive", new_tokens);
+  for (const int64_t token : prompt)
+    if (token < 0 || token >= decoder.vocabulary)
+      fail("token {} of the prompt is outside the vocabulary of {}", token, decoder.vocabulary);
+  // The last new token is never fed back, so it needs no room.
+  if (new_tokens - 1 > decoder.max_tokens - length) {
+    fail("a prompt of {} tokens and {} new ones go past the KV cache's length of {} tokens", length,
+         new_tokens, decoder.max_tokens);
+  }
+
+  const Queue& prefill = program.main.queue;
+  std::vector<Run> runs;
+  for (int64_t position = 0; position < length + new_tokens - 1;
+       position = runs.back().step.context()) {
+    const bool decode =
+        position >= length || position > prefill.max_position || prefill.tokens == 0;
+    if (decode && position > decoder.decode.queue.max_position)
+      fail("the decode queue runs up to position {}, not {}", decoder.decode.queue.max_position,
+           position);
+    const int64_t tokens = decode ? 1 : std::min(prefill.tokens, length - position);
+    runs.push_back(
+        {decode ? &decoder.decode.queue : &prefill, {position, tokens}, decode, position < length});
+  }
+  return runs;
+}
+
+}  // namespace sluice::cmdq
