@@ -8,7 +8,7 @@
 #include "cmdq/checker/checker.h"
 #include "pipeline/npu_workload.h"
 #include "support/error.h"
-#include "support/files.h"
+#include "support/output_folder.h"
 
 namespace sluice::cli {
 namespace {
@@ -64,9 +64,7 @@ int run_sweep(const SweepFlags& flags) {
   const npu::CompileOptions options = flags.options();
   const npu::Effort effort = npu::effort_of(options);
   const npu::Workload model = npu::load_workload(flags.model, options);
-  const std::filesystem::path folder = flags.output, table = folder / "sweep.csv",
-                              plot = folder / "sweep.svg";
-  make_folder(folder);
+  const std::filesystem::path folder = flags.output;
 
   const auto start = std::chrono::steady_clock::now();
   size_t done = 0, failures = 0;
@@ -80,11 +78,13 @@ int run_sweep(const SweepFlags& flags) {
                left >= 1 ? fmt::format(" (about {:.0f} s left)", left) : "");
     // As it goes, so that an interrupted sweep keeps what it has; in a long one, every 1%.
     if (failures == done || (done < designs.size() && done % (1 + designs.size() / 100))) continue;
-    write_file_atomically(table, sweep.csv());
-    write_file_atomically(plot, sweep.svg(model.name));
+    OutputFolder output(folder);
+    output.add("sweep.csv", sweep.csv());
+    output.add("sweep.svg", sweep.svg(model.name));
+    output.commit();
   }
   if (failures == done) fail("no point of the sweep compiles: {}", sweep.points.front().error);
-  fmt::print("wrote {} and {}\n", table.string(), plot.string());
+  fmt::print("wrote {} and {}\n", (folder / "sweep.csv").string(), (folder / "sweep.svg").string());
   return 0;
 }
 

@@ -3,6 +3,7 @@
 #include "support/error.h"
 #include "support/files.h"
 #include "support/npy.h"
+#include "support/output_folder.h"
 
 namespace sluice::cli {
 namespace {
@@ -32,9 +33,10 @@ NamedTensors read_tensors(const std::string& flag, const std::vector<std::string
 }
 
 void write_tensors(const std::filesystem::path& folder, const NamedTensors& tensors) {
-  make_folder(folder);
+  OutputFolder output(folder);
   for (const auto& [name, tensor] : tensors)
-    write_file_atomically(folder / (safe_file_name(name) + ".npy"), format_npy(tensor));
+    output.add(safe_file_name(name) + ".npy", format_npy(tensor));
+  output.commit();
 }
 
 }  // namespace sluice::cli

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <vector>
-
-#include <string>
-
-#include <map>
-
 #include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
 
 #include "sluice/tensor.h"
 
@@ -18,7 +15,7 @@ using NamedTensors = std::map<std::string, Tensor>;
 // Reads the files of a repeated flag such as `--input NAME=x.npy`. `flag` is for messages.
 NamedTensors read_tensors(const std::string& flag, const std::vector<std::string>& assignments);
 
-// Writes FOLDER/NAME.npy for each tensor, and makes the folder if it is missing.
+// Writes FOLDER/NAME.npy for each tensor, all at once, and makes the folder if it is missing.
 void write_tensors(const std::filesystem::path& folder, const NamedTensors& tensors);
 
 }  // namespace sluice::cli

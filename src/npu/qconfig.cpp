@@ -8,6 +8,7 @@
 
 #include "support/document.h"
 #include "support/error.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace sluice::npu {
@@ -146,8 +147,7 @@ bool is_qconfig_key(std::string_view key) {
 }
 
 void set_qconfig_key(QConfig& qconfig, std::string_view key, std::string_view value) {
-  const std::string text =
-      fmt::format("{{{}: {}}}", json_quoted(leaf_name(key)), json_quoted(value));
+  const std::string text = json_text(Json::object({{leaf_name(key), value}}));
   const Document document = Document::parse_json(text, qconfig.origin);
   document.root().allow_keys(kLeafNames);
   read_leaves(document.root(), qconfig.defaults);

@@ -16,7 +16,7 @@
 #include "loop/reuse.h"
 #include "runtime/plan.h"
 #include "support/error.h"
-#include "support/files.h"
+#include "support/output_folder.h"
 
 namespace sluice {
 namespace {
@@ -119,17 +119,19 @@ std::string summary_of(const Explanation& explanation) {
 void dump(const Explanation& explanation, const runtime::Device& device,
           const std::filesystem::path& root) {
   static std::atomic<int> graphs = 0;
-  const std::filesystem::path folder = root / fmt::format("graph_{}_{}", getpid(), graphs++);
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) fail("SLUICE_DUMP_DIR: can't make {}: {}", folder.string(), error.message());
-  write_file_atomically(folder / "graph_before.txt", explanation.graph_before);
-  write_file_atomically(folder / "graph_after.txt", explanation.graph_after);
-  write_file_atomically(folder / "ir_pre_fusion.txt", explanation.ir_pre_fusion);
-  write_file_atomically(folder / "ir_post_fusion.txt", explanation.ir_post_fusion);
-  write_file_atomically(folder / "summary.txt", summary_of(explanation));
-  write_file_atomically(folder / (device.target().is_gpu ? "kernels.cu" : "kernels.cpp"),
-                        device.prelude() + explanation.source);
+  try {
+    OutputFolder output(root / fmt::format("graph_{}_{}", getpid(), graphs++));
+    output.add("graph_before.txt", explanation.graph_before);
+    output.add("graph_after.txt", explanation.graph_after);
+    output.add("ir_pre_fusion.txt", explanation.ir_pre_fusion);
+    output.add("ir_post_fusion.txt", explanation.ir_post_fusion);
+    output.add("summary.txt", summary_of(explanation));
+    output.add(device.target().is_gpu ? "kernels.cu" : "kernels.cpp",
+               device.prelude() + explanation.source);
+    output.commit();
+  } catch (const InputError& error) {
+    fail("SLUICE_DUMP_DIR: {}", error.what());
+  }
 }
 
 const char* dump_root() {

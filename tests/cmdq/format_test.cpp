@@ -4,6 +4,7 @@
 #include "cmdq/format/program.h"
 #include "queues.h"
 #include "support/files.h"
+#include "support/json.h"
 
 namespace sluice::cmdq {
 namespace {
@@ -47,7 +48,8 @@ TEST(Format, RoundTripsEveryField) {
 }
 
 TEST(Hardware, RoundTripsAndStartsFromAPreset) {
-  EXPECT_EQ(parse_hardware(to_json(reference_hardware()), "test"), reference_hardware());
+  EXPECT_EQ(parse_hardware(json_text(hardware_json(reference_hardware())), "test"),
+            reference_hardware());
   Hardware expected = edge_hardware();
   expected.name = "custom";
   expected.num_te = 4;
@@ -117,10 +119,34 @@ TEST_F(Folder, SurvivesAFailedSave) {
   EXPECT_EQ(load_program(folder_), program_);
 }
 
+TEST_F(Folder, RefusesAnyFileOfAnotherProgram) {
+  Program other = program_;
+  other.main.queue.entries[3].unit = 0;
+  other.decoder->decode.queue.tokens = 1;
+  other.constants[1] = std::byte{2};
+  other.hardware.num_te = 3;
+  save_program(other, folder_ / "other");
+  for (const std::string name :
+       {"cmdq.json", "decode.json", "constants.bin", "hardware.json", "program.json"}) {
+    fs::copy(folder_ / "other" / name, folder_ / name, fs::copy_options::overwrite_existing);
+    EXPECT_THAT(refusal([&] { load_program(folder_); }), HasSubstr("mixes two programs")) << name;
+    save_program(program_, folder_);
+  }
+}
+
+TEST_F(Folder, TakesAFileThatIsEditedOnPurpose) {
+  std::string queue = read_file(folder_ / "cmdq.json", 1 << 20);
+  write_file_atomically(folder_ / "cmdq.json", queue.replace(queue.find("unused"), 6, "edited"));
+  write_file_atomically(folder_ / "hardware.json", R"({"num_te": 7})");
+  const Program edited = load_program(folder_);
+  EXPECT_EQ(edited.main.queue.layers[0].name, "edited");
+  EXPECT_EQ(edited.hardware.num_te, 7);
+}
+
 TEST_F(Folder, RefusesShortConstantsAndANewerVersion) {
   write_file_atomically(folder_ / "constants.bin", "x");
   EXPECT_THAT(refusal([&] { load_program(folder_); }), HasSubstr("constants.bin has 1 bytes"));
-  write_file_atomically(folder_ / "program.json", R"({"version": 2})");
+  write_file_atomically(folder_ / "program.json", R"({"version": 3})");
   EXPECT_THAT(refusal([&] { load_program(folder_); }), HasSubstr("newer"));
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -38,6 +39,23 @@ def test_a_users_file_in_the_output_folder_is_not_lost(cli, model_file, tmp_path
         flags = "--target npu --dim batch=1 -o .".split()
         cli("compile", model_file, *flags, cwd=tmp_path, check=True)
     assert [file.read_text() for file in tmp_path.glob("*.orig")] == ["mine"]
+
+
+def test_compilations_into_one_folder_never_mix(tmp_path):
+    def save_and_run(artifact):
+        artifact.save(tmp_path / "out")
+        return Simulator(tmp_path / "out").run({"x": np.ones((1, 4))})["y"].tobytes()
+
+    def artifact_of(op, seed):
+        net = Network(seed)
+        y = getattr(net, op)(net.linear(net.input("x", [1, 4]), 4, 4))
+        return OfflineCompiler.compile(net.model(y=y), qconfig="fp32")
+
+    artifacts = [artifact_of("Tanh", 1), artifact_of("Sigmoid", 2)]
+    with ThreadPoolExecutor(4) as pool:
+        seen = set(pool.map(save_and_run, artifacts * 50))
+    assert seen <= set(map(save_and_run, artifacts))
+    assert len(contents(tmp_path / "out")) == 4
 
 
 def test_compiles_and_simulates_from_the_command_line(cli, model_file, tmp_path):

@@ -1,5 +1,7 @@
 #include "cmdq/format/entry_json.h"
 
+#include <fmt/ranges.h>
+
 #include "cmdq/format/fields.h"
 
 namespace sluice::cmdq {
@@ -215,8 +217,8 @@ void describe_entry(auto& io, auto& entry) {
 
 }  // namespace
 
-void write_command(JsonWriter& json, const Entry& entry) {
-  FieldWriter io(json);
+void write_command(Json& object, const Entry& entry) {
+  FieldWriter io(object);
   describe_entry(io, entry);
 }
 

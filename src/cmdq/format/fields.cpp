@@ -1,6 +1,9 @@
 #include "cmdq/format/fields.h"
 
+#include <fmt/format.h>
+
 #include <bit>
+#include <cmath>
 
 namespace sluice::cmdq {
 

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "cmdq/format/entry.h"
-#include "cmdq/format/json_writer.h"
 #include "support/document.h"
+#include "support/json.h"
 
 // A record's JSON form is described once, as calls on an `io` that is a FieldWriter or a
 // FieldReader.
@@ -32,17 +32,13 @@ class FieldWriter {
  public:
   static constexpr bool kReads = false;
 
-  explicit FieldWriter(JsonWriter& json) : json_(json) {}
+  // Adds to `object`, which must not have the keys yet.
+  explicit FieldWriter(Json& object) : members_(object.get_ref<Json::object_t&>()) {
+    members_.reserve(kUsualMembers);
+  }
 
-  template <class T>
-  void required(std::string_view key, const T& value) {
-    if constexpr (std::same_as<T, Role>) {
-      json_.field(key, kRoleNames[int(value)]);
-    } else if constexpr (std::same_as<T, Type>) {
-      json_.field(key, name_of(value));
-    } else {
-      json_.field(key, value);
-    }
+  void required(std::string_view key, const auto& value) {
+    members_.emplace_back(key, form(value));
   }
 
   // Left out while it has its usual value.
@@ -54,7 +50,10 @@ class FieldWriter {
   void label(std::string_view key, int32_t value, int32_t usual) { optional(key, value, usual); }
 
   void nested(std::string_view key, const auto& describe) {
-    json_.key(key).object([&] { describe(*this); });
+    Json object = Json::object();
+    FieldWriter inner(object);
+    describe(inner);
+    members_.emplace_back(key, std::move(object));
   }
 
   // One of the format's `qbits` fields. Gives the type that operands have unless they name another.
@@ -66,7 +65,20 @@ class FieldWriter {
   bool has(const OperandKeys&, const Operand& operand) const { return bool(operand); }
 
  private:
-  JsonWriter& json_;
+  static constexpr size_t kUsualMembers = 32;
+
+  static Json form(const auto& value) { return value; }
+  static Json form(float value) { return json_real(value); }
+  static Json form(Role value) { return kRoleNames[int(value)]; }
+  static Json form(Type value) { return name_of(value); }
+  static Json form(const Dims& value) { return Json::array_t(value.begin(), value.end()); }
+
+  template <class T>
+  static Json form(const std::optional<T>& value) {
+    return value ? form(*value) : Json();
+  }
+
+  Json::object_t& members_;
 };
 
 class FieldReader {

@@ -8,6 +8,7 @@
 #include "support/document.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace sluice::cmdq {
@@ -107,25 +108,21 @@ struct SettingReader {
 };
 
 struct SettingWriter {
-  std::string operator()(auto* value) const { return fmt::to_string(*value); }
-  std::string operator()(DmaRule* value) const { return json_quoted(kDmaRules[int(*value)]); }
-  std::string operator()(Contention* value) const {
-    return json_quoted(kContentionNames[int(*value)]);
-  }
-  std::string operator()(std::vector<int>* widths) const {
-    return fmt::format("[{}]", fmt::join(*widths, ", "));
-  }
-  std::string operator()(WidthFactors* factors) const {
-    const auto& f = factors->values;
-    return fmt::format(R"({{"2": {}, "4": {}, "8": {}, "16": {}, "32": {}}})", f[0], f[1], f[2],
-                       f[3], f[4]);
+  Json operator()(auto* value) const { return *value; }
+  Json operator()(DmaRule* value) const { return kDmaRules[int(*value)]; }
+  Json operator()(Contention* value) const { return kContentionNames[int(*value)]; }
+  Json operator()(WidthFactors* factors) const {
+    Json by_width;
+    for (size_t i = 0; i < factors->values.size(); ++i)
+      by_width[std::string(kWidthNames[i])] = factors->values[i];
+    return by_width;
   }
 };
 
 // Sections may be left out, since no two keys share a name.
 void read_settings(const Value& root, Hardware& hardware) {
   const std::vector<Setting> settings = settings_of(hardware);
-  std::vector<std::string_view> top{"version", "name", "base"};
+  std::vector<std::string_view> top{"version", "name", "base", "stamp"};
   std::map<std::string_view, std::vector<std::string_view>> sections;
   for (const Setting& setting : settings) {
     if (!sections.contains(setting.section)) top.push_back(setting.section);
@@ -181,22 +178,13 @@ Hardware load_hardware(const std::string& preset_or_path) {
   return parse_hardware(read_file(preset_or_path, Document::kMaxBytes), preset_or_path);
 }
 
-std::string to_json(const Hardware& hardware) {
+Json hardware_json(const Hardware& hardware) {
   Hardware copy = hardware;
-  std::string text = fmt::format("{{\n  \"version\": {},\n  \"name\": {}", kHardwareVersion,
-                                 json_quoted(hardware.name));
-  std::string_view section;
-  for (const Setting& setting : settings_of(copy)) {
-    if (setting.section == section) {
-      text += ",";
-    } else {
-      text += fmt::format("{},\n  \"{}\": {{", section.empty() ? "" : "\n  }", setting.section);
-      section = setting.section;
-    }
-    text +=
-        fmt::format("\n    \"{}\": {}", setting.name, std::visit(SettingWriter{}, setting.value));
-  }
-  return text + "\n  }\n}\n";
+  Json file{{"version", kHardwareVersion}, {"name", hardware.name}};
+  for (const Setting& setting : settings_of(copy))
+    file[std::string(setting.section)][std::string(setting.name)] =
+        std::visit(SettingWriter{}, setting.value);
+  return file;
 }
 
 void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view value) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -86,7 +87,7 @@ Hardware edge_hardware();
 Hardware load_hardware(const std::string& preset_or_path);
 // The text of such a file. `origin` names it in errors.
 Hardware parse_hardware(std::string_view text, const std::string& origin);
-std::string to_json(const Hardware& hardware);
+nlohmann::ordered_json hardware_json(const Hardware& hardware);
 
 // A key is "section.name", or a bare name. The value is YAML, as in a file.
 void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view value);

@@ -4,18 +4,22 @@
 #include <set>
 
 #include "cmdq/format/fields.h"
+#include "cmdq/format/stamp.h"
 #include "sluice/tensor.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/log.h"
+#include "support/output_folder.h"
 
 namespace sluice::cmdq {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kFolderVersion = 1;
+constexpr int64_t kFolderVersion = 2;
 constexpr const char* kManifest = "program.json";
+constexpr const char* kHardwareFile = "hardware.json";
+constexpr const char* kConstantsFile = "constants.bin";
 
 void describe_port(auto& io, auto& port) {
   static const OperandKeys keys("dram");
@@ -34,13 +38,14 @@ void describe_decoder(auto& io, auto& decoder) {
   io.required("logits", decoder.logits);
 }
 
-void write_ports(JsonWriter& json, const Phase& phase) {
-  FieldWriter io(json);
+void write_ports(Json& object, const Phase& phase) {
   for (const auto& [key, ports] :
        {std::pair("inputs", &phase.inputs), {"outputs", &phase.outputs}}) {
-    json.line().key(key).array([&, ports = ports] {
-      for (const Port& port : *ports) json.line().object([&] { describe_port(io, port); });
-    });
+    Json& list = object[key] = Json::array();
+    for (const Port& port : *ports) {
+      FieldWriter io(list.emplace_back(Json::object()));
+      describe_port(io, port);
+    }
   }
 }
 
@@ -53,21 +58,19 @@ std::vector<Port> read_ports(const Value& list) {
   return ports;
 }
 
-Phase read_phase(const Value& ports, const fs::path& queue) {
-  return {read_queue(queue), read_ports(ports["inputs"]), read_ports(ports["outputs"])};
-}
-
-void write_manifest(JsonWriter& json, const Program& program, const std::set<std::string>& files) {
-  FieldWriter io(json);
-  json.field("version", kFolderVersion).field("files", files);
-  json.field("dram_bytes", program.dram_bytes).field("constant_bytes", program.constants.size());
-  io.optional("why_no_values", program.why_no_values);
-  write_ports(json, program.main);
-  if (!program.decoder) return;
-  json.line().key("decoder").object([&] {
+Json manifest_of(const Program& program) {
+  Json manifest{{"version", kFolderVersion},
+                {"dram_bytes", program.dram_bytes},
+                {"constant_bytes", program.constants.size()}};
+  FieldWriter(manifest).optional("why_no_values", program.why_no_values);
+  write_ports(manifest, program.main);
+  if (program.decoder) {
+    Json& decoder = manifest["decoder"] = Json::object();
+    FieldWriter io(decoder);
     describe_decoder(io, *program.decoder);
-    write_ports(json, program.decoder->decode);
-  });
+    write_ports(decoder, program.decoder->decode);
+  }
+  return manifest;
 }
 
 // What an earlier compilation wrote here, so that none of it outlives that program.
@@ -80,6 +83,7 @@ std::set<std::string> earlier_files(const fs::path& folder) {
   } catch (const InputError&) {
     return {};
   }
+  if (!names.empty()) names.insert(kManifest);
   return names;
 }
 
@@ -91,36 +95,103 @@ void set_aside(const fs::path& file) {
   log::warn("{} is not from a compilation, so it is now {}", file.string(), kept.string());
 }
 
-std::set<std::string> write_files(const Program& program, const fs::path& folder,
-                                  const std::map<std::string, std::string>& extra) {
-  std::set<std::string> names;
-  const auto add = [&](const std::string& name) { return folder / *names.insert(name).first; };
+// Gives the stamps of the files, by name.
+Json add_stamped_files(const Program& program, OutputFolder& output) {
+  Json stamps;
   const auto add_queue = [&](const std::string& name, const Queue& queue) {
-    stream_file_atomically(add(name), [&](const Sink& sink) { write_queue(queue, sink); });
+    output.add_streamed(name, [&](const Sink& sink) { stamps[name] = write_queue(queue, sink); });
   };
   add_queue("cmdq.json", program.main.queue);
   if (program.decoder) add_queue("decode.json", program.decoder->decode.queue);
-  write_file_atomically(add("hardware.json"), to_json(program.hardware));
-  write_file_atomically(
-      add("constants.bin"),
-      {reinterpret_cast<const char*>(program.constants.data()), program.constants.size()});
-  for (const auto& [name, contents] : extra) write_file_atomically(add(name), contents);
-  write_file_atomically(folder / kManifest, json_text([&](JsonWriter& json) {
-                          json.object([&] { write_manifest(json, program, names); });
-                        }));
-  return names;
+
+  Json hardware = hardware_json(program.hardware);
+  stamps[kHardwareFile] = Stamp().add(json_text(hardware)).text();
+  hardware["stamp"] = stamps[kHardwareFile];
+  output.add(kHardwareFile, json_text(hardware, 2) + "\n");
+
+  const std::string_view image(reinterpret_cast<const char*>(program.constants.data()),
+                               program.constants.size());
+  const std::string stamp = Stamp().add(image).text();
+  stamps[kConstantsFile] = stamp;
+  output.add_streamed(kConstantsFile, [&](const Sink& sink) {
+    sink(image);
+    sink(stamp);
+  });
+  return stamps;
 }
 
-std::vector<std::byte> read_constants(const fs::path& path, int64_t expected) {
-  std::error_code error;
-  const int64_t size = fs::file_size(path, error);
-  if (error) fail("can't read {}: {}", path.string(), error.message());
-  if (size != expected)
-    fail("{} has {} bytes, but the program was compiled with {}", path.string(), size, expected);
-  std::vector<std::byte> constants(size);
-  if (!std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(constants.data()), size))
-    fail_with_errno<InputError>("can't read " + path.string());
-  return constants;
+// Reads the files that a manifest speaks for. In version 1 none has a stamp.
+class FolderReader {
+ public:
+  FolderReader(fs::path folder, Value manifest) : folder_(std::move(folder)), manifest_(manifest) {}
+
+  Phase phase(const Value& ports, const char* name) const {
+    std::string stamp;
+    Queue queue = read_queue(folder_ / name, &stamp);
+    check_stamp(name, stamp);
+    return {std::move(queue), read_ports(ports["inputs"]), read_ports(ports["outputs"])};
+  }
+
+  // One without a stamp is the user's own choice.
+  Hardware hardware() const {
+    const fs::path path = folder_ / kHardwareFile;
+    Hardware hardware = load_hardware(path);
+    const Document document = Document::read(path);
+    if (const Value stamp = document.root()["stamp"]) check_stamp(kHardwareFile, stamp.text());
+    return hardware;
+  }
+
+  std::vector<std::byte> constants() const {
+    const fs::path path = folder_ / kConstantsFile;
+    std::string stamp(stamp_of(kConstantsFile).size(), 0);
+    const int64_t bytes = manifest_["constant_bytes"].integer(0, int64_t{1} << 56);
+    std::error_code error;
+    const int64_t size = fs::file_size(path, error), expected = bytes + std::ssize(stamp);
+    if (error) fail("can't read {}: {}", path.string(), error.message());
+    if (size != expected)
+      fail("{} has {} bytes, but the program was compiled with {}", path.string(), size, expected);
+    std::vector<std::byte> image(bytes);
+    std::ifstream file(path, std::ios::binary);
+    if (!file.read(reinterpret_cast<char*>(image.data()), bytes).read(stamp.data(), size - bytes))
+      fail_with_errno<InputError>("can't read " + path.string());
+    check_stamp(kConstantsFile, stamp);
+    return image;
+  }
+
+ private:
+  std::string_view stamp_of(const char* name) const {
+    const Value stamp = manifest_["stamps"][name];
+    return stamp ? stamp.text() : "";
+  }
+
+  void check_stamp(const char* name, std::string_view found) const {
+    if (found == stamp_of(name)) return;
+    fail("{} mixes two programs: its {} is not from the compilation that wrote its {}",
+         (folder_ / "").string(), name, kManifest);
+  }
+
+  fs::path folder_;
+  Value manifest_;
+};
+
+Program read_program(const fs::path& folder, Constants constants) {
+  if (std::error_code ignored; !fs::exists(folder / kManifest, ignored))
+    fail("{} is not a compiled model: it has no {}", folder.string(), kManifest);
+  const Document manifest = Document::read_json(folder / kManifest);
+  const Value root = manifest.root();
+  root["version"].refuse_newer_than(kFolderVersion);
+  const FolderReader files(folder, root);
+  Program program{.hardware = files.hardware(), .main = files.phase(root, "cmdq.json")};
+  const FieldReader io(root);
+  io.required("dram_bytes", program.dram_bytes);
+  io.optional("why_no_values", program.why_no_values);
+  if (const Value decoder = root["decoder"]) {
+    program.decoder = Decoder{.decode = files.phase(decoder, "decode.json")};
+    FieldReader fields(decoder);
+    describe_decoder(fields, *program.decoder);
+  }
+  if (constants == Constants::kLoad) program.constants = files.constants();
+  return program;
 }
 
 }  // namespace
@@ -132,50 +203,25 @@ Dims layout_of(const Port& port) {
 
 void save_program(const Program& program, const fs::path& folder,
                   const std::map<std::string, std::string>& extra) {
-  make_folder(folder);
-  const fs::path draft = draft_path(folder);
-  make_folder(draft);
-  std::error_code ignored;
-  try {
-    const std::set<std::string> names = write_files(program, draft, extra);
-    for (const std::string& name : names)
-      if (fs::is_directory(folder / name))
-        fail("can't write {}: it is a folder", (folder / name).string());
-    // Without its manifest a folder is refused, so nobody can load a mix of two programs.
-    const std::set<std::string> earlier = earlier_files(folder);
-    for (const std::string& name : names)
+  OutputFolder output(folder);
+  Json manifest = manifest_of(program);
+  manifest["stamps"] = add_stamped_files(program, output);
+  for (const auto& [name, contents] : extra) output.add(name, contents);
+  manifest["files"] = output.names();
+  output.add(kManifest, json_text(manifest, 1) + "\n");
+  output.commit([&] {
+    std::set<std::string> earlier = earlier_files(folder);
+    for (const std::string& name : output.names())
       if (!earlier.contains(name) && fs::exists(folder / name)) set_aside(folder / name);
-    fs::remove(folder / kManifest);
-    for (const std::string& name : earlier)
-      if (!names.contains(name) && fs::is_regular_file(folder / name)) fs::remove(folder / name);
-    for (const std::string& name : names) fs::rename(draft / name, folder / name);
-    fs::rename(draft / kManifest, folder / kManifest);
-  } catch (...) {
-    fs::remove_all(draft, ignored);
-    throw;
-  }
-  fs::remove(draft, ignored);
+    std::erase_if(earlier,
+                  [&](const std::string& name) { return !fs::is_regular_file(folder / name); });
+    return earlier;
+  });
 }
 
 Program load_program(const fs::path& folder, Constants constants) {
-  if (std::error_code ignored; !fs::exists(folder / kManifest, ignored))
-    fail("{} is not a compiled model: it has no {}", folder.string(), kManifest);
-  const Document manifest = Document::read_json(folder / kManifest);
-  const Value root = manifest.root();
-  root["version"].refuse_newer_than(kFolderVersion);
-  Program program{.hardware = load_hardware(folder / "hardware.json"),
-                  .main = read_phase(root, folder / "cmdq.json")};
-  const FieldReader io(root);
-  io.required("dram_bytes", program.dram_bytes);
-  io.optional("why_no_values", program.why_no_values);
-  if (const Value decoder = root["decoder"]) {
-    program.decoder = Decoder{.decode = read_phase(decoder, folder / "decode.json")};
-    FieldReader fields(decoder);
-    describe_decoder(fields, *program.decoder);
-  }
-  if (constants == Constants::kLoad)
-    program.constants = read_constants(folder / "constants.bin", root["constant_bytes"].integer(0));
-  return program;
+  const FolderLock lock(folder, FolderLock::Access::kRead);
+  return read_program(folder, constants);
 }
 
 Program open_program(const fs::path& path, Constants constants) {
@@ -183,8 +229,11 @@ Program open_program(const fs::path& path, Constants constants) {
   if (path.extension() == ".onnx")
     fail("{} is a model: simulate the folder that `sluice compile` makes of it", path.string());
   const fs::path queue = fs::is_directory(path, ignored) ? path / "cmdq.json" : path;
-  if (queue.filename() == "cmdq.json" && fs::exists(queue.parent_path() / kManifest, ignored))
-    return load_program(queue.parent_path(), constants);
+  if (queue.filename() == "cmdq.json") {
+    const FolderLock lock(queue.parent_path(), FolderLock::Access::kRead);
+    if (fs::exists(queue.parent_path() / kManifest, ignored))
+      return read_program(queue.parent_path(), constants);
+  }
   return {.hardware = edge_hardware(),
           .main = {read_queue(queue)},
           .dram_bytes = std::numeric_limits<int64_t>::max(),

@@ -59,7 +59,7 @@ struct Program {
 };
 
 // Writes cmdq.json, program.json, hardware.json, constants.bin, decode.json for a decoder, and the
-// `extra` files by name. A failure leaves an earlier program in the folder whole.
+// `extra` files by name, all at once. A failure leaves an earlier program in the folder whole.
 void save_program(const Program& program, const std::filesystem::path& folder,
                   const std::map<std::string, std::string>& extra = {});
 

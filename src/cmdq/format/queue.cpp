@@ -4,6 +4,7 @@
 
 #include "cmdq/format/entry_json.h"
 #include "cmdq/format/fields.h"
+#include "cmdq/format/stamp.h"
 #include "support/error.h"
 #include "support/files.h"
 
@@ -35,27 +36,34 @@ void describe_metadata(auto& io, auto& queue) {
   io.optional("default_kv_qbits", queue.qbits_kv);
 }
 
-void write_metadata(JsonWriter& json, const Queue& queue) {
-  FieldWriter io(json);
-  json.field("version", "1.0").field("generated_by", "sluice");
+Json metadata_json(const Queue& queue) {
+  Json metadata{{"version", "1.0"}, {"generated_by", "sluice"}};
+  FieldWriter io(metadata);
   describe_metadata(io, queue);
-  if (!queue.has_roofline) return;
-  json.key("roofline_layers").array([&] {
-    for (const Layer& layer : queue.layers) json.line().object([&] { describe_layer(io, layer); });
-  });
+  if (!queue.has_roofline) return metadata;
+  Json& records = metadata["roofline_layers"] = Json::array();
+  for (const Layer& layer : queue.layers) {
+    FieldWriter fields(records.emplace_back(Json::object()));
+    describe_layer(fields, layer);
+  }
+  return metadata;
 }
 
-void write_entry(JsonWriter& json, const Queue& queue, int64_t id) {
+Json entry_json(const Queue& queue, int64_t id) {
   const Entry& entry = queue.entries[id];
-  json.field("id", id).field("opcode", info(entry.opcode).name).key("layer_id");
-  entry.layer < 0 ? json.value(nullptr) : json.value(queue.layers.at(entry.layer).name);
-  json.field("deps_before", entry.deps);
-  write_command(json, entry);
+  Json object = Json::object();
+  FieldWriter io(object);
+  io.required("id", id);
+  io.required("opcode", info(entry.opcode).name);
+  io.required("layer_id", entry.layer < 0 ? Json() : Json(queue.layers.at(entry.layer).name));
+  io.required("deps_before", entry.deps);
+  write_command(object, entry);
+  return object;
 }
 
 class QueueReader {
  public:
-  Queue read(std::string_view text, const std::string& origin) {
+  Queue read(std::string_view text, const std::string& origin, std::string* stamp = nullptr) {
     // A newer format's entries may look wrong, and its version may come after them.
     std::exception_ptr first_mistake;
     const Document document = Document::stream_json(text, origin, {"cmdq"}, [&](Value object) {
@@ -72,6 +80,7 @@ class QueueReader {
     if (last_linked_ >= std::ssize(queue_.entries))
       fail("{}: cmdq[{}].deps_after: there is no entry {}", origin, last_linker_, last_linked_);
     read_metadata(root["metadata"]);
+    if (const Value given = root["metadata"]["stamp"]; stamp && given) *stamp = given.text();
     complete_plain_stores();
     return std::move(queue_);
   }
@@ -165,16 +174,22 @@ std::string entry_label(const Queue& queue, EntryId id) {
                      named ? fmt::format(", layer '{}'", queue.layers[entry.layer].name) : "");
 }
 
-void write_queue(const Queue& queue, const std::function<void(std::string_view)>& sink) {
-  JsonWriter json(sink);
-  json.object([&] {
-    json.key("metadata").object([&] { write_metadata(json, queue); });
-    json.line().key("cmdq").array([&] {
-      for (int64_t id = 0; id < std::ssize(queue.entries); ++id)
-        json.line().object([&] { write_entry(json, queue, id); });
-    });
+std::string write_queue(const Queue& queue, const std::function<void(std::string_view)>& sink) {
+  Stamp stamp;
+  JsonStream json([&](std::string_view piece) {
+    stamp.add(piece);
+    sink(piece);
   });
+  json.list("cmdq", [&](const JsonStream::Add& add) {
+    for (int64_t id = 0; id < std::ssize(queue.entries); ++id) add(entry_json(queue, id));
+  });
+  json.flush();
+  Json metadata = metadata_json(queue);
+  const std::string text = stamp.add(json_text(metadata)).text();
+  metadata["stamp"] = text;
+  json.members({{"metadata", std::move(metadata)}});
   json.finish();
+  return text;
 }
 
 std::string to_json(const Queue& queue) {
@@ -187,8 +202,8 @@ Queue parse_queue(std::string_view json, const std::string& origin) {
   return QueueReader().read(json, origin);
 }
 
-Queue read_queue(const std::filesystem::path& path) {
-  return parse_queue(read_file(path, kMaxQueueBytes), path.string());
+Queue read_queue(const std::filesystem::path& path, std::string* stamp) {
+  return QueueReader().read(read_file(path, kMaxQueueBytes), path.string(), stamp);
 }
 
 }  // namespace sluice::cmdq

@@ -51,11 +51,12 @@ struct Queue {
 std::string entry_label(const Queue& queue, EntryId id);
 
 // CMDQ's JSON, an entry to a line, handed to `sink` piece by piece. The same queue, the same bytes.
-void write_queue(const Queue& queue, const std::function<void(std::string_view)>& sink);
+// Gives its stamp.
+std::string write_queue(const Queue& queue, const std::function<void(std::string_view)>& sink);
 std::string to_json(const Queue& queue);
 
 // Reads Sluice's queues and plain CMDQ 1.0. `origin` names the text in errors.
 Queue parse_queue(std::string_view json, const std::string& origin);
-Queue read_queue(const std::filesystem::path& path);
+Queue read_queue(const std::filesystem::path& path, std::string* stamp = nullptr);
 
 }  // namespace sluice::cmdq

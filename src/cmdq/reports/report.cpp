@@ -1,9 +1,10 @@
 #include "cmdq/reports/report.h"
 
+#include <fmt/format.h>
+
 #include <cmath>
 #include <map>
 
-#include "cmdq/format/json_writer.h"
 #include "cmdq/reports/occupancy.h"
 #include "cmdq/reports/summary_text.h"
 
@@ -56,31 +57,30 @@ Tracks tracks_of(const TimedRun& run) {
   return tracks;
 }
 
-void write_tracks(JsonWriter& json, const TimedRun& run) {
+Json tracks_json(const TimedRun& run) {
+  Json tracks = Json::array();
   for (const auto& [key, track] : tracks_of(run)) {
-    json.line().object([&, &key = key, &track = track] {
-      json.field("engine", name_of(kTrackOrder[key.first])).field("lane", key.second);
-      json.key("bars").array([&] {
-        for (const Bar& bar : track)
-          json.value(std::array<int64_t, 6>{bar.start, bar.end - bar.start, bar.layer,
-                                            int(bar.opcode), bar.id, bar.commands});
-      });
-    });
+    Json bars = Json::array();
+    for (const Bar& bar : track)
+      bars.push_back({bar.start, bar.end - bar.start, bar.layer, bar.opcode, bar.id, bar.commands});
+    tracks.push_back({{"engine", name_of(kTrackOrder[key.first])},
+                      {"lane", key.second},
+                      {"bars", std::move(bars)}});
   }
+  return tracks;
 }
 
 // The mean level in each window, times `unit`, as whole numbers.
-void write_levels(JsonWriter& json, const Histogram& histogram, int64_t cycles, double unit) {
-  json.array([&] {
-    int64_t start = 0;
-    for (const double sum : histogram.sums()) {
-      json.value(std::llround(sum * unit / std::min(histogram.window(), cycles - start)));
-      start += histogram.window();
-    }
-  });
+std::vector<int64_t> levels_in(const Histogram& histogram, int64_t cycles, double unit) {
+  std::vector<int64_t> levels;
+  for (const double sum : histogram.sums()) {
+    const int64_t start = std::ssize(levels) * histogram.window();
+    levels.push_back(std::llround(sum * unit / std::min(histogram.window(), cycles - start)));
+  }
+  return levels;
 }
 
-void write_memory(JsonWriter& json, const TimedRun& run) {
+Json memory_json(const TimedRun& run) {
   const int64_t cycles = run.timeline.cycles;
   Histogram dram(cycles, kReportWindows);
   run.for_each_event([&](const Event& event) {
@@ -88,30 +88,35 @@ void write_memory(JsonWriter& json, const TimedRun& run) {
     const int64_t streams = event.interval.start + event.cost.setup_cycles;
     dram.add(streams - run.start, event.interval.end - run.start, event.cost.bytes);
   });
-  json.field("window", dram.window());
-  write_levels(json.key("dram_bytes_per_kilocycle"), dram, cycles, 1000);
-  json.key("spm_bytes").array([&] {
-    for (const Histogram& bank : spm_occupancy(run, kReportWindows))
-      write_levels(json.line(), bank, cycles, 1);
-  });
+  Json banks = Json::array();
+  for (const Histogram& bank : spm_occupancy(run, kReportWindows))
+    banks.push_back(levels_in(bank, cycles, 1));
+  return {{"window", dram.window()},
+          {"dram_bytes_per_kilocycle", levels_in(dram, cycles, 1000)},
+          {"spm_bytes", std::move(banks)}};
 }
 
-void write_layers(JsonWriter& json, const TimedRun& run) {
+Json layers_json(const TimedRun& run) {
   const std::vector<Totals> totals = layer_totals(run);
   const Layer none{.name = "(no layer)"};
+  Json layers;
   for (size_t i = 0; i < totals.size(); ++i) {
     const Layer& layer = i < run.queue->layers.size() ? run.queue->layers[i] : none;
     const Totals& total = totals[i];
-    json.line().object([&] {
-      json.field("name", layer.name).field("op", layer.op_type).field("commands", total.commands);
-      json.field("cycles", total.cycles).field("roofline", total.roofline_cycles);
-      json.field("bound", total.bound(*run.hardware)).field("macs", total.macs);
-      json.field("busy", total.busiest(*run.hardware).first);
-      json.field("read", total.dram_bytes_read).field("written", total.dram_bytes_write);
-      json.field("weight_error", layer.weight_error)
-          .field("activation_error", layer.activation_error);
-    });
+    layers.push_back({{"name", layer.name},
+                      {"op", layer.op_type},
+                      {"commands", total.commands},
+                      {"cycles", total.cycles},
+                      {"roofline", json_or_null(total.roofline_cycles)},
+                      {"bound", total.bound(*run.hardware)},
+                      {"macs", total.macs},
+                      {"busy", total.busiest(*run.hardware).first},
+                      {"read", total.dram_bytes_read},
+                      {"written", total.dram_bytes_write},
+                      {"weight_error", json_or_null(layer.weight_error)},
+                      {"activation_error", json_or_null(layer.activation_error)}});
   }
+  return layers;
 }
 
 std::string title_of(const Run& run) {
@@ -120,11 +125,13 @@ std::string title_of(const Run& run) {
   return fmt::format("Prefill of tokens {} to {}", run.step.position, run.step.context() - 1);
 }
 
-void write_run(JsonWriter& json, const TimedRun& run) {
-  json.field("title", title_of(run)).field("cycles", run.timeline.cycles);
-  json.key("tracks").array([&] { write_tracks(json, run); });
-  write_memory(json, run);
-  json.key("layers").array([&] { write_layers(json, run); });
+Json run_json(const TimedRun& run) {
+  Json fields = memory_json(run);
+  fields["title"] = title_of(run);
+  fields["cycles"] = run.timeline.cycles;
+  fields["layers"] = layers_json(run);
+  fields["tracks"] = tracks_json(run);
+  return fields;
 }
 
 // The highest roof of any layer that multiplies.
@@ -138,22 +145,20 @@ double peak_rate(const Workload& workload) {
   return peak > 0 ? peak : peak_macs_per_cycle(8, 8, workload.hardware());
 }
 
-void write_report_data(JsonWriter& json, const Workload& workload, const Summary& summary) {
-  json.field("model", workload.program().main.queue.graph_name);
-  json.key("hardware").raw(to_json(workload.hardware()));
-  json.field("peak_macs", peak_rate(workload))
-      .field("peak_bytes", dram_bytes_per_cycle(workload.hardware()));
-  json.key("summary").object([&] { write_summary_fields(json, summary, workload); });
-  json.key("opcodes").array([&] {
-#define SLUICE_NAME(enumerator, name, ...) json.value(name);
-    SLUICE_CMDQ_OPCODES(SLUICE_NAME)
+Json report_data(const Workload& workload, const Summary& summary) {
+#define SLUICE_NAME(enumerator, name, ...) name,
+  constexpr std::array kOpcodeNames{SLUICE_CMDQ_OPCODES(SLUICE_NAME)};
 #undef SLUICE_NAME
-  });
+  Json data{{"model", workload.program().main.queue.graph_name},
+            {"hardware", hardware_json(workload.hardware())},
+            {"peak_macs", peak_rate(workload)},
+            {"peak_bytes", dram_bytes_per_cycle(workload.hardware())},
+            {"summary", summary_fields(summary, workload)},
+            {"opcodes", kOpcodeNames}};
   const std::vector<Run>& runs = workload.runs();
-  json.key("runs").array([&] {
-    json.object([&] { write_run(json, workload.time(runs.front())); });
-    if (runs.size() > 1) json.object([&] { write_run(json, workload.time(runs.back())); });
-  });
+  data["runs"].push_back(run_json(workload.time(runs.front())));
+  if (runs.size() > 1) data["runs"].push_back(run_json(workload.time(runs.back())));
+  return data;
 }
 
 }  // namespace
@@ -161,11 +166,9 @@ void write_report_data(JsonWriter& json, const Workload& workload, const Summary
 std::string report_html(const Workload& workload, const Summary& summary) {
   std::string page(kReportPage);
   page += "<script id=\"data\" type=\"application/json\">";
-  JsonWriter json([&](std::string_view piece) {
-    // So that no layer's name can close the element.
-    for (const char letter : piece) letter == '<' ? page += "\\u003c" : page += letter;
-  });
-  json.object([&] { write_report_data(json, workload, summary); }).finish();
+  // So that no layer's name can close the element.
+  for (const char letter : json_text(report_data(workload, summary)))
+    letter == '<' ? page += "\\u003c" : page += letter;
   return page + fmt::format("</script>\n<script>\n{}</script>\n", kReportScript);
 }
 

@@ -1,8 +1,8 @@
 #include "cmdq/reports/summary_text.h"
 
-#include <cmath>
+#include <fmt/format.h>
 
-#include "cmdq/format/json_writer.h"
+#include <cmath>
 
 namespace sluice::cmdq {
 namespace {
@@ -17,44 +17,39 @@ double tokens_per_second(const Summary& summary, const Hardware& hardware) {
   return fraction(1e3 * summary.decode_steps, milliseconds(summary.decode.cycles, hardware));
 }
 
-void write_totals(JsonWriter& json, const Totals& totals) {
-  json.field("cycles_total", totals.cycles).key("roofline_cycles");
-  totals.roofline_cycles ? json.value(std::llround(*totals.roofline_cycles)) : json.value(nullptr);
-  json.field("macs", totals.macs).field("commands", totals.commands);
-  json.field("dram_bytes_read", totals.dram_bytes_read);
-  json.field("dram_bytes_write", totals.dram_bytes_write);
-  json.field("dram_bytes_aligned", totals.dram_bytes_aligned);
-  json.key("kv_cache").object([&] {
-    json.field("bytes_read", totals.kv_bytes_read).field("bytes_written", totals.kv_bytes_written);
-  });
+Json totals_json(const Totals& totals) {
+  return {{"cycles_total", totals.cycles},
+          {"roofline_cycles",
+           totals.roofline_cycles ? Json(std::llround(*totals.roofline_cycles)) : Json()},
+          {"macs", totals.macs},
+          {"commands", totals.commands},
+          {"dram_bytes_read", totals.dram_bytes_read},
+          {"dram_bytes_write", totals.dram_bytes_write},
+          {"dram_bytes_aligned", totals.dram_bytes_aligned},
+          {"kv_cache",
+           {{"bytes_read", totals.kv_bytes_read}, {"bytes_written", totals.kv_bytes_written}}}};
 }
 
-void write_engines(JsonWriter& json, const std::vector<int64_t>& busy, int64_t cycles) {
-  json.object([&] {
-    json.key("per_engine").array([&] {
-      for (size_t id = 0; id < busy.size(); ++id) {
-        json.object([&] {
-          json.field("id", id)
-              .field("utilization", fraction(busy[id], cycles))
-              .field("active_cycles", busy[id]);
-        });
-      }
-    });
-  });
+Json engines_json(const std::vector<int64_t>& busy, int64_t cycles) {
+  Json engines;
+  for (size_t id = 0; id < busy.size(); ++id) {
+    engines.push_back(
+        {{"id", id}, {"utilization", fraction(busy[id], cycles)}, {"active_cycles", busy[id]}});
+  }
+  return {{"per_engine", engines}};
 }
 
-void write_generation(JsonWriter& json, const Summary& summary, const Hardware& hardware) {
-  json.key("tokens").object([&] {
-    json.field("prefill_tokens", summary.prompt_tokens)
-        .field("decode_tokens", summary.decode_steps);
-    json.field("prefill_latency_cycles", summary.prefill.cycles);
-    json.field("avg_decode_latency_cycles", fraction(summary.decode.cycles, summary.decode_steps));
-  });
-  json.field("time_to_first_token_ms", milliseconds(summary.prefill.cycles, hardware));
-  json.key("tokens_per_second");
-  summary.decode_steps ? json.value(tokens_per_second(summary, hardware)) : json.value(nullptr);
-  json.key("prefill").object([&] { write_totals(json, summary.prefill); });
-  json.key("decode").object([&] { write_totals(json, summary.decode); });
+Json generation_json(const Summary& summary, const Hardware& hardware) {
+  return {{"tokens",
+           {{"prefill_tokens", summary.prompt_tokens},
+            {"decode_tokens", summary.decode_steps},
+            {"prefill_latency_cycles", summary.prefill.cycles},
+            {"avg_decode_latency_cycles", fraction(summary.decode.cycles, summary.decode_steps)}}},
+          {"time_to_first_token_ms", milliseconds(summary.prefill.cycles, hardware)},
+          {"tokens_per_second",
+           summary.decode_steps ? Json(tokens_per_second(summary, hardware)) : Json()},
+          {"prefill", totals_json(summary.prefill)},
+          {"decode", totals_json(summary.decode)}};
 }
 
 std::string with_commas(int64_t number) {
@@ -70,31 +65,28 @@ std::string over_roofline(const Totals& totals) {
 
 }  // namespace
 
-void write_summary_fields(JsonWriter& json, const Summary& summary, const Workload& workload) {
+Json summary_fields(const Summary& summary, const Workload& workload) {
+  const Hardware& hardware = workload.hardware();
   const Totals& total = summary.total;
-  write_totals(json, total);
-  json.field("hardware", workload.hardware().name);
-  json.field("milliseconds", milliseconds(total.cycles, workload.hardware()));
-  json.field("bound", total.bound(workload.hardware()));
-  json.key("dma").object([&] {
-    json.field("utilization", fraction(summary.dma_cycles, total.cycles));
-    json.field("bandwidth_utilization", fraction(total.dram_cycles, total.cycles));
-    json.field("max_concurrent_transfers", summary.max_concurrent_transfers);
-  });
-  write_engines(json.key("te"), summary.te_cycles, total.cycles);
-  write_engines(json.key("ve"), summary.ve_cycles, total.cycles);
-  write_engines(json.key("move"), {total.move_cycles}, total.cycles);
-  if (workload.generates()) write_generation(json, summary, workload.hardware());
+  Json fields = totals_json(total);
+  fields["hardware"] = hardware.name;
+  fields["milliseconds"] = milliseconds(total.cycles, hardware);
+  fields["bound"] = total.bound(hardware);
+  fields["dma"] = {{"utilization", fraction(summary.dma_cycles, total.cycles)},
+                   {"bandwidth_utilization", fraction(total.dram_cycles, total.cycles)},
+                   {"max_concurrent_transfers", summary.max_concurrent_transfers}};
+  fields["te"] = engines_json(summary.te_cycles, total.cycles);
+  fields["ve"] = engines_json(summary.ve_cycles, total.cycles);
+  fields["move"] = engines_json({total.move_cycles}, total.cycles);
+  if (workload.generates()) fields.update(generation_json(summary, hardware));
+  return fields;
 }
 
 std::string summary_json(const Summary& summary, const Workload& workload,
                          const std::optional<std::vector<int64_t>>& tokens) {
-  return json_text([&](JsonWriter& json) {
-    json.object([&] {
-      write_summary_fields(json, summary, workload);
-      if (workload.generates()) json.field("generated_tokens", tokens);
-    });
-  });
+  Json fields = summary_fields(summary, workload);
+  if (workload.generates()) fields["generated_tokens"] = json_or_null(tokens);
+  return json_text(fields) + "\n";
 }
 
 std::string summary_text(const Summary& summary, const Workload& workload) {

@@ -5,15 +5,14 @@
 #include <vector>
 
 #include "cmdq/simulator/summary.h"
+#include "support/json.h"
 
 // A summary as JSON and as lines of text.
 namespace sluice::cmdq {
 
-class JsonWriter;
-
 // The fields of `sluice simulate --json`, which are also the `summary_metrics` of a trace.
-void write_summary_fields(JsonWriter& json, const Summary& summary, const Workload& workload);
-// The same as one object. `tokens` are those generated, if they were computed.
+Json summary_fields(const Summary& summary, const Workload& workload);
+// The same as text. `tokens` are those generated, if they were computed.
 std::string summary_json(const Summary& summary, const Workload& workload,
                          const std::optional<std::vector<int64_t>>& tokens = {});
 // For a person to read.
