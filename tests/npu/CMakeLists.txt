@@ -1,1 +1,1 @@
-sluice_test(npu USES sluice_npu)
+sluice_test(npu USES sluice_npu sluice_cmdq_checker)
