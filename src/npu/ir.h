@@ -117,6 +117,7 @@ struct Layer {
   cmdq::Window window;  // Over one whole image.
   int64_t out_h = 1, out_w = 1, groups = 1;
   Attention attention;
+  std::string statistic;  // The key of its node in a Calibration.
 
   // From QuantizationAnnotator, which also replaces the weights by their packed matrix.
   int weight_bits = 32, activation_bits = 32;

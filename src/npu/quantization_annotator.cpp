@@ -29,15 +29,17 @@ Ref add_vector(Ir& ir, std::string name, const std::vector<float>& values, const
 }
 
 void make_smoothing_layer(Ir& ir, Layer& layer, const Smoothing& smoothing) {
+  const bool centers = !smoothing.centers.empty();
   std::vector<float> slopes, intercepts;
   for (size_t i = 0; i < smoothing.factors.size(); ++i) {
     slopes.push_back(1 / smoothing.factors[i]);
-    intercepts.push_back(-smoothing.centers[i] / smoothing.factors[i]);
+    if (centers) intercepts.push_back(-smoothing.centers[i] / smoothing.factors[i]);
   }
   const Ints shape = layer.inputs[0].view.shape;
-  layer.opcode = cmdq::Opcode::kMulAdd;
+  layer.opcode = centers ? cmdq::Opcode::kMulAdd : cmdq::Opcode::kMul;
   layer.inputs.push_back(
       add_vector(ir, layer.name + "#slopes", slopes, shape, {cmdq::Type::kFloat16}));
+  if (!centers) return;
   layer.inputs.push_back(
       add_vector(ir, layer.name + "#intercepts", intercepts, shape, {cmdq::Type::kFloat16}));
 }
@@ -62,7 +64,8 @@ QuantizationAnnotator::QuantizationAnnotator(const cmdq::Hardware& hardware, con
 
 void QuantizationAnnotator::run(Ir& ir) {
   if (!std::exchange(checked_qconfig_, true)) check_qconfig(qconfig_, ir, hardware_);
-  assign_types(ir, qconfig_, calibration_);
+  parts_ = compare_parts(ir, calibration_);
+  assign_types(ir, qconfig_, calibration_, parts_);
   for (const IrPort& port : ir.inputs) {
     IrTensor& input = ir.tensors[port.tensor];
     if (needs_scale(input)) input.format = calibrated(ir, {port.tensor}, input.format.type);
@@ -83,11 +86,8 @@ void QuantizationAnnotator::run(Ir& ir) {
   const std::vector<Layer> originals = std::exchange(ir.layers, {});
   size_t caches = 0;
   for (Layer layer : originals) {
-    const Ref& first = layer.inputs[0];
-    const Smoothing smoothing =
-        wants_smoothing(ir, layer, producers)
-            ? smoothing_for(statistics_of(ir, {first.tensor}), first.view.shape.back())
-            : Smoothing();
+    const Smoothing smoothing = choose_smoothing(ir, layer, producers);
+    widen_for_unlike_rows(ir, layer, smoothing);
     for (size_t i = 0; i < layer.inputs.size(); ++i) {
       if (is_multiplied(layer, i))
         layer.inputs[i] = converted(ir, layer, layer.inputs[i], smoothing);
@@ -143,6 +143,43 @@ void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
   if (seen) layer.activation_error = seen->values.relative_error(output.format);
 }
 
+Smoothing QuantizationAnnotator::choose_smoothing(const Ir& ir, const Layer& layer,
+                                                  const std::vector<const Layer*>& producers) {
+  const Ref& input = layer.inputs[0];
+  const Statistics* seen = calibration_.find(layer.statistic);
+  const bool has_weights = layer.kind == Layer::Kind::kGemm || layer.kind == Layer::Kind::kConv;
+  if (has_weights && layer.activation_bits < 32 && parts_[input.tensor].are_joined_unlike() &&
+      seen && std::ssize(seen->input_low) == input.view.shape.back() &&
+      !ir.tensors[input.tensor].given_format && !ir.tensors[layer.inputs[1].tensor].given_scales) {
+    return equalizing_for(*seen);
+  }
+  if (!wants_smoothing(ir, layer, producers)) return {};
+  return smoothing_for(statistics_of(ir, {input.tensor}), input.view.shape.back());
+}
+
+// A TE has one scale for all that it reads, and weights make up for unlike channels only. Parts
+// that differ in some other way, such as the tokens of two sources, need more bits.
+void QuantizationAnnotator::widen_for_unlike_rows(const Ir& ir, Layer& layer,
+                                                  const Smoothing& smoothing) const {
+  static constexpr int kWide = 16;
+  constexpr float kMostSpread = 32;  // That leaves the small part three bits of eight.
+  const auto offers = [](const std::vector<int>& widths) {
+    return std::ranges::count(widths, kWide);
+  };
+  if (layer.activation_bits >= kWide || layer.kind == Layer::Kind::kAttention ||
+      !offers(hardware_.widths.activation) ||
+      (layer.kind == Layer::Kind::kMatMul && !offers(hardware_.widths.weight))) {
+    return;
+  }
+  const float evened = smoothing ? 1 / std::ranges::min(smoothing.factors) : 1;
+  for (size_t i = 0; is_multiplied(layer, i); ++i) {
+    const Ref& input = layer.inputs[i];
+    const bool reads_all = input.view.numel() >= ir.tensors[input.tensor].numel();
+    if (reads_all && parts_[input.tensor].spread / evened > kMostSpread)
+      layer.activation_bits = kWide;
+  }
+}
+
 Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& input,
                                      const Smoothing& smoothing) {
   const cmdq::Type type = type_of_width(reader.activation_bits);
@@ -151,7 +188,7 @@ Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& inp
       source.format.type == type || (cmdq::is_float(type) && source.format.is_float());
   if (source.given_format || (usable && !smoothing)) return input;
   const auto [known, is_new] =
-      conversions_.try_emplace({input.tensor, input.view, type, bool(smoothing)});
+      conversions_.try_emplace({input.tensor, input.view, type, smoothing});
   if (!is_new) return known->second;
 
   // The result lies as its source does, so that the conversion reads it in place.
@@ -229,7 +266,7 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, const Smoothing& 
              View::dense(shape)};
   layer.scales = add_matrix("#scales", packed.groups, n, {}, packed.scales);
   layer.zero_points = add_matrix("#zero_points", packed.groups, n, {}, packed.zero_points);
-  if (smoothing) add_to_bias(ir, layer, packed.offsets);
+  if (!smoothing.centers.empty()) add_to_bias(ir, layer, packed.offsets);
 }
 
 void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_t cache_index) {

@@ -5,6 +5,7 @@
 #include "npu/qconfig.h"
 #include "npu/quantize/calibration.h"
 #include "npu/quantize/constant_pool.h"
+#include "npu/quantize/unlike_parts.h"
 
 namespace sluice::npu {
 
@@ -27,6 +28,9 @@ class QuantizationAnnotator {
   Format calibrated(const Ir& ir, const Ref& ref, cmdq::Type type);
   void scale_output(Ir& ir, Layer& layer);
 
+  Smoothing choose_smoothing(const Ir& ir, const Layer& layer,
+                             const std::vector<const Layer*>& producers);
+  void widen_for_unlike_rows(const Ir& ir, Layer& layer, const Smoothing& smoothing) const;
   Ref converted(Ir& ir, const Layer& reader, const Ref& input, const Smoothing& smoothing);
   void pack_weights(Ir& ir, Layer& layer, const Smoothing& smoothing);
   void annotate_attention(const Ir& ir, Layer& layer, size_t cache_index);
@@ -39,8 +43,9 @@ class QuantizationAnnotator {
   bool lacks_calibration_ = false;
   bool checked_qconfig_ = false;
   std::vector<std::vector<CachedHead>> caches_;  // Of each attention layer in turn.
-  // Of the IR at hand: its conversions, and the names of its layers.
-  std::map<std::tuple<TensorId, View, cmdq::Type, bool>, Ref> conversions_;
+  // Of the IR at hand: its tensors' parts, its conversions, and the names of its layers.
+  std::vector<Parts> parts_;
+  std::map<std::tuple<TensorId, View, cmdq::Type, Smoothing>, Ref> conversions_;
   std::map<std::string, int> names_;
 };
 

@@ -1,7 +1,9 @@
 #include "sluice/npu.h"
 
 #include "npu/dump.h"
+#include "npu/lost_slices.h"
 #include "pipeline/npu_workload.h"
+#include "support/log.h"
 
 namespace sluice::npu {
 
@@ -14,8 +16,11 @@ CmdqArtifact OfflineCompiler::compile(const Source& model, const Source& hw_conf
                                                 : load_qconfig(qconfig.text());
   const Effort effort = effort_of(options);
   const Workload workload = load_workload(model, options);
-  return CmdqArtifact(
-      std::make_shared<Compilation>(npu::compile(workload, hardware, widths, effort)));
+  const auto result =
+      std::make_shared<Compilation>(npu::compile(workload, hardware, widths, effort));
+  for (const std::string& message : find_lost_slices(workload, result->program))
+    log::warn("{}", message);
+  return CmdqArtifact(result);
 }
 
 std::string CmdqArtifact::cmdq() const { return cmdq::to_json(compilation_->program.main.queue); }

@@ -68,6 +68,7 @@ Ref LayerWriter::add(Layer layer, const Ints& stored, const std::vector<int>& or
                           .integral = integral_,
                           .statistic = statistic_});
   std::erase_if(layer.inputs, [](const Ref& input) { return !input; });
+  layer.statistic = statistic_;
   producers_[layer.output] = ir_.layers.size();
   ir_.layers.push_back(std::move(layer));
   return {ir_.layers.back().output, View::dense(stored).permuted(inverse_permutation(order)),

@@ -13,6 +13,7 @@ namespace {
 // In a transformer the rare large values are the ones that matter, and samples miss the largest.
 constexpr float kHeadroom = 1.5;
 constexpr int64_t kFewestRowsForMeans = 16;
+constexpr int64_t kMostKeptRuns = 16, kMostKeptElements = 1 << 22;
 
 double squared_error(std::span<const std::pair<float, double>> bins, const Format& format) {
   const double low = (cmdq::lowest(format.type) - format.zero_point) * double{format.scale};
@@ -36,6 +37,25 @@ void add_channels(std::span<const float> values, size_t channels, Statistics& st
       statistics.channel_sum[i] += values[row + i];
       statistics.channel_low[i] = std::min(statistics.channel_low[i], values[row + i]);
       statistics.channel_high[i] = std::max(statistics.channel_high[i], values[row + i]);
+    }
+  }
+}
+
+void add_input_channels(const Tensor& input, int axis, Statistics& reader) {
+  const Tensor floats = input.cast(DType::kFloat32);
+  const int64_t channels = input.shape()[axis];
+  const int64_t inner = product(std::span(input.shape()).subspan(axis + 1));
+  reader.input_low.resize(channels);
+  reader.input_high.resize(channels);
+  for (const float *at = floats.values<float>().data(), *end = at + input.numel(); at != end;) {
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      float low = reader.input_low[channel], high = reader.input_high[channel];
+      for (const float* stop = at + inner; at != stop; ++at) {
+        low = std::min(low, *at);
+        high = std::max(high, *at);
+      }
+      reader.input_low[channel] = low;
+      reader.input_high[channel] = high;
     }
   }
 }
@@ -108,6 +128,22 @@ Smoothing smoothing_for(const Statistics* statistics, size_t channels) {
   return smoothing;
 }
 
+Smoothing equalizing_for(const Statistics& reader) {
+  constexpr float kSteepestSlope = 32768;  // The VE applies it as float16.
+  const float whole =
+      std::max(std::ranges::max(reader.input_high), -std::ranges::min(reader.input_low));
+  if (!std::isfinite(whole)) return {};
+  Smoothing smoothing{.low = 0, .high = 0};
+  for (size_t i = 0; i < reader.input_low.size(); ++i) {
+    const float reach = kHeadroom * std::max(reader.input_high[i], -reader.input_low[i]);
+    const float slope = Half(reach > 0 ? std::clamp(whole / reach, 1.f, kSteepestSlope) : 1.f);
+    smoothing.factors.push_back(1 / slope);
+    smoothing.low = std::min(smoothing.low, kHeadroom * reader.input_low[i] * slope);
+    smoothing.high = std::max(smoothing.high, kHeadroom * reader.input_high[i] * slope);
+  }
+  return smoothing;
+}
+
 void Histogram::add(std::span<const float> values) {
   counts_.resize(size_t{1} << (32 - kDroppedBits));
   for (const float value : values) {
@@ -165,8 +201,15 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
     if (node->op != graph::Op::kAttention) continue;
     has_heads[node->operands[1]->id] = has_heads[node->operands[2]->id] = true;
   }
-  graph::interpret(graph, inputs, [&](const graph::Node& node, const Tensor& result) {
+  const std::vector<std::vector<graph::Value>> users = graph::find_users(graph);
+  const auto record = [&](const graph::Node& node, const Tensor& result) {
     const std::string& key = keys[node.id];
+    for (const graph::Value user : users[node.id]) {
+      const bool multiplies = user->op == graph::Op::kConv || user->op == graph::Op::kMatMul;
+      if (!multiplies || key.empty() || user->operands[0]->id != node.id) continue;
+      add_input_channels(result, user->op == graph::Op::kConv ? 1 : result.rank() - 1,
+                         statistics_[keys[user->id]]);
+    }
     const bool borrowed = !node.operands.empty() && key == keys[node.operands[0]->id];
     if (key.empty() || borrowed || result.numel() == 0) return;
     const Tensor floats = result.cast(DType::kFloat32);
@@ -180,7 +223,12 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
       add_channels(values, result.shape().back(), statistics);
     }
     if (has_heads[node.id]) add_heads(values, result.shape(), statistics);
-  });
+  };
+  Run run{{inputs.begin(), inputs.end()}, graph::interpret(graph, inputs, record)};
+  int64_t elements = 0;
+  for (const Tensor& output : run.outputs) elements += output.numel();
+  if (std::ssize(runs_) < kMostKeptRuns && std::ssize(runs_) * elements < kMostKeptElements)
+    runs_.push_back(std::move(run));
 }
 
 const Statistics* Calibration::find(const std::string& key) const {

@@ -20,6 +20,7 @@ class Histogram {
 
   float low() const { return low_; }
   float high() const { return high_; }
+  float reach() const { return std::max(high_, -low_); }
   // The format with the least squared error, which may clip rare large values.
   Format best_format(cmdq::Type type) const;
   // The root-mean-square error of a format, over that of the values.
@@ -39,13 +40,15 @@ struct Statistics {
   std::vector<double> channel_sum;
   int64_t rows = 0;
   std::vector<Histogram> heads;  // Of the keys or values of attention.
+  std::vector<float> input_low,
+      input_high;  // Of a product or convolution, by channel of its input.
 };
 
 // Evens out the channels of a product's input: x becomes (x - center) / factor, and the weights and
 // the bias make up for it. Empty for none.
 struct Smoothing {
-  std::vector<float> centers, factors;
-  float low = -1, high = 1;  // Of the result.
+  std::vector<float> centers, factors;  // Without centers, zero stays zero.
+  float low = -1, high = 1;             // Of the result.
 
   explicit operator bool() const { return !factors.empty(); }
   auto operator<=>(const Smoothing&) const = default;
@@ -54,15 +57,26 @@ struct Smoothing {
 // With no statistics, one that changes nothing.
 Smoothing smoothing_for(const Statistics* statistics, size_t channels);
 
+// For an input that is joined from unlike parts: each channel grows until it all but fills the
+// range. `reader` are the statistics of the product or convolution.
+Smoothing equalizing_for(const Statistics& reader);
+
 // What the tensors of a model hold on sample inputs, by the keys of `statistic_keys`.
 class Calibration {
  public:
+  struct Run {
+    std::vector<Tensor> inputs, outputs;
+  };
+
   void observe(const graph::Graph& graph, std::span<const Tensor> inputs);
 
   bool empty() const { return statistics_.empty(); }
   const Statistics* find(const std::string& key) const;
+  // The first few, to check a compiled model against.
+  const std::vector<Run>& runs() const { return runs_; }
 
  private:
+  std::vector<Run> runs_;
   std::unordered_map<std::string, Statistics> statistics_;
 };
 

@@ -47,6 +47,12 @@ float make_up_for(const Smoothing& smoothing, std::span<float> weights) {
   return static_cast<float>(std::accumulate(lanes, lanes + kLanes, 0.));
 }
 
+// One output channel's weights are some taps of `channels` inputs each, from input `first` on.
+void scale_taps(const Smoothing& smoothing, size_t first, size_t channels,
+                std::span<float> weights) {
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] *= smoothing.factors[first + i % channels];
+}
+
 class GroupQuantizer {
  public:
   explicit GroupQuantizer(cmdq::Type type)
@@ -204,7 +210,13 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
     reader.read(rows, block);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const std::span<float> values = std::span(block).subspan((row - rows.begin) * k, k);
-      if (request.smoothing) packed.offsets.push_back(make_up_for(request.smoothing, values));
+      if (const Smoothing& smoothing = request.smoothing; !smoothing.centers.empty()) {
+        packed.offsets.push_back(make_up_for(smoothing, values));
+      } else if (smoothing) {
+        const int64_t channels = request.view.shape.back();
+        const int64_t convolution_groups = std::ssize(smoothing.factors) / channels;
+        scale_taps(smoothing, row / (n / convolution_groups) * channels, channels, values);
+      }
       for (int64_t group = 0; quantizes && group < packed.groups; ++group) {
         const std::span<float> part = values.subspan(groups[group].begin, groups[group].size());
         const int64_t index = given ? given->index_of(reader.place(row, groups[group].begin)) : 0;

@@ -14,7 +14,7 @@ namespace {
 using cmdq::Opcode;
 using Kind = Layer::Kind;
 
-constexpr float kLargestHalf = 65504;
+constexpr float kLargestHalf = 65504, kSmallestNormalHalf = 0x1p-14;
 
 // A tiny change to what these read can flip their result.
 bool is_discontinuous(const Layer& layer) {
@@ -22,6 +22,10 @@ bool is_discontinuous(const Layer& layer) {
          (layer.opcode == Opcode::kFloor || layer.opcode == Opcode::kRound ||
           layer.opcode == Opcode::kRem ||
           (layer.opcode >= Opcode::kEqual && layer.opcode <= Opcode::kGreaterEqual));
+}
+
+bool slides(const Layer& layer) {
+  return layer.kind == Kind::kWindow || layer.op_type == "CONV_2D";
 }
 
 void check_widths(const Widths& widths, const cmdq::Hardware& hardware, bool has_cache,
@@ -41,10 +45,12 @@ struct Readers {
 
 class TypeAssigner {
  public:
-  TypeAssigner(Ir& ir, const QConfig& qconfig, const Calibration& calibration)
+  TypeAssigner(Ir& ir, const QConfig& qconfig, const Calibration& calibration,
+               const std::vector<Parts>& parts)
       : ir_(ir),
         qconfig_(qconfig),
         calibration_(calibration),
+        parts_(parts),
         producers_(find_producers(ir)),
         is_data_(ir.tensors.size()),
         is_feature_map_(ir.tensors.size()),
@@ -58,6 +64,7 @@ class TypeAssigner {
   void run() {
     for (const IrPort& input : ir_.inputs) is_data_[input.tensor] = is_floating(input.dtype);
     for (Layer& layer : ir_.layers) visit(layer);
+    keep_maps_between_windows();
     for (size_t id = 0; id < ir_.tensors.size(); ++id) {
       IrTensor& tensor = ir_.tensors[id];
       tensor.format = tensor.given_format.value_or(Format{type_of(static_cast<TensorId>(id))});
@@ -78,10 +85,9 @@ class TypeAssigner {
     layer.weight_bits = data && weights ? *widths.weight : 32;
     layer.activation_bits = data && !rounds_its_own_ ? *widths.activation : 32;
 
-    const bool slides = layer.kind == Kind::kWindow || layer.op_type == "CONV_2D";
     const bool passes_on = (layer.kind == Kind::kVector || layer.kind == Kind::kCopy) && all_maps;
     is_data_[layer.output] = data && !ir_.tensors[layer.output].integral;
-    is_feature_map_[layer.output] = slides || passes_on;
+    is_feature_map_[layer.output] = slides(layer) || passes_on;
 
     for (size_t i = 0; i < layer.inputs.size(); ++i) {
       Readers& readers = readers_[layer.inputs[i].tensor];
@@ -94,6 +100,26 @@ class TypeAssigner {
     }
   }
 
+  // What a convolution makes stays a feature map only on its way to another, or to pooling. It is
+  // none in a head that leads to the outputs, nor once it starts a transformer's residual stream.
+  void keep_maps_between_windows() {
+    const std::vector<bool> from_window = is_feature_map_;
+    std::vector<bool> to_window(ir_.tensors.size()), starts_stream(ir_.tensors.size());
+    for (auto layer = ir_.layers.rbegin(); layer != ir_.layers.rend(); ++layer) {
+      const TensorId output = layer->output;
+      const bool on_ve = layer->kind == Kind::kVector;
+      const bool pools = on_ve && cmdq::info(layer->opcode).form == cmdq::Form::kReduce;
+      const bool adds = on_ve && layer->opcode == Opcode::kAdd;
+      const bool passes_on = on_ve || layer->kind == Kind::kCopy || layer->kind == Kind::kGather;
+      const bool goes_on = to_window[output] && !starts_stream[output];
+      is_feature_map_[output] = from_window[output] && goes_on;
+      for (const Ref& input : layer->inputs) {
+        if (slides(*layer) || pools || (passes_on && goes_on)) to_window[input.tensor] = true;
+        if (adds && !from_window[output]) starts_stream[input.tensor] = true;
+      }
+    }
+  }
+
   cmdq::Type type_of(TensorId id) const {
     const IrTensor& tensor = ir_.tensors[id];
     const Readers& readers = readers_[id];
@@ -101,25 +127,30 @@ class TypeAssigner {
     if (tensor.integral) return cmdq::Type::kInt32;
     if (tensor.is_constant() || tensor.is_output || readers.discontinuous)
       return cmdq::Type::kFloat32;
-    if (!readers.others && readers.multiplied_as.size() == 1) return *readers.multiplied_as.begin();
+    const bool one_scale_fits = !parts_[id].are_unlike();
+    if (one_scale_fits && !readers.others && readers.multiplied_as.size() == 1)
+      return *readers.multiplied_as.begin();
 
     const Widths widths = producer ? qconfig_.widths_of(producer->name) : qconfig_.defaults;
-    if (!is_data_[id] || rounds_its_own_ || is_huge(tensor)) return cmdq::Type::kFloat32;
-    if (is_feature_map_[id] && !widths.vector) return type_of_width(*widths.activation);
+    if (!is_data_[id] || rounds_its_own_ || outgrows_half(id)) return cmdq::Type::kFloat32;
+    if (one_scale_fits && is_feature_map_[id] && !widths.vector)
+      return type_of_width(*widths.activation);
     const int bits = widths.vector.value_or(*widths.activation == 32 ? 32 : 16);
     return bits == 16 ? cmdq::Type::kFloat16 : type_of_width(bits);
   }
 
   // Such as an additive mask, or a sum of squares.
-  bool is_huge(const IrTensor& tensor) const {
-    const Statistics* seen = calibration_.find(tensor.statistic);
-    return seen && std::max(seen->values.high(), -seen->values.low()) > kLargestHalf / 4;
+  bool outgrows_half(TensorId id) const {
+    const Statistics* seen = calibration_.find(ir_.tensors[id].statistic);
+    const float reach = seen ? seen->values.reach() : 0;
+    return reach > kLargestHalf / 4 || (reach > 0 && reach < kSmallestNormalHalf);
   }
 
   Ir& ir_;
   const QConfig& qconfig_;
   const Calibration& calibration_;
   // By tensor.
+  const std::vector<Parts>& parts_;
   std::vector<const Layer*> producers_;
   std::vector<bool> is_data_, is_feature_map_;
   std::vector<Readers> readers_;
@@ -192,8 +223,9 @@ std::vector<const Layer*> find_producers(const Ir& ir) {
   return producers;
 }
 
-void assign_types(Ir& ir, const QConfig& qconfig, const Calibration& calibration) {
-  TypeAssigner(ir, qconfig, calibration).run();
+void assign_types(Ir& ir, const QConfig& qconfig, const Calibration& calibration,
+                  const std::vector<Parts>& parts) {
+  TypeAssigner(ir, qconfig, calibration, parts).run();
 }
 
 }  // namespace sluice::npu

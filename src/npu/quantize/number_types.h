@@ -4,6 +4,7 @@
 #include "npu/ir.h"
 #include "npu/qconfig.h"
 #include "npu/quantize/calibration.h"
+#include "npu/quantize/unlike_parts.h"
 
 // Which type of number each tensor holds. Scales come afterwards.
 namespace sluice::npu {
@@ -27,9 +28,11 @@ bool wants_smoothing(const Ir& ir, const Layer& layer, const std::vector<const L
 std::vector<const Layer*> find_producers(const Ir& ir);
 
 // Sets the widths of every layer and the type of every activation:
-//   - what only TEs read, and the feature maps of convolutions, have the activation width;
+//   - what only TEs read, and the feature maps between convolutions, have the activation width,
+//     unless their parts are unlike;
 //   - the rest of the model's data has the vector width;
 //   - indices, masks and whatever else does not come from the data stay exact.
-void assign_types(Ir& ir, const QConfig& qconfig, const Calibration& calibration);
+void assign_types(Ir& ir, const QConfig& qconfig, const Calibration& calibration,
+                  const std::vector<Parts>& parts);
 
 }  // namespace sluice::npu
