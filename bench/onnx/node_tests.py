@@ -11,6 +11,7 @@ import re
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -56,16 +57,22 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the tests whose names match")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--refusals", action="store_true", help="print each refusal too")
+    parser.add_argument("--record", type=Path, help="write the refused tests' names to this file")
     args = parser.parse_args()
 
     names = [name for name in all_cases() if re.search(args.match, name)]
     counts: collections.Counter[str] = collections.Counter()
+    refused = []
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
         endings = pool.map(functools.partial(run_case, args.device), names)
         for name, (ending, reason) in zip(names, endings, strict=True):
             counts[ending] += 1
+            if ending == "refused":
+                refused.append(f"{name}\n")
             if ending != "passed" and (ending != "refused" or args.refusals):
                 print(f"{ending}: {name}: {reason[:300]}", flush=True)
+    if args.record:
+        args.record.write_text("".join(sorted(refused)))
     print(f"onnx {onnx.__version__} on {args.device}, {len(names)} tests: {dict(counts)}")
     sys.exit(counts["wrong"] + counts["failed"] > 0)
 

@@ -5,20 +5,26 @@ from pathlib import Path
 
 from bench.onnx import node_tests, op_table
 
+REFUSED = set(Path(__file__).with_name("refused.txt").read_text().split())
 
-def passed_of(names, device):
+
+def surprises(names, device):
+    """The tests that don't pass though refused.txt lacks them, and those in it that do."""
     endings = {name: node_tests.run_case(device, name) for name in names}
-    assert {name: end for name, end in endings.items() if end[0] not in ("passed", "refused")} == {}
-    return sum(ending == "passed" for ending, _ in endings.values())
+    return {
+        name: ending
+        for name, ending in endings.items()
+        if ending[0] != ("refused" if name in REFUSED else "passed")
+    }
 
 
-def test_each_passes_or_is_refused_in_the_interpreter():
-    names = list(node_tests.all_cases())
-    assert passed_of(names, "INTERPRETER") >= 0.75 * len(names)
+def test_all_pass_in_the_interpreter_but_the_listed_refusals():
+    assert node_tests.all_cases().keys() >= REFUSED
+    assert surprises(node_tests.all_cases(), "INTERPRETER") == {}
 
 
-def test_a_sample_passes_compiled(device):
-    assert passed_of(random.Random(0).sample(sorted(node_tests.all_cases()), 30), device) >= 15
+def test_a_sample_ends_alike_compiled(device):
+    assert surprises(random.Random(0).sample(sorted(node_tests.all_cases()), 30), device) == {}
 
 
 def test_the_manual_lists_the_ops_of_the_code():
