@@ -29,7 +29,7 @@ auto run_pipeline(const graph::Graph& graph, const std::string& device, int inde
                          .library = make_torch_library(glue, device != "cpu"),
                          .replay = replay};
   if (auto& place = options.environment; device == "cpu") {
-    place.library = cpu::with_direct_products(place.library, place.host);
+    place.library = cpu::with_direct_matmuls(place.library, place.host);
   }
   options.lower_custom = [&](loop::GraphLowering& lowering, const graph::Node& node,
                              std::span<const loop::TensorBox> operands) {

@@ -210,7 +210,7 @@ class TorchLibrary : public runtime::Library {
   }
 
  private:
-  // Products and cuDNN's plain convolutions take an `out`.
+  // Matmuls and cuDNN's plain convolutions take an `out`.
   bool stores_result(Op op, const graph::Attributes& attributes) const {
     if (op != Op::kConv) return op == Op::kMatMul;
     const auto& window = std::get<graph::Window>(attributes);

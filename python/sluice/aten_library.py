@@ -1,4 +1,4 @@
-"""Products, convolutions and attention through PyTorch's own libraries.
+"""Matmuls, convolutions and attention through PyTorch's own libraries.
 
 Each function is called once for a set of sizes and gives the routine that every run calls. The
 operands lie as runtime/library.h promises.
@@ -41,11 +41,11 @@ def _laid_out(tensor: Any, spec: Spec, must_copy: bool = False) -> Any:
     return copy
 
 
-def _staggered_product(a: Any, b: Any, out: Any) -> None:
+def _staggered_matmul(a: Any, b: Any, out: Any) -> None:
     """For rows of the result that don't start on 16 bytes, which tensor cores need for speed.
 
-    Every eighth row is as far off, so each of eight products skips a few columns to make up for
-    it. Small products fill in the edges.
+    Every eighth row is as far off, so each of eight matmuls skips a few columns to make up for
+    it. Small matmuls fill in the edges.
     """
     (rows, depth), columns = a.shape, b.shape[1]
     shift, edge = -columns % _ROW_UNIT, _ROW_UNIT * _ROW_UNIT
@@ -61,7 +61,7 @@ def _staggered_product(a: Any, b: Any, out: Any) -> None:
         torch.mm(a[-left_over:], b, out=out[-left_over:])
 
 
-def _plain_product(
+def _plain_matmul(
     a: Spec, b: Spec, has_bias: bool, activation: str, slice_seconds: float
 ) -> Callable[..., Any]:
     """Of two matrices. It takes the arguments of `torch.mm`, or with a bias of `torch.addmm`."""
@@ -73,11 +73,11 @@ def _plain_product(
     if a.dtype.itemsize != 2:
         return torch.mm
     if (pieces := slicing.pieces_of_depth(rows, columns, depth, slice_seconds)) > 1:
-        return partial(slicing.product_by_depth, pieces)
+        return partial(slicing.matmul_by_depth, pieces)
     has_odd_rows = columns % _ROW_UNIT and depth % _ROW_UNIT == 0
     is_large = runtime.keeps_odd_rows(rows, columns)
     if has_odd_rows and is_large and a.strides[-1] == b.strides[0] == 1:
-        return _staggered_product
+        return _staggered_matmul
     return torch.mm
 
 
@@ -86,14 +86,14 @@ def _matmul(
 ) -> Routine:
     a, b, *bias = operands
     if len(b.sizes) == 2:
-        product = _plain_product(a, b, bool(bias), activation, slice_seconds)
+        matmul = _plain_matmul(a, b, bool(bias), activation, slice_seconds)
         rows = math.prod(a.sizes[:-1])
 
         def folded(tensors: list[Any]) -> None:
             left, right, *addend, out = tensors
             if len(a.sizes) > 2:
                 left, out = left.view(rows, a.sizes[-1]), out.view(rows, b.sizes[1])
-            product(*addend, left, right, out=out)
+            matmul(*addend, left, right, out=out)
 
         return folded
 

@@ -1,7 +1,7 @@
 """Library calls in slices, so that a background job can yield to a higher client between them.
 
 `seconds` is about how long a slice should take, and zero means that there is no limit. The
-scheduler itself cuts products along their rows and columns.
+scheduler itself cuts matmuls along their rows and columns.
 """
 
 import math
@@ -13,10 +13,10 @@ import torch
 from sluice._native import runtime
 
 # Round figures for 16-bit floats on a recent GPU. A slice need be only roughly right.
-_PRODUCT_FLOPS = 650e12
+_MATMUL_FLOPS = 650e12
 _ATTENTION_FLOPS = 250e12
 _BYTES_PER_SECOND = 3e12
-_SECONDS_PER_DEPTH = 12e-9  # For one block of a product.
+_SECONDS_PER_DEPTH = 12e-9  # For one block of a matmul.
 _CHANNEL_TILE = 64
 
 
@@ -33,11 +33,11 @@ def _slowdown(dtype: torch.dtype) -> int:
 
 def pieces_of_depth(rows: int, columns: int, depth: int, seconds: float) -> int:
     """More than one if a single block would take too long, which no other cut can mend."""
-    whole, block = 2 * rows * columns * depth / _PRODUCT_FLOPS, depth * _SECONDS_PER_DEPTH
+    whole, block = 2 * rows * columns * depth / _MATMUL_FLOPS, depth * _SECONDS_PER_DEPTH
     return _pieces(min(whole, 2 * block), seconds) if _pieces(block, seconds) > 1 else 1
 
 
-def product_by_depth(pieces: int, a: Any, b: Any, out: Any) -> None:
+def matmul_by_depth(pieces: int, a: Any, b: Any, out: Any) -> None:
     """The sum stays in float32 until it is whole."""
     step = math.ceil(a.shape[1] / pieces / _CHANNEL_TILE) * _CHANNEL_TILE
     first, *rest = zip(a.split(step, 1), b.split(step), strict=True)
@@ -56,7 +56,7 @@ def images_per_slice(
         channels = math.prod(math.ceil(c / _CHANNEL_TILE) * _CHANNEL_TILE for c in weight[:2])
     positions = x[0] * min(math.prod(x[2:]), math.prod(y[2:]))
     whole = max(
-        2 * positions * channels * math.prod(weight[2:]) * _slowdown(dtype) / _PRODUCT_FLOPS,
+        2 * positions * channels * math.prod(weight[2:]) * _slowdown(dtype) / _MATMUL_FLOPS,
         (math.prod(x) + math.prod(y)) * dtype.itemsize / _BYTES_PER_SECOND,
     )
     return max(math.ceil(x[0] / _pieces(whole, seconds)), 1)

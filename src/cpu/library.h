@@ -5,14 +5,14 @@
 
 namespace sluice::cpu {
 
-// float32 products and convolutions through oneDNN, or null in a build without it. Executables
+// float32 matmuls and convolutions through oneDNN, or null in a build without it. Executables
 // that share a library and a weight also share its packed copy.
 std::shared_ptr<runtime::Library> open_library();
 
-// For a framework, whose weights may change between calls: runs a product or convolution in
+// For a framework, whose weights may change between calls: runs a matmul or convolution in
 // Sluice's own code where that is faster than `other`, and leaves it the rest. `other` must take a
 // convolution's weight in either layout, and is offered no epilogues.
-std::shared_ptr<runtime::Library> with_direct_products(std::shared_ptr<runtime::Library> other,
-                                                       std::shared_ptr<runtime::Host> host);
+std::shared_ptr<runtime::Library> with_direct_matmuls(std::shared_ptr<runtime::Library> other,
+                                                      std::shared_ptr<runtime::Host> host);
 
 }  // namespace sluice::cpu

@@ -347,7 +347,7 @@ runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t
     if (std::ranges::count(codes, code.name, &runtime::KernelCode::name) == 0)
       codes.push_back(std::move(code));
   }
-  codes[0].rivals.assign(codes.begin() + 1, codes.end());
+  codes[0].candidates.assign(codes.begin() + 1, codes.end());
   return codes[0];
 }
 

@@ -4,7 +4,7 @@
 
 namespace sluice::cuda {
 
-// Products through cuBLASLt and convolutions through cuDNN, each loaded when it is first needed.
+// Matmuls through cuBLASLt and convolutions through cuDNN, each loaded when it is first needed.
 // float32 is computed in full, not as TF32. The routines share handles and a workspace, so the
 // executables of one library must take turns.
 std::shared_ptr<runtime::Library> open_library();

@@ -33,12 +33,12 @@ class Event {
   CUevent event_ = nullptr;
 };
 
-// The kernel and its rivals, or only the one that has won before.
+// The kernel and its candidates, or only the one that has won before.
 std::vector<const KernelCode*> contenders(const KernelCode& kernel,
                                           const runtime::KernelCache& winners) {
   std::vector<const KernelCode*> all = {&kernel};
-  for (const KernelCode& rival : kernel.rivals) all.push_back(&rival);
-  if (kernel.rivals.empty()) return all;
+  for (const KernelCode& candidate : kernel.candidates) all.push_back(&candidate);
+  if (kernel.candidates.empty()) return all;
   const auto winner =
       std::ranges::find(all, winners.read(kernel.name).value_or(""), &KernelCode::name);
   return winner == all.end() ? all : std::vector{*winner};

@@ -13,8 +13,8 @@
 
 namespace sluice::cuda {
 
-// A kernel on a GPU. If it has rivals, its first launch times them all on that launch's own data,
-// and the cache remembers the winner.
+// A kernel on a GPU. If it has candidates, its first launch times them all on that launch's own
+// data, and the cache remembers the winner.
 class LoadedKernel {
  public:
   static std::vector<std::unique_ptr<LoadedKernel>> load(

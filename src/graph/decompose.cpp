@@ -118,7 +118,7 @@ Value pool_divisor(Value x, const Window& window, const Shape& result) {
   return cast(divisor, x.dtype());
 }
 
-// One product for each group, of its weights with its windows laid out as columns.
+// One matmul for each group, of its weights with its windows laid out as columns.
 Value convolved(Value x, Value weight, const Window& window, const Shape& result) {
   const int rank = x.rank();
   std::vector<int> kernel_first = axis_range(0, 2 * rank - 2);

@@ -28,9 +28,8 @@ const NamedPass kLoopPasses[] = {
 
 std::array<NamedPass, 4> gpu_passes(bool any_result_rows) {
   return {{
-      {"merge_products", merge_products},
-      {"align_products",
-       [=](const Graph& graph) { return align_products(graph, any_result_rows); }},
+      {"merge_products", merge_matmuls},
+      {"align_products", [=](const Graph& graph) { return align_matmuls(graph, any_result_rows); }},
       {"fold_strides", fold_strides},
       {"expose_activations", expose_activations},
   }};

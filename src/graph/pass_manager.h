@@ -23,7 +23,7 @@ struct PassManager {
 void clean_up(Graph& graph, const PassManager& passes = {});
 // For back ends that generate loops: clean_up, then "fuse_elementwise".
 void optimize(Graph& graph, const PassManager& passes = {});
-// After optimize, where launches are dear and products run on tensor cores: "merge_products",
+// After optimize, where launches are dear and matmuls run on tensor cores: "merge_products",
 // "align_products", "fold_strides" and "expose_activations".
 void optimize_for_gpu(Graph& graph, const PassManager& passes = {}, bool any_result_rows = false);
 // The names of all the passes above.

@@ -33,17 +33,17 @@ Graph simplify(const Graph& graph);
 // MulAdd, AddSigmoid and MulAddSigmoid, where the values between have one user.
 Graph fuse_elementwise(const Graph& graph);
 
-// Turns products of one tensor with several weights, such as those for Q, K and V, into one.
-Graph merge_products(const Graph& graph);
-// Gives large products of halves rows of whole 16-byte units, which tensor cores need for speed.
+// Turns matmuls of one tensor with several weights, such as those for Q, K and V, into one.
+Graph merge_matmuls(const Graph& graph);
+// Gives large matmuls of halves rows of whole 16-byte units, which tensor cores need for speed.
 // With `any_result_rows`, it leaves x times a transposed weight if only the result's are odd.
-Graph align_products(const Graph& graph, bool any_result_rows = false);
+Graph align_matmuls(const Graph& graph, bool any_result_rows = false);
 // Whether a result is large enough to be left so. The library then has to cope with its rows.
 bool keeps_odd_rows(int64_t rows, int64_t columns);
 // Tensor cores idle on an image's three colours. This gives a strided convolution of halves more
 // channels, by making each block of pixels that it steps over into one.
 Graph fold_strides(const Graph& graph);
-// Puts a product's activation right after it, as one op, so that a library can absorb it.
+// Puts a matmul's activation right after it, as one op, so that a library can absorb it.
 Graph expose_activations(const Graph& graph);
 
 }  // namespace sluice::graph

@@ -22,7 +22,7 @@ struct KernelCode {
   int cluster = 1;    // This many neighbouring blocks work together.
   bool serial = false;
   // Other code for the same work and arguments, for the device to time and choose among.
-  std::vector<KernelCode> rivals;
+  std::vector<KernelCode> candidates;
 };
 
 struct Launch {

@@ -6,8 +6,8 @@ namespace sluice::runtime {
 namespace {
 
 // The stride of an axis of one element means nothing.
-ProductLayout::Matrix matrix_layout(int64_t rows, int64_t columns, int64_t row_stride,
-                                    int64_t column_stride) {
+MatmulLayout::Matrix matrix_layout(int64_t rows, int64_t columns, int64_t row_stride,
+                                   int64_t column_stride) {
   if (rows == 1) row_stride = columns * column_stride;
   if (columns == 1 || column_stride == 1) return {true, std::max(row_stride, columns)};
   return {false, column_stride};
@@ -15,7 +15,7 @@ ProductLayout::Matrix matrix_layout(int64_t rows, int64_t columns, int64_t row_s
 
 }  // namespace
 
-ProductLayout::ProductLayout(const Call& call) {
+MatmulLayout::MatmulLayout(const Call& call) {
   const TensorSpec& left = call.operands[0];
   const TensorSpec& right = call.operands[1];
   m = left.sizes.end()[-2];
@@ -46,7 +46,7 @@ ProductLayout::ProductLayout(const Call& call) {
   b = matrix_layout(k, n, right.strides.end()[-2], right.strides.back());
 }
 
-std::vector<ProductLayout::Offsets> ProductLayout::starts() const {
+std::vector<MatmulLayout::Offsets> MatmulLayout::starts() const {
   std::vector<Offsets> all = {{}};
   for (const auto& [size, strides] : batch) {
     const size_t inner = all.size();

@@ -5,9 +5,9 @@
 // How the operands of a Call lie in memory, in the terms that vendor libraries use.
 namespace sluice::runtime {
 
-// A MatMul as a batch of plain products: a is m by k, b is k by n, and the result is row-major.
-struct ProductLayout {
-  explicit ProductLayout(const Call& call);
+// A MatMul as a batch of plain matmuls: a is m by k, b is k by n, and the result is row-major.
+struct MatmulLayout {
+  explicit MatmulLayout(const Call& call);
 
   struct Matrix {
     bool is_row_major;
@@ -22,7 +22,7 @@ struct ProductLayout {
     Offsets strides;
   };
 
-  // Where each product starts.
+  // Where each matmul starts.
   std::vector<Offsets> starts() const;
 
   int64_t m, n, k;

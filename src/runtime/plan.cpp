@@ -52,7 +52,7 @@ void Plan::build_kernels() {
   for (int step = 0; step < std::ssize(schedule_.steps); ++step) {
     if (!std::holds_alternative<loop::Kernel>(schedule_.steps[step])) continue;
     code->source = {};
-    code->rivals = {};
+    code->candidates = {};
     void* function = functions[number_of[code->name]];
     kernels_[step] = {std::move(*code++), function};
   }

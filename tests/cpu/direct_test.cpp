@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "cpu/direct/product.h"
+#include "cpu/direct/matmul.h"
 #include "graph/builder.h"
 #include "programs.h"
 #include "runtime/library_layouts.h"
@@ -12,7 +12,7 @@ namespace {
 
 using graph::Value;
 
-// Runs every call as a Product.
+// Runs every call as a Matmul.
 class AlwaysDirect : public runtime::Library {
  public:
   explicit AlwaysDirect(const TileKernels& kernels) : kernels_(kernels) {}
@@ -21,11 +21,11 @@ class AlwaysDirect : public runtime::Library {
   bool reads_row_major_weights() const override { return true; }
 
   runtime::Routine prepare(const runtime::Call& call) override {
-    EXPECT_TRUE(Product::covers(call));
-    return [product = Product(call, kernels_), biased = has_bias(call)](auto in, auto out, auto) {
-      std::vector<float> scratch(product.scratch_floats(), NAN);
-      product.run(in[0].data, in[1].data, biased ? in[2].data : nullptr, out[0].data,
-                  scratch.data());
+    EXPECT_TRUE(Matmul::covers(call));
+    return [matmul = Matmul(call, kernels_), biased = has_bias(call)](auto in, auto out, auto) {
+      std::vector<float> scratch(matmul.scratch_floats(), NAN);
+      matmul.run(in[0].data, in[1].data, biased ? in[2].data : nullptr, out[0].data,
+                 scratch.data());
     };
   }
 
@@ -33,7 +33,7 @@ class AlwaysDirect : public runtime::Library {
   const TileKernels& kernels_;
 };
 
-class DirectProducts : public ::testing::Test {
+class DirectMatmuls : public ::testing::Test {
  protected:
   int64_t any_of(std::vector<int64_t> choices) { return choices[random_() % choices.size()]; }
   DType any_dtype() { return any_of({0, 1}) ? DType::kFloat32 : DType::kBFloat16; }
@@ -54,7 +54,7 @@ class DirectProducts : public ::testing::Test {
   std::mt19937 random_;
 };
 
-TEST_F(DirectProducts, MatMulsMatchTheInterpreter) {
+TEST_F(DirectMatmuls, MatMulsMatchTheInterpreter) {
   check([&](graph::Graph& graph) {
     const DType dtype = any_dtype();
     const int64_t m = any_of({1, 2, 3, 4, 7, 17, 263}), n = any_of({1, 9, 32, 48, 64, 131});
@@ -67,7 +67,7 @@ TEST_F(DirectProducts, MatMulsMatchTheInterpreter) {
   });
 }
 
-TEST_F(DirectProducts, ConvolutionsMatchTheInterpreter) {
+TEST_F(DirectMatmuls, ConvolutionsMatchTheInterpreter) {
   check([&](graph::Graph& graph) {
     const DType dtype = any_dtype();
     const int64_t channels = any_of({2, 3, 16, 128});

@@ -102,8 +102,8 @@ class EmulatedGpu : public runtime::Device {
                                bool wide) const override {
     runtime::KernelCode code = cuda::generate(kernel, hints, wide, gpu_);
     // Whichever tiling tuning chooses must be right.
-    const size_t choice = choice_ % (code.rivals.size() + 1);
-    return choice == 0 ? code : code.rivals[choice - 1];
+    const size_t choice = choice_ % (code.candidates.size() + 1);
+    return choice == 0 ? code : code.candidates[choice - 1];
   }
 
   std::string prelude() const override {

@@ -36,7 +36,7 @@ def gelu_spelled_out(x):
 @pytest.mark.parametrize(
     "activation", [F.relu, partial(F.gelu, approximate="tanh"), gelu_spelled_out]
 )
-def test_a_product_absorbs_its_activation(activation, dtype):
+def test_a_matmul_absorbs_its_activation(activation, dtype):
     def layer(x, weight, bias):
         return activation(F.linear(x, weight, bias))
 
@@ -66,10 +66,10 @@ def test_convolutions_store_into_the_plans_memory(layout, dtype):
     assert_matches_eager(chain, x.to(memory_format=layout), *weights, atol=0.2, rtol=0.01)
 
 
-def test_a_product_cut_along_its_depth():
+def test_a_matmul_cut_along_its_depth():
     def cut(a, b):
         out = a.new_empty(256, 128)
-        slicing.product_by_depth(5, a, b, out)
+        slicing.matmul_by_depth(5, a, b, out)
         return out
 
     assert_accurate(torch.mm, halves((256, 20000), (20000, 128), dtype=torch.bfloat16), cut)

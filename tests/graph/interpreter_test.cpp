@@ -56,7 +56,7 @@ TEST_F(Interpreter, TakesFromTheEndAndRefusesPastIt) {
   EXPECT_THROW(run(take(x, given<int32_t>({1}, {3}), 1)), InputError);
 }
 
-TEST_F(Interpreter, ProductsCoverPartialTiles) {
+TEST_F(Interpreter, MatmulsCoverPartialTiles) {
   const auto sums = run(matmul(counting({5, 300}) % 3, counting({300, 19}) % 5, counting({19})));
   double last = 18;
   for (int k = 0; k < 300; ++k) last += (4 * 300 + k) % 3 * ((k * 19 + 18) % 5);

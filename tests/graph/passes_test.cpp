@@ -98,7 +98,7 @@ std::vector<std::vector<float>> results_of(const Graph& graph) {
   return results;
 }
 
-std::vector<Shape> product_shapes(const Graph& graph) {
+std::vector<Shape> matmul_shapes(const Graph& graph) {
   std::vector<Shape> shapes;
   for (const Value node : graph.nodes()) {
     if (node->op == Op::kMatMul)
@@ -107,26 +107,26 @@ std::vector<Shape> product_shapes(const Graph& graph) {
   return shapes;
 }
 
-TEST_F(Passes, MergesProductsWithWeightsOnly) {
+TEST_F(Passes, MergesMatmulsWithWeightsOnly) {
   for (const int64_t width : {8, 16, 8}) {
     const Value weight = graph.add_input("weight", {DType::kFloat32, {width, 3}});
     const Value bias = graph.add_input("bias", {DType::kFloat32, {width}});
     graph.add_output(matmul(x, transpose(weight, 0, 1), bias) * 2);
   }
   graph.add_output(matmul(x, transpose(y * y, 0, 1)));
-  const Graph merged = merge_products(graph);
-  EXPECT_THAT(product_shapes(merged), testing::ElementsAre(Shape{2, 32, 3}, Shape{2, 2, 3}));
+  const Graph merged = merge_matmuls(graph);
+  EXPECT_THAT(matmul_shapes(merged), testing::ElementsAre(Shape{2, 32, 3}, Shape{2, 2, 3}));
   EXPECT_EQ(results_of(merged), results_of(graph));
 }
 
-TEST_F(Passes, AlignsLargeProducts) {
+TEST_F(Passes, AlignsLargeMatmuls) {
   const Value a = graph.add_input("a", {DType::kFloat16, {513, 515}});
   const Value few_rows = graph.add_input("few rows", {DType::kFloat16, {32, 512}});
   const Value table = graph.add_input("table", {DType::kFloat16, {8195, 512}});
   graph.add_output(matmul(transpose(a, 0, 1), a));
   graph.add_output(matmul(few_rows, transpose(table, 0, 1)));
-  const Graph aligned = align_products(graph);
-  EXPECT_THAT(product_shapes(aligned),
+  const Graph aligned = align_matmuls(graph);
+  EXPECT_THAT(matmul_shapes(aligned),
               testing::ElementsAre(Shape{520, 520, 513}, Shape{32, 8192, 512}, Shape{32, 8, 512}));
   EXPECT_EQ(results_of(aligned), results_of(graph));
 }

@@ -6,7 +6,7 @@
 
 #include "sluice/tensor.h"
 
-// The innermost steps of a product, for each instruction set that has them.
+// The innermost steps of a matmul, for each instruction set that has them.
 namespace sluice::cpu::direct {
 
 // A tile of the result stays in registers: this many rows of up to this many vectors.

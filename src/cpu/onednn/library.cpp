@@ -25,7 +25,7 @@ class OneDnn : public runtime::Library {
 
   runtime::Routine prepare(const runtime::Call& call) override try {
     const auto cache = call.is_constant[1] ? packed_ : nullptr;
-    return call.op == graph::Op::kMatMul ? onednn::prepare_product(call, cache)
+    return call.op == graph::Op::kMatMul ? onednn::prepare_matmul(call, cache)
                                          : onednn::prepare_convolution(call, cache);
   } catch (const dnnl::error& error) {
     fail<Error>("oneDNN can't run a {}: {}", call.op, error.what());

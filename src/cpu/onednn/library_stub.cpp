@@ -4,7 +4,7 @@
 namespace sluice::cpu {
 
 std::shared_ptr<runtime::Library> open_library() {
-  log::warn("this build has no oneDNN, so products and convolutions run as plain loops");
+  log::warn("this build has no oneDNN, so matmuls and convolutions run as plain loops");
   return nullptr;
 }
 

@@ -6,7 +6,7 @@
 
 #include "runtime/library.h"
 
-// What oneDNN's products and convolutions have in common.
+// What oneDNN's matmuls and convolutions have in common.
 namespace sluice::cpu::onednn {
 
 using Layout = dnnl::memory::desc;
@@ -66,7 +66,7 @@ class Primitive {
   std::shared_ptr<dnnl::memory> packed_;
 };
 
-runtime::Routine prepare_product(const runtime::Call& call, std::shared_ptr<PackedWeights> cache);
+runtime::Routine prepare_matmul(const runtime::Call& call, std::shared_ptr<PackedWeights> cache);
 runtime::Routine prepare_convolution(const runtime::Call& call,
                                      std::shared_ptr<PackedWeights> cache);
 

@@ -1,4 +1,4 @@
-"""Products, convolutions, attention and norms, which the IR takes whole."""
+"""Matmuls, convolutions, attention and norms, which the IR takes whole."""
 
 import math
 
@@ -21,20 +21,20 @@ from sluice.backend.symbols import Size
 
 
 @converts("mm.default bmm.default")
-def product(cx: Context, a: Value, b: Value, bias: Value | None = None) -> Value:
+def matmul(cx: Context, a: Value, b: Value, bias: Value | None = None) -> Value:
     *batch, rows, columns = cx.shape
     inner = a.shape[-1]
     return ir.matmul(fit(a, [*batch, rows, inner]), fit(b, [*batch, inner, columns]), bias)
 
 
 @converts("addmm.default baddbmm.default")
-def add_product(
+def add_matmul(
     cx: Context, addend: Value, a: Value, b: Value, beta: Operand = 1, alpha: Operand = 1
 ) -> Value:
     if alpha == 1 and beta == 1 and addend.shape == cx.shape[-1:]:
-        return product(cx, a, b, addend)
+        return matmul(cx, a, b, addend)
     dtype = widened(cx.dtype)
-    result = widen(product(cx, a, b)) * cx.tensor(alpha, dtype)
+    result = widen(matmul(cx, a, b)) * cx.tensor(alpha, dtype)
     return result if beta == 0 else result + cx.tensor(addend, dtype) * cx.tensor(beta, dtype)
 
 

@@ -1,4 +1,4 @@
-"""Sluice's own products and convolutions, as PyTorch programs meet them."""
+"""Sluice's own matmuls and convolutions, as PyTorch programs meet them."""
 
 import copy
 

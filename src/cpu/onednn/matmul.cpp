@@ -8,9 +8,9 @@
 namespace sluice::cpu::onednn {
 namespace {
 
-using runtime::ProductLayout;
+using runtime::MatmulLayout;
 
-Layout matrix(int64_t rows, int64_t columns, ProductLayout::Matrix lie) {
+Layout matrix(int64_t rows, int64_t columns, MatmulLayout::Matrix lie) {
   using Dims = dnnl::memory::dims;
   return {{rows, columns}, kFloat, lie.is_row_major ? Dims{lie.pitch, 1} : Dims{1, lie.pitch}};
 }
@@ -28,10 +28,10 @@ class ThreadLimit {
 
 }  // namespace
 
-// oneDNN's own batches are fast only in a few layouts, so this loops over single products. With
+// oneDNN's own batches are fast only in a few layouts, so this loops over single matmuls. With
 // enough of them, each thread takes whole ones.
-runtime::Routine prepare_product(const runtime::Call& call, std::shared_ptr<PackedWeights> cache) {
-  const ProductLayout layout(call);
+runtime::Routine prepare_matmul(const runtime::Call& call, std::shared_ptr<PackedWeights> cache) {
+  const MatmulLayout layout(call);
   auto starts = layout.starts();
   const bool packs = cache && std::ranges::all_of(starts, [](auto start) { return start.b == 0; });
   const bool deals_out = starts.size() > 1 && std::ssize(starts) >= omp_get_max_threads();
@@ -46,14 +46,14 @@ runtime::Routine prepare_product(const runtime::Call& call, std::shared_ptr<Pack
   auto primitive = std::make_shared<Primitive>(description, call, b, packs ? cache : nullptr);
 
   return [primitive, starts = std::move(starts), deals_out](auto operands, auto results, auto) {
-    const auto multiply = [&](const ProductLayout::Offsets& start) {
+    const auto multiply = [&](const MatmulLayout::Offsets& start) {
       primitive->run(operands, results[0], start.a, start.b, start.result);
     };
     if (!deals_out) return void(std::ranges::for_each(starts, multiply));
 
     std::exception_ptr failure;  // It may not leave the parallel region.
 #pragma omp parallel for
-    for (const ProductLayout::Offsets& start : starts) {
+    for (const MatmulLayout::Offsets& start : starts) {
       try {
         multiply(start);
       } catch (...) {

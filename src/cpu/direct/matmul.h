@@ -7,17 +7,17 @@
 
 namespace sluice::cpu::direct {
 
-// A product with one matrix of weights, or a channels-last convolution, in float32 or bfloat16.
+// A matmul with one matrix of weights, or a channels-last convolution, in float32 or bfloat16.
 //
 // Under PyTorch a weight may change between any two calls, so no packed copy of it can be kept, and
 // vendor libraries spend a third of a small batch's time waiting for memory while they make one.
 // This packs one panel of weights at a time, and fetches the next while it multiplies by that one.
-class Product {
+class Matmul {
  public:
   // Whether the call is of those kinds, with a row-major left operand or one group.
   static bool covers(const runtime::Call& call);
 
-  Product(const runtime::Call& call, const TileKernels& kernels);
+  Matmul(const runtime::Call& call, const TileKernels& kernels);
 
   int64_t rows() const { return x_.images * result_height_ * result_width_; }
   int64_t columns() const { return weights_.columns; }

@@ -1,4 +1,4 @@
-#include "cpu/direct/product.h"
+#include "cpu/direct/matmul.h"
 
 #include <algorithm>
 
@@ -25,7 +25,7 @@ char* element(void* data, DType dtype, int64_t index) {
 }  // namespace
 
 // One thread's share of a run.
-class Product::Worker {
+class Matmul::Worker {
  public:
   struct Operands {
     const float* x;
@@ -33,13 +33,13 @@ class Product::Worker {
     void* result;
   };
 
-  Worker(const Product& product, const Operands& operands, int64_t blocks)
-      : product_(product),
-        kernels_(product.kernels_),
+  Worker(const Matmul& matmul, const Operands& operands, int64_t blocks)
+      : matmul_(matmul),
+        kernels_(matmul.kernels_),
         operands_(operands),
-        dtype_(product.weights_.dtype),
+        dtype_(matmul.weights_.dtype),
         blocks_(blocks),
-        strips_(ceil_div(product.columns(), kernels_.columns)) {}
+        strips_(ceil_div(matmul.columns(), kernels_.columns)) {}
 
   void run(int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
@@ -52,20 +52,20 @@ class Product::Worker {
   int64_t first_column(int64_t task) const { return task % strips_ * kernels_.columns; }
 
   Weights weights_of(int64_t task, int64_t term) const {
-    Weights part = product_.weights_;
+    Weights part = matmul_.weights_;
     part.data = element(operands_.weights, dtype_,
                         term * part.term_stride + first_column(task) * part.column_stride);
-    part.terms = std::min(part.terms - term, product_.panel_terms_);
+    part.terms = std::min(part.terms - term, matmul_.panel_terms_);
     part.columns = std::min<int64_t>(part.columns - first_column(task), kernels_.columns);
     return part;
   }
 
   void find_rows(int64_t block) {
-    first_row_ = product_.rows() * block / blocks_;
-    row_count_ = product_.rows() * (block + 1) / blocks_ - first_row_;
-    const Images& read = product_.read_;
-    const graph::Ints& strides = product_.window_.strides;
-    const int64_t height = product_.result_height_, width = product_.result_width_;
+    first_row_ = matmul_.rows() * block / blocks_;
+    row_count_ = matmul_.rows() * (block + 1) / blocks_ - first_row_;
+    const Images& read = matmul_.read_;
+    const graph::Ints& strides = matmul_.window_.strides;
+    const int64_t height = matmul_.result_height_, width = matmul_.result_width_;
     for (int64_t i = 0; i < row_count_;) {
       const int64_t line = (first_row_ + i) / width;
       const int64_t top = line / height * read.height + line % height * strides[0];
@@ -77,7 +77,7 @@ class Product::Worker {
 
   void run_task(int64_t task) {
     const int64_t columns = weights_of(task, 0).columns;
-    const int64_t pitch = product_.columns();
+    const int64_t pitch = matmul_.columns();
     char* const result = element(operands_.result, dtype_, first_row_ * pitch + first_column(task));
     // Tiles store whole vectors of float32.
     const bool in_place = dtype_ == DType::kFloat32 && columns % kernels_.lanes == 0;
@@ -92,16 +92,16 @@ class Product::Worker {
                .start_pitch = 0,
                .result = in_place ? reinterpret_cast<float*>(result) : sums_,
                .result_pitch = in_place ? pitch : kernels_.columns,
-               .fetch = product_.panel_offsets_};
+               .fetch = matmul_.panel_offsets_};
 
-    for (int64_t term = 0; term < product_.terms(); term += product_.panel_terms_) {
+    for (int64_t term = 0; term < matmul_.terms(); term += matmul_.panel_terms_) {
       const Weights part = weights_of(task, term);
       if (part.data != packed_) kernels_.pack(part, panel_);
       packed_ = part.data;
       const int64_t next = term + part.terms;
-      whole.terms = std::span(product_.term_offsets_).subspan(term, part.terms);
+      whole.terms = std::span(matmul_.term_offsets_).subspan(term, part.terms);
       whole.fetch_base =
-          (next < product_.terms() ? weights_of(task, next) : weights_of(task + 1, 0)).data;
+          (next < matmul_.terms() ? weights_of(task, next) : weights_of(task + 1, 0)).data;
       multiply(whole, ceil_div(columns, kernels_.lanes));
       whole.start = whole.result;
       whole.start_pitch = whole.result_pitch;
@@ -132,7 +132,7 @@ class Product::Worker {
   alignas(kCacheLine) float sums_[kBlockRows * kMostTileColumns];
   int64_t rows_[kBlockRows];  // Where the window of each of the block's rows starts.
 
-  const Product& product_;
+  const Matmul& matmul_;
   const TileKernels& kernels_;
   Operands operands_;
   DType dtype_;
@@ -141,14 +141,14 @@ class Product::Worker {
   const void* packed_ = nullptr;  // The weights that are in the panel.
 };
 
-bool Product::covers(const runtime::Call& call) {
+bool Matmul::covers(const runtime::Call& call) {
   const DType dtype = call.results.empty() ? DType::kBool : call.results[0].dtype;
   if (dtype != DType::kFloat32 && dtype != DType::kBFloat16) return false;
   if (std::ranges::any_of(call.operands, [](const auto& x) { return x.span_bytes() == 0; })) {
     return false;
   }
   if (call.op == graph::Op::kMatMul) {
-    const runtime::ProductLayout layout(call);
+    const runtime::MatmulLayout layout(call);
     return layout.batch.empty() && layout.a.is_row_major;
   }
   if (call.op != graph::Op::kConv) return false;
@@ -157,13 +157,13 @@ bool Product::covers(const runtime::Call& call) {
          std::ranges::min(window.pad_before) >= 0 && std::ranges::min(window.pad_after) >= 0;
 }
 
-Product::Product(const runtime::Call& call, const TileKernels& kernels) : kernels_(kernels) {
+Matmul::Matmul(const runtime::Call& call, const TileKernels& kernels) : kernels_(kernels) {
   weights_.dtype = call.results[0].dtype;
   call.op == graph::Op::kMatMul ? describe_matmul(call) : describe_convolution(call);
   plan_panels();
 }
 
-void Product::plan_panels() {
+void Matmul::plan_panels() {
   const int64_t panels = ceil_div(terms(), kPanelTerms);
   panel_terms_ = ceil_div(terms(), panels * kernels_.lanes) * kernels_.lanes;
   const bool by_term = weights_.column_stride == 1;
@@ -177,8 +177,8 @@ void Product::plan_panels() {
   }
 }
 
-void Product::describe_matmul(const runtime::Call& call) {
-  const runtime::ProductLayout layout(call);
+void Matmul::describe_matmul(const runtime::Call& call) {
+  const runtime::MatmulLayout layout(call);
   weights_.terms = layout.k;
   weights_.columns = layout.n;
   weights_.term_stride = layout.b.is_row_major ? layout.b.pitch : 1;
@@ -190,7 +190,7 @@ void Product::describe_matmul(const runtime::Call& call) {
   for (int64_t term = 0; term < layout.k; ++term) term_offsets_.push_back(term);
 }
 
-void Product::describe_convolution(const runtime::Call& call) {
+void Matmul::describe_convolution(const runtime::Call& call) {
   const graph::Ints& sizes = call.operands[0].sizes;
   const runtime::TensorSpec& weight = call.operands[1];
   window_ = std::get<graph::Window>(call.attributes);
@@ -214,7 +214,7 @@ void Product::describe_convolution(const runtime::Call& call) {
   }
 }
 
-void Product::plan_staging() {
+void Matmul::plan_staging() {
   read_ = x_;
   read_.height += window_.pad_before[0] + window_.pad_after[0];
   read_.width += window_.pad_before[1] + window_.pad_after[1];
@@ -224,11 +224,11 @@ void Product::plan_staging() {
   if (stages_) read_.pitch = x_.channels + (x_.channels % 128 == 0 ? kLineFloats : 0);
 }
 
-int64_t Product::scratch_floats() const {
+int64_t Matmul::scratch_floats() const {
   return stages_ ? read_.images * read_.height * read_.width * read_.pitch : 0;
 }
 
-void Product::stage(const void* x, float* staged) const {
+void Matmul::stage(const void* x, float* staged) const {
   const DType dtype = weights_.dtype;
   const int64_t left = window_.pad_before[1], right = left + x_.width;
   const bool is_dense = x_.pitch == x_.channels && read_.pitch == x_.channels;
@@ -253,8 +253,8 @@ void Product::stage(const void* x, float* staged) const {
   share_out(read_.images * read_.height * read_.width, threads_for(4 * scratch_floats()), copy);
 }
 
-void Product::run(const void* x, const void* weights, const void* bias, void* result,
-                  float* scratch) const {
+void Matmul::run(const void* x, const void* weights, const void* bias, void* result,
+                 float* scratch) const {
   // A vector's worth of multiplications counts as one operation.
   const int threads = threads_for((rows() / kLineFloats + 1) * columns() * terms());
   if (stages_) stage(x, scratch);

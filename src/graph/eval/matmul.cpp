@@ -12,7 +12,7 @@ constexpr int64_t kTileColumns = 16;
 constexpr int64_t kPanelDepth = 256;
 
 template <class T>
-struct Product {
+struct Matmul {
   const T* a;  // [m, k]
   const T* b;  // [k, n]
   T* c;        // [m, n], added to.
@@ -20,7 +20,7 @@ struct Product {
 };
 
 template <class T>
-[[gnu::always_inline]] inline void add_product(const Product<T>& p) {
+[[gnu::always_inline]] inline void add_matmul(const Matmul<T>& p) {
   // A vector of the width of AVX2, which the compiler splits on a narrower machine.
   using Lanes [[gnu::vector_size(32)]] = T;
   constexpr int64_t kLanes = sizeof(Lanes) / sizeof(T);
@@ -54,18 +54,16 @@ template <class T>
 }
 
 template <class T>
-void accumulate(const Product<T>& product) {
-  add_product(product);
+void accumulate(const Matmul<T>& matmul) {
+  add_matmul(matmul);
 }
 
 #ifdef __x86_64__
 // Without FMA, so that every machine gives the same bits.
-[[gnu::target("avx2")]] void accumulate_avx2(const Product<float>& product) {
-  add_product(product);
-}
+[[gnu::target("avx2")]] void accumulate_avx2(const Matmul<float>& matmul) { add_matmul(matmul); }
 
-void accumulate(const Product<float>& product) {
-  __builtin_cpu_supports("avx2") ? accumulate_avx2(product) : accumulate<float>(product);
+void accumulate(const Matmul<float>& matmul) {
+  __builtin_cpu_supports("avx2") ? accumulate_avx2(matmul) : accumulate<float>(matmul);
 }
 #endif
 
@@ -80,9 +78,8 @@ Tensor multiply_as(const Tensor& left, const Tensor& right, const Tensor* bias, 
   const int64_t n = shape.back(), k = a.shape().back();
   const int64_t m = b.rank() == 2 ? c.numel() / n : shape[shape.size() - 2];
   for (int64_t batch = 0; batch < c.numel() / (m * n); ++batch) {
-    accumulate(Product<T>{a.values<T>().data() + batch * m * k,
-                          b.values<T>().data() + batch * k * n,
-                          c.values<T>().data() + batch * m * n, m, n, k});
+    accumulate(Matmul<T>{a.values<T>().data() + batch * m * k, b.values<T>().data() + batch * k * n,
+                         c.values<T>().data() + batch * m * n, m, n, k});
   }
   return c;
 }

@@ -1,4 +1,4 @@
-// Rewrites that reshape products to suit a GPU.
+// Rewrites that reshape matmuls to suit a GPU.
 #include <algorithm>
 #include <map>
 
@@ -33,21 +33,21 @@ std::vector<bool> find_parameters(const Graph& graph) {
 }
 
 // Weights that are inputs are joined anew in each run, which must cost less than a launch saves.
-bool is_worth_merging(const Node& product, const std::vector<bool>& is_parameter) {
+bool is_worth_merging(const Node& matmul, const std::vector<bool>& is_parameter) {
   constexpr int64_t kMostBytes = 2 << 20;
-  if (product.op != Op::kMatMul || product.operands[1].rank() != 2) return false;
-  const Value weight = product.operands[1];
+  if (matmul.op != Op::kMatMul || matmul.operands[1].rank() != 2) return false;
+  const Value weight = matmul.operands[1];
   const auto elements = (weight.size(0) * weight.size(1)).constant();
   return elements && *elements > 0 && *elements * size_of(weight.dtype()) <= kMostBytes &&
          weight.size(1).value() % kRowUnit == 0 && is_parameter[weight->id] &&
-         is_parameter[product.operands.back()->id];
+         is_parameter[matmul.operands.back()->id];
 }
 
-Value merged_product(const std::vector<Value>& group, const Copier& copies) {
+Value merged_matmul(const std::vector<Value>& group, const Copier& copies) {
   std::vector<Value> weights, biases;
-  for (const Value product : group) {
-    weights.push_back(copies[product->operands[1]]);
-    if (product->operands.size() > 2) biases.push_back(copies[product->operands[2]]);
+  for (const Value matmul : group) {
+    weights.push_back(copies[matmul->operands[1]]);
+    if (matmul->operands.size() > 2) biases.push_back(copies[matmul->operands[2]]);
   }
   return matmul(copies[group[0]->operands[0]], side_by_side(weights),
                 biases.empty() ? Value() : concat(biases, 0));
@@ -61,20 +61,20 @@ Value with_zeros(Value matrix, int64_t rows, int64_t columns) {
 }
 
 // Copying the operands pays if each of their elements is used many times.
-Value padded_product(Value a, Value b, Value bias, int64_t m, int64_t n, int64_t k) {
+Value padded_matmul(Value a, Value b, Value bias, int64_t m, int64_t n, int64_t k) {
   // Only the length of what lies contiguous in memory matters.
   const int64_t rows = is_transposed(a) ? shortfall(m) : 0;
   const int64_t depth = !is_transposed(a) || is_transposed(b) ? shortfall(k) : 0;
   const int64_t columns = shortfall(n);
   if (rows + depth + columns == 0) return {};
-  const Value product = matmul(with_zeros(a, rows, depth), with_zeros(b, depth, columns),
-                               bias ? pad(bias, {0}, {columns}) : bias);
-  return slice(slice(product, 0, 0, m), 1, 0, n);
+  const Value padded = matmul(with_zeros(a, rows, depth), with_zeros(b, depth, columns),
+                              bias ? pad(bias, {0}, {columns}) : bias);
+  return slice(slice(padded, 0, 0, m), 1, 0, n);
 }
 
 // With few rows, as in a vocabulary's logits, the result is cheaper to copy than the weight. A
-// second product covers the odd columns, and overlaps the first so that it is aligned too.
-Value split_product(Value a, Value b, Value bias, int64_t n) {
+// second matmul covers the odd columns, and overlaps the first so that it is aligned too.
+Value split_matmul(Value a, Value b, Value bias, int64_t n) {
   const auto columns = [&](int64_t first, int64_t count) {
     return matmul(a, slice(b, 1, first, count), bias ? slice(bias, 0, first, count) : bias);
   };
@@ -83,7 +83,7 @@ Value split_product(Value a, Value b, Value bias, int64_t n) {
       {columns(0, n - odd), slice(columns(n - kRowUnit, kRowUnit), 1, kRowUnit - odd, odd)}, 1);
 }
 
-Value aligned_product(const Node& node, std::span<const Value> in, bool any_result_rows) {
+Value aligned_matmul(const Node& node, std::span<const Value> in, bool any_result_rows) {
   constexpr int64_t kLarge = 512, kFewestRows = 32;
   if (node.op != Op::kMatMul || !is_half(node.type.dtype) || in[0].rank() != 2) return {};
   const Value a = in[0], b = in[1], bias = in.size() > 2 ? in[2] : Value();
@@ -92,15 +92,15 @@ Value aligned_product(const Node& node, std::span<const Value> in, bool any_resu
   const bool has_odd_logits = *n >= kManyColumns && shortfall(*n) > 0 && shortfall(*k) == 0 &&
                               is_transposed(b) && !is_transposed(a);
   if (has_odd_logits && any_result_rows && !bias && keeps_odd_rows(*m, *n)) return {};
-  if (std::min({*m, *n, *k}) >= kLarge) return padded_product(a, b, bias, *m, *n, *k);
-  return has_odd_logits && *m >= kFewestRows ? split_product(a, b, bias, *n) : Value();
+  if (std::min({*m, *n, *k}) >= kLarge) return padded_matmul(a, b, bias, *m, *n, *k);
+  return has_odd_logits && *m >= kFewestRows ? split_matmul(a, b, bias, *n) : Value();
 }
 
 }  // namespace
 
-Graph merge_products(const Graph& graph) {
+Graph merge_matmuls(const Graph& graph) {
   struct Group {
-    std::vector<Value> products;
+    std::vector<Value> matmuls;
     Value merged;
     Size columns_taken;
   };
@@ -111,12 +111,12 @@ Graph merge_products(const Graph& graph) {
     return &groups[{node.operands[0]->id, node.operands.size()}];
   };
   for (const Value node : graph.nodes()) {
-    if (Group* group = group_of(*node)) group->products.push_back(node);
+    if (Group* group = group_of(*node)) group->matmuls.push_back(node);
   }
 
   Copier copier(graph);
   copier.copy_symbols();
-  // The first product of a group needs the weights of the later ones.
+  // The first matmul of a group needs the weights of the later ones.
   std::vector<bool> copied(graph.nodes().size());
   const std::function<void(Value)> copy_parameter = [&](Value value) {
     if (copied[value->id]) return;
@@ -128,12 +128,12 @@ Graph merge_products(const Graph& graph) {
 
   const Rebuilder take_columns = [&](Graph&, const Node& node, std::span<const Value>) -> Value {
     Group* group = group_of(node);
-    if (!group || group->products.size() < 2) return {};
+    if (!group || group->matmuls.size() < 2) return {};
     if (!group->merged) {
-      for (const Value product : group->products) {
-        std::for_each(product->operands.begin() + 1, product->operands.end(), copy_parameter);
+      for (const Value matmul : group->matmuls) {
+        std::for_each(matmul->operands.begin() + 1, matmul->operands.end(), copy_parameter);
       }
-      group->merged = merged_product(group->products, copier);
+      group->merged = merged_matmul(group->matmuls, copier);
     }
     const Size& columns = node.type.shape.back();
     group->columns_taken = group->columns_taken + columns;
@@ -150,9 +150,9 @@ bool keeps_odd_rows(int64_t rows, int64_t columns) {
   return rows >= kManyRows && columns >= kManyColumns;
 }
 
-Graph align_products(const Graph& graph, bool any_result_rows) {
+Graph align_matmuls(const Graph& graph, bool any_result_rows) {
   const auto align = [&](Graph&, const Node& node, std::span<const Value> operands) {
-    return aligned_product(node, operands, any_result_rows);
+    return aligned_matmul(node, operands, any_result_rows);
   };
   return eliminate_dead_code(eliminate_common_subexpressions(rebuild(graph, align)));
 }
