@@ -26,6 +26,7 @@ const NamedPass kLoopPasses[] = {
     {"fuse_elementwise", fuse_elementwise},
 };
 
+// Users disable passes by name, so the first two keep the names under which they were released.
 std::array<NamedPass, 4> gpu_passes(bool any_result_rows) {
   return {{
       {"merge_products", merge_matmuls},

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <numeric>
 
+#include "graph/hash.h"
 #include "support/error.h"
 
 namespace sluice::graph {
@@ -265,10 +266,9 @@ std::string Size::str() const {
 
 size_t Size::hash() const {
   size_t hash = offset_;
-  const auto mix = [&](size_t value) { hash = (hash ^ value) * 0x100000001b3 + 1; };
   for (const Term& term : terms()) {
-    mix(term.coefficient);
-    for (const Atom& atom : term.factors) mix(atom.symbol + 31 * atom.left.hash());
+    hash = hash_of(hash, term.coefficient);
+    for (const Atom& atom : term.factors) hash = hash_of(hash, atom.symbol, atom.left.hash());
   }
   return hash;
 }

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "graph/copier.h"
+#include "graph/hash.h"
 
 namespace sluice::graph {
 namespace {
@@ -50,16 +51,16 @@ size_t hash_attributes(const Node& node) {
   }
   size_t hash = 0;
   if (const auto* slicing = std::get_if<Slicing>(&node.attributes)) {
-    for (const Size& start : slicing->starts) hash = hash * 1000003 + start.hash();
+    for (const Size& start : slicing->starts) hash = hash_of(hash, start.hash());
   }
   return hash;
 }
 
 struct SameComputation {
   size_t operator()(const Node* node) const {
-    size_t hash = hash_attributes(*node) * 131 + static_cast<size_t>(node->op);
-    for (const Value operand : node->operands) hash = hash * 1000003 + operand->id;
-    for (const Size& size : node->type.shape) hash = hash * 1000003 + size.hash();
+    size_t hash = hash_of(hash_attributes(*node), node->op);
+    for (const Value operand : node->operands) hash = hash_of(hash, operand->id);
+    for (const Size& size : node->type.shape) hash = hash_of(hash, size.hash());
     return hash;
   }
   bool operator()(const Node* a, const Node* b) const {

@@ -4,20 +4,22 @@
 #include <unordered_set>
 #include <utility>
 
+#include "graph/hash.h"
 #include "loop/program.h"
 #include "support/error.h"
 
 namespace sluice::loop {
 namespace {
 
+using graph::hash_of;
 using ExprKind = ExprNode::Kind;
 
 thread_local ExprPool* current_pool = nullptr;
 
 struct ByStructure {
   size_t operator()(const Atom& atom) const {
-    const size_t hash = mix(mix(atom.var, atom.base.hash()), atom.divisor.hash());
-    return mix(mix(hash, std::bit_cast<size_t>(atom.value)), atom.extent ? atom.extent->hash() : 0);
+    return hash_of(atom.var, atom.base.hash(), atom.divisor.hash(), atom.value,
+                   atom.extent ? atom.extent->hash() : 0);
   }
   bool operator()(const Atom& a, const Atom& b) const {
     const auto key = [](const Atom& x) {
@@ -27,11 +29,11 @@ struct ByStructure {
   }
 
   size_t operator()(const ExprNode& node) const {
-    size_t hash = mix(mix(int(node.op), int(node.dtype)), node.index.hash());
-    hash = mix(mix(hash, std::bit_cast<size_t>(node.buffer)), std::bit_cast<size_t>(node.guard));
-    for (const Expr operand : node.operands) hash = mix(hash, std::bit_cast<size_t>(operand));
     const double* real = node.constant.real();
-    return mix(hash, real ? std::bit_cast<size_t>(*real) : node.constant.integer()->hash());
+    size_t hash = hash_of(node.op, node.dtype, node.index.hash(), node.buffer, node.guard,
+                          real ? std::bit_cast<size_t>(*real) : node.constant.integer()->hash());
+    for (const Expr operand : node.operands) hash = hash_of(hash, operand);
+    return hash;
   }
   bool operator()(const ExprNode& a, const ExprNode& b) const {
     const auto key = [](const ExprNode& x) {

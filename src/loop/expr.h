@@ -77,10 +77,6 @@ class ExprPool {
   std::unique_ptr<Tables> tables_;
 };
 
-inline size_t mix(size_t hash, size_t value) {
-  return (hash ^ (hash >> 29) ^ value) * 0x9e3779b97f4a7c15 + 1;
-}
-
 namespace ops {
 
 Expr constant(const Scalar& value, DType dtype);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/hash.h"
 #include "loop/expr.h"
 #include "support/error.h"
 
@@ -268,7 +269,9 @@ std::string Index::str(const std::function<std::string(const ExprNode*)>& name_o
 
 size_t Index::hash() const {
   size_t hash = offset_.hash();
-  for (const Term& term : terms_) hash = mix(mix(hash, term.coefficient.hash()), term.atom->serial);
+  for (const Term& term : terms_) {
+    hash = graph::hash_of(hash, term.coefficient.hash(), term.atom->serial);
+  }
   return hash;
 }
 

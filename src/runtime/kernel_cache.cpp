@@ -14,9 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kDigestLength = 32;
+constexpr size_t kDigestLength = 16;
 constexpr size_t kMaxBinaryBytes = size_t{1} << 30;
-constexpr size_t kFolderNameLength = 16;
 constexpr uintmax_t kMostCacheBytes = uintmax_t{512} << 20;
 // A file's time is that of its last use, to within half of this.
 constexpr std::chrono::minutes kInUse(60);
@@ -44,7 +43,7 @@ std::vector<CachedFile> cached_files(const fs::path& root) {
   std::error_code gone;
   for (const fs::directory_entry& folder : fs::directory_iterator(root, gone)) {
     const std::string name = folder.path().filename();
-    if (name.size() != kFolderNameLength || name.find_first_not_of("0123456789abcdef") != name.npos)
+    if (name.size() != kDigestLength || name.find_first_not_of("0123456789abcdef") != name.npos)
       continue;
     for (const fs::directory_entry& file : fs::directory_iterator(folder, gone)) {
       const fs::path kind = file.path().extension();
@@ -61,18 +60,11 @@ std::vector<CachedFile> cached_files(const fs::path& root) {
 }  // namespace
 
 std::string digest(std::string_view text) {
-  // 128-bit FNV-1a. Its last bytes reach only the low half, so that is mixed into the high one.
-  using Wide = __uint128_t;
-  constexpr Wide kPrime = (Wide{1} << 88) + 0x13b;
-  Wide hash = (Wide{0x6c62272e07bb0142} << 64) + 0x62b821756295c58d;
-  for (const char byte : text) hash = (hash ^ static_cast<uint8_t>(byte)) * kPrime;
-  const auto low = static_cast<uint64_t>(hash);
-  return fmt::format("{:016x}{:016x}", static_cast<uint64_t>(hash >> 64) ^ low, low);
+  return fmt::format("{:0{}x}", std::hash<std::string_view>()(text), kDigestLength);
 }
 
 KernelCache::KernelCache(std::string_view context, std::string extension)
-    : folder_(cache_root() / digest(context).substr(0, kFolderNameLength)),
-      extension_(std::move(extension)) {}
+    : folder_(cache_root() / digest(context)), extension_(std::move(extension)) {}
 
 fs::path KernelCache::path_of(std::string_view kernel) const {
   return folder_ / (std::string(kernel) + extension_);

@@ -8,7 +8,7 @@
 
 namespace sluice::runtime {
 
-// 32 hexadecimal digits that tell texts apart. It is no defence against a forger.
+// 16 hexadecimal digits that tell texts apart. It is no defence against a forger.
 std::string digest(std::string_view text);
 
 // Compiled kernels on disk, in SLUICE_CACHE_DIR or else ~/.cache/sluice. It takes no lock: a file

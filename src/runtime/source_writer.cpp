@@ -268,7 +268,7 @@ KernelCode SourceWriter::finish(std::string_view head, std::string_view paramete
   SLUICE_ASSERT(depth() == 0);
   const std::string rest = fmt::format("({}) {{\n{}{}}}\n", parameters, prologue, blocks_[0].text);
   const std::string name =
-      fmt::format("{}_{}", name_stem(kernel_), digest(std::string(head) + rest).substr(0, 16));
+      fmt::format("{}_{}", name_stem(kernel_), digest(std::string(head) + rest));
   return {name, fmt::format("{} {}{}", head, name, rest), buffers_, sizes_};
 }
 
