@@ -51,7 +51,12 @@ class Generator {
     joins_left_ = std::ranges::count(kernel_.expressions(), Kind::kReduce, &loop::ExprNode::kind);
   }
 
-  runtime::KernelCode run(bool wide) {
+  runtime::KernelCode run(bool wide, bool is_tuned) {
+    const Size blocks =
+        ceil_div(kernel_.outer[0], tiling_.rows * tiling_.rows_per_thread) * tiling_.cluster;
+    // One source may serve many sizes, but a candidate's grid and its timing hold for only one.
+    // This line gives each size a name of its own.
+    if (is_tuned) out_.line("// Tuned as {} blocks.", blocks);
     out_.line("if (!await_last_kernel()) return;");
     out_.line("const Index block = Index(blockIdx.x) + Index(first_block);");
     out_.line("const Index thread = threadIdx.x;");
@@ -76,8 +81,7 @@ class Generator {
     parameters.emplace_back("i64 first_block");
     runtime::KernelCode code =
         out_.finish(head(), fmt::to_string(fmt::join(parameters, ", ")), prologue);
-    code.tasks =
-        ceil_div(kernel_.outer[0], tiling_.rows * tiling_.rows_per_thread) * tiling_.cluster;
+    code.tasks = blocks;
     code.threads = tiling_.threads();
     code.cluster = tiling_.cluster;
     return code;
@@ -342,8 +346,9 @@ class Generator {
 runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints, bool wide,
                              const Gpu& gpu) {
   std::vector<runtime::KernelCode> codes;
-  for (Tiling& tiling : choose_tilings(kernel, hints, gpu)) {
-    runtime::KernelCode code = Generator(std::move(tiling)).run(wide);
+  std::vector<Tiling> tilings = choose_tilings(kernel, hints, gpu);
+  for (Tiling& tiling : tilings) {
+    runtime::KernelCode code = Generator(std::move(tiling)).run(wide, tilings.size() > 1);
     if (std::ranges::count(codes, code.name, &runtime::KernelCode::name) == 0)
       codes.push_back(std::move(code));
   }
@@ -355,7 +360,7 @@ runtime::KernelCode copy_kernel() {
   constexpr std::string_view kSource =
 #include "copy_all.cu.inc"
       ;
-  const std::string name = "sluice_copy_all_" + runtime::digest(kSource).substr(0, 16);
+  const std::string name = "sluice_copy_all_" + runtime::digest(kSource);
   return {name, fmt::format("#define sluice_copy_all {}\n{}", name, kSource)};
 }
 

@@ -9,13 +9,13 @@
 
 #include <array>
 #include <barrier>
+#include <map>
 #include <thread>
 #include <utility>
 
 #include "cpu/compiler.h"
 #include "cpu/device.h"
 #include "cuda/compiler.h"
-#include "cuda/slicing.h"
 #include "graph/builder.h"
 #include "graph/transform.h"
 #include "programs.h"
@@ -100,10 +100,7 @@ class EmulatedGpu : public runtime::Device {
 
   runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints,
                                bool wide) const override {
-    runtime::KernelCode code = cuda::generate(kernel, hints, wide, gpu_);
-    // Whichever tiling tuning chooses must be right.
-    const size_t choice = choice_ % (code.candidates.size() + 1);
-    return choice == 0 ? code : code.candidates[choice - 1];
+    return cuda::generate(kernel, hints, wide, gpu_);
   }
 
   std::string prelude() const override {
@@ -112,7 +109,13 @@ class EmulatedGpu : public runtime::Device {
         +portable_prelude();
   }
 
-  std::vector<void*> build(std::span<const runtime::KernelCode* const> kernels) override {
+  std::vector<void*> build(std::span<const runtime::KernelCode* const> offered) override {
+    // Whichever candidate tuning chooses must be right.
+    std::vector<const runtime::KernelCode*> kernels;
+    for (const runtime::KernelCode* kernel : offered) {
+      const size_t choice = choice_ % (kernel->candidates.size() + 1);
+      kernels.push_back(choice == 0 ? kernel : &kernel->candidates[choice - 1]);
+    }
     std::string source = prelude();
     runtime::KernelCode all{"all"};
     for (const runtime::KernelCode* kernel : kernels) {
@@ -132,13 +135,21 @@ class EmulatedGpu : public runtime::Device {
     if (!library) fail<Error>("{}", dlerror());
     std::vector<void*> entries;
     entries.reserve(kernels.size());
-    for (const auto* kernel : kernels)
-      entries.push_back(dlsym(library, ("run_" + kernel->name).c_str()));
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      entries.push_back(dlsym(library, ("run_" + kernels[i]->name).c_str()));
+      if (kernels[i] != offered[i]) winners_[entries.back()] = *kernels[i];
+    }
     return entries;
   }
 
   // In two slices, as a background job would.
-  void launch(const runtime::Launch& launch, std::span<int64_t> given, runtime::Stream) override {
+  void launch(const runtime::Launch& asked, std::span<int64_t> given, runtime::Stream) override {
+    runtime::Launch launch = asked;
+    if (const auto winner = winners_.find(launch.function); winner != winners_.end()) {
+      launch.tasks = winner->second.tasks.value();
+      launch.threads = winner->second.threads;
+      launch.cluster = winner->second.cluster;
+    }
     std::barrier cluster(launch.cluster);
     std::vector<char*> shared_bases(launch.cluster);
     const int64_t cut = launch.tasks / launch.cluster / 2 * launch.cluster;
@@ -177,6 +188,7 @@ class EmulatedGpu : public runtime::Device {
   Gpu gpu_{.capability = 90, .multiprocessors = 2, .least_tuned_bytes = 0};
   bool also_nvrtc_;
   size_t choice_;
+  std::map<void*, runtime::KernelCode> winners_;  // As on a GPU, each brings its own grid.
 };
 
 TEST(CudaCode, CompilesAndMatchesTheInterpreter) {
@@ -194,6 +206,20 @@ TEST(CudaCode, EveryTilingOfALongRowMatchesTheInterpreter) {
     graph.add_output(rms_norm(softmax(x, 1) * 1000, {}, 1, 1e-5));
     testing::expect_matches_interpreter(std::move(graph),
                                         std::make_shared<EmulatedGpu>(true, choice));
+  }
+}
+
+// Their code is the same, as is that of the casts of all a model's gradients under autocast.
+TEST(CudaCode, TunedKernelsThatDifferOnlyInSizeKeepTheirOwnGrids) {
+  for (size_t choice = 1; choice < 3; ++choice) {
+    SCOPED_TRACE(choice);
+    graph::Graph graph;
+    for (const int64_t rows : {128, 256}) {
+      const auto x = graph.add_input(fmt::format("x{}", rows), {DType::kBFloat16, {rows, 1024}});
+      graph.add_output(cast(x, DType::kFloat32));
+    }
+    testing::expect_matches_interpreter(std::move(graph),
+                                        std::make_shared<EmulatedGpu>(false, choice));
   }
 }
 
@@ -230,20 +256,6 @@ TEST(CudaCode, TheCopyKernelCompilesForOldAndNewGpus) {
   for (const int capability : {75, 90}) {
     EXPECT_TRUE(compile_kernels(std::array{&copier}, capability)[0].starts_with("\177ELF"));
   }
-}
-
-TEST(Slicing, CutsOnlyLongKernelsAndIntoWholeWaves) {
-  runtime::Launch launch{
-      .tasks = 1 << 20, .threads = 512, .cluster = 8, .work = {.bytes = int64_t{1} << 32}};
-  const auto blocks_for = [&](double seconds) {
-    launch.slice_seconds = seconds;
-    return blocks_per_slice(launch, 132, 4);
-  };
-  EXPECT_EQ(blocks_for(0), launch.tasks);
-  EXPECT_EQ(blocks_for(1), launch.tasks);
-  EXPECT_EQ(blocks_for(100e-6) % (132 * 4), 0);
-  EXPECT_NEAR(1.0 * launch.tasks / blocks_for(100e-6), 17, 1);
-  EXPECT_EQ(blocks_for(1e-9), 132 * 4);
 }
 
 }  // namespace
