@@ -13,7 +13,6 @@
 #include "loops.h"
 #include "pipeline/compile.h"
 #include "runtime/device.h"
-#include "sluice/share.h"
 #include "torch_host.h"
 
 namespace sluice::python {
@@ -84,8 +83,7 @@ const Submodule kRuntimeModule("runtime", [](nb::module_& m) {
   m.def("compile", run_pipeline<compile>);
   m.def("explain", run_pipeline<explain>);
   m.def("future_slice_seconds",
-        [](int gpu) { return open_device("cuda", gpu)->future_slice_seconds(); });
-  m.attr("SLICES_LEFT_WHOLE") = SLUICE_SLICES_LEFT_WHOLE;
+        [](int gpu) { return open_device("cuda", gpu)->future_slice_limits().call_seconds; });
   m.def("keeps_odd_rows", graph::keeps_odd_rows);
   m.def("pass_names", compile_pass_names);
 });

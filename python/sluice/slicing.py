@@ -1,7 +1,8 @@
 """Library calls in slices, so that a background job can yield to a higher client between them.
 
-`seconds` is about how long a slice should take, and zero means that there is no limit. The
-scheduler itself cuts matmuls along their rows and columns.
+`seconds` is about how long a slice should take, and zero means that there is no limit. These cuts
+change the order of sums, so only a client with `--slice always` is given a limit. The scheduler
+itself cuts matmuls along their rows and columns.
 """
 
 import math
@@ -10,31 +11,36 @@ from typing import Any
 
 import torch
 
-from sluice._native import runtime
+from sluice._native import cost_model
 
-# Round figures for 16-bit floats on a recent GPU. A slice need be only roughly right.
-_MATMUL_FLOPS = 650e12
-_ATTENTION_FLOPS = 250e12
-_BYTES_PER_SECOND = 3e12
-_SECONDS_PER_DEPTH = 12e-9  # For one block of a matmul.
 _CHANNEL_TILE = 64
 
 
+def _sm_count() -> int:
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
+def _estimate(flops: float, elements: int, dtype: torch.dtype, flops_per_sm: float) -> float:
+    rate = cost_model.for_element_size(flops_per_sm, dtype.itemsize)
+    return cost_model.estimate(flops, elements * dtype.itemsize, rate, _sm_count())
+
+
+def _may_cut(seconds: float) -> bool:
+    return seconds > 0 and not torch.are_deterministic_algorithms_enabled()
+
+
 def _pieces(whole_seconds: float, seconds: float) -> int:
-    # These cuts change the order of sums.
-    if not seconds or torch.are_deterministic_algorithms_enabled():
-        return 1
-    return max(math.ceil(whole_seconds / (runtime.SLICES_LEFT_WHOLE * seconds)), 1)
-
-
-def _slowdown(dtype: torch.dtype) -> int:
-    return (dtype.itemsize // 2) ** 2
+    """Each as long as work that would be left whole, since a call costs more than a launch."""
+    return max(math.ceil(whole_seconds / (cost_model.SLICES_LEFT_WHOLE * seconds)), 1)
 
 
 def pieces_of_depth(rows: int, columns: int, depth: int, seconds: float) -> int:
     """More than one if a single block would take too long, which no other cut can mend."""
-    whole, block = 2 * rows * columns * depth / _MATMUL_FLOPS, depth * _SECONDS_PER_DEPTH
-    return _pieces(min(whole, 2 * block), seconds) if _pieces(block, seconds) > 1 else 1
+    block = depth * cost_model.SECONDS_PER_DEPTH
+    if not (_may_cut(seconds) and cost_model.is_worth_cutting(block, seconds)):
+        return 1
+    whole = _estimate(2 * rows * columns * depth, 0, torch.float16, cost_model.MATMUL_FLOPS)
+    return _pieces(min(whole, 2 * block), seconds)
 
 
 def matmul_by_depth(pieces: int, a: Any, b: Any, out: Any) -> None:
@@ -47,18 +53,21 @@ def matmul_by_depth(pieces: int, a: Any, b: Any, out: Any) -> None:
     out.copy_(total)
 
 
+product_by_depth = matmul_by_depth  # Its name in release 0.1.
+
+
 def images_per_slice(
     x: Sequence[int], weight: Sequence[int], y: Sequence[int], dtype: torch.dtype, seconds: float
 ) -> int:
     """Of a convolution from shape `x` to `y`, or of one of its gradients."""
+    if not _may_cut(seconds):
+        return max(x[0], 1)
     channels = math.prod(weight[:2])
     if channels == x[1] * y[1]:  # With no groups, a few channels take as long as a whole tile.
         channels = math.prod(math.ceil(c / _CHANNEL_TILE) * _CHANNEL_TILE for c in weight[:2])
     positions = x[0] * min(math.prod(x[2:]), math.prod(y[2:]))
-    whole = max(
-        2 * positions * channels * math.prod(weight[2:]) * _slowdown(dtype) / _MATMUL_FLOPS,
-        (math.prod(x) + math.prod(y)) * dtype.itemsize / _BYTES_PER_SECOND,
-    )
+    flops = 2 * positions * channels * math.prod(weight[2:])
+    whole = _estimate(flops, math.prod(x) + math.prod(y), dtype, cost_model.MATMUL_FLOPS)
     return max(math.ceil(x[0] / _pieces(whole, seconds)), 1)
 
 
@@ -108,9 +117,9 @@ def attention(
         and query.shape[0] == key.shape[0] == value.shape[0]
         and query.shape[1] >= key.shape[1] == value.shape[1]
     )
-    if not is_plain:
+    if not (is_plain and _may_cut(seconds)):
         return attend(tensors, 0, 1)
-    whole = 4 * query.numel() * key.shape[2] * _slowdown(query.dtype) / _ATTENTION_FLOPS
+    whole = _estimate(4 * query.numel() * key.shape[2], 0, query.dtype, cost_model.ATTENTION_FLOPS)
     whole *= (2.5 if query.requires_grad else 1) * (1.5 if dropout_p else 1)
     return attend(tensors, 0, _pieces(whole, seconds))
 

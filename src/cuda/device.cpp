@@ -128,8 +128,10 @@ class CudaDevice : public runtime::Device {
     check(result, "the GPU failed");
   }
 
-  double slice_seconds(Stream stream) const override { return cuda::slice_seconds(stream); }
-  double future_slice_seconds() const override { return cuda::future_slice_seconds(); }
+  runtime::SliceLimits slice_limits(Stream stream) const override {
+    return cuda::slice_limits(stream);
+  }
+  runtime::SliceLimits future_slice_limits() const override { return cuda::future_slice_limits(); }
 
   bool can_replay(Stream stream) const override {
     return as_stream(stream) != CU_STREAM_PER_THREAD && !is_capturing(as_stream(stream));

@@ -69,7 +69,6 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
     entry.name_ = kernel->name;
     entry.winners_ = winners;
     entry.gpu_ = gpu;
-    entry.needs_tuning_ = entry.variants_.size() > 1;
   }
   const std::vector<std::string> cubins = compile_kernels(codes, gpu.capability);
   auto cubin = cubins.begin();
@@ -86,10 +85,14 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
 
 void LoadedKernel::launch(const runtime::Launch& launch, std::span<int64_t> arguments,
                           CUstream stream) {
-  // Beside a higher client, timings would be wrong and whole launches would be in its way.
-  if (needs_tuning_ && launch.slice_seconds == 0 && !is_capturing(stream) &&
-      needs_tuning_.exchange(false)) {
-    tune(launch, arguments, stream);
+  if (variants_.size() > 1) {
+    std::call_once(choice_made_, [&] {
+      // Beside a higher client, timings would be wrong and whole launches would be in its way. The
+      // likeliest then wins, or the job's bits would change when that client leaves.
+      if (launch.slice_seconds == 0 && !is_capturing(stream))
+        chosen_ = fastest(launch, arguments, stream);
+      winners_->write({&name_, 1}, variants_[chosen_].name);
+    });
   }
   launch_variant(variants_[chosen_], launch, arguments, stream);
 }
@@ -124,8 +127,8 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
   }
 }
 
-void LoadedKernel::tune(const runtime::Launch& launch, std::span<int64_t> arguments,
-                        CUstream stream) {
+size_t LoadedKernel::fastest(const runtime::Launch& launch, std::span<int64_t> arguments,
+                             CUstream stream) const {
   constexpr int kRounds = 3;
   std::vector<float> best(variants_.size(), INFINITY);
   for (int round = 0; round < kRounds; ++round) {
@@ -142,8 +145,7 @@ void LoadedKernel::tune(const runtime::Launch& launch, std::span<int64_t> argume
     log::debug("{}: {} takes {:.4f} ms as {} blocks of {} threads", name_, variant.name, best[i],
                *variant.blocks, variant.threads);
   }
-  chosen_ = std::ranges::min_element(best) - best.begin();
-  winners_->write({&name_, 1}, variants_[chosen_].name);
+  return std::ranges::min_element(best) - best.begin();
 }
 
 }  // namespace sluice::cuda

@@ -3,43 +3,41 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cmath>
 
+#include "gpu/cost_model.h"
 #include "sluice/share.h"
 
 namespace sluice::cuda {
 namespace {
 
-// Round figures for one multiprocessor of a recent GPU. A slice need be only roughly right.
-constexpr double kBytesPerSecond = 20e9;
-constexpr double kFlopsPerSecond = 80e9;
-
 #define IF_PRELOADED(function) \
   reinterpret_cast<decltype(&(function))>(dlsym(RTLD_DEFAULT, #function))
+
+runtime::SliceLimits limits_of(double seconds) {
+  static const auto may_round = IF_PRELOADED(sluice_slices_may_round);
+  return {seconds, seconds > 0 && may_round && may_round() ? seconds : 0};
+}
 
 }  // namespace
 
 int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int resident_blocks) {
-  const double whole =
-      std::max(launch.work.bytes / kBytesPerSecond, launch.work.flops / kFlopsPerSecond) /
-      multiprocessors;
-  if (launch.slice_seconds <= 0 || whole <= SLUICE_SLICES_LEFT_WHOLE * launch.slice_seconds)
-    return launch.tasks;
+  const gpu::Cost cost{static_cast<double>(launch.work.flops),
+                       static_cast<double>(launch.work.bytes)};
   const int64_t wave =
       std::max(multiprocessors * resident_blocks / launch.cluster, 1) * launch.cluster;
-  const double slices = std::ceil(whole / launch.slice_seconds);
-  const int64_t waves = std::llround(std::ceil(1.0 * launch.tasks / wave) / slices + 0.25);
-  return std::min(launch.tasks, std::max<int64_t>(waves, 1) * wave);
+  return gpu::blocks_per_slice(launch.tasks, wave,
+                               gpu::estimate(cost, gpu::kScalarFlops, multiprocessors),
+                               launch.slice_seconds);
 }
 
-double slice_seconds(runtime::Stream stream) {
+runtime::SliceLimits slice_limits(runtime::Stream stream) {
   static const auto ask = IF_PRELOADED(sluice_slice_seconds);
-  return ask ? ask(stream) : 0;
+  return limits_of(ask ? ask(stream) : 0);
 }
 
-double future_slice_seconds() {
+runtime::SliceLimits future_slice_limits() {
   static const auto ask = IF_PRELOADED(sluice_shortest_slice_seconds);
-  return ask ? ask() : 0;
+  return limits_of(ask ? ask() : 0);
 }
 
 void declare_cost(const loop::Work& work, double share) {

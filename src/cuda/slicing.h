@@ -9,10 +9,10 @@ namespace sluice::cuda {
 // multiprocessor with its `resident_blocks` a whole number of times.
 int64_t blocks_per_slice(const runtime::Launch& launch, int multiprocessors, int resident_blocks);
 
-// The scheduler's limit for a kernel on this stream.
-double slice_seconds(runtime::Stream stream);
+// The scheduler's limits for kernels on this stream.
+runtime::SliceLimits slice_limits(runtime::Stream stream);
 // The same, for when a higher client comes.
-double future_slice_seconds();
+runtime::SliceLimits future_slice_limits();
 // Tells the scheduler that the thread's next kernel does this share of the work.
 void declare_cost(const loop::Work& work, double share);
 

@@ -100,8 +100,8 @@ class BoundPlan::Frame {
   Ints arguments_;
 };
 
-BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols, double slice_seconds)
-    : plan_(plan), slice_seconds_(slice_seconds) {
+BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols, SliceLimits limits)
+    : plan_(plan), limits_(limits) {
   const std::vector<loop::Step>& steps = plan.schedule().steps;
   for (int i = 0; i < std::ssize(steps); ++i) {
     if (const auto* kernel = std::get_if<loop::Kernel>(&steps[i])) {
@@ -118,16 +118,17 @@ BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
                                       std::span<const int64_t> symbols) const {
   const auto& [code, function] = plan_.kernel(step, symbols);
   KernelStep bound;
-  bound.launch = {.function = function,
-                  .tasks = code.tasks.evaluate(symbols),
-                  .threads = code.threads,
-                  .cluster = code.cluster,
-                  .serial = code.serial,
-                  .buffer_count = static_cast<int>(code.buffers.size()),
-                  .work = work_of(kernel, symbols),
-                  .slice_seconds = slice_seconds_,
-                  // The scheduler can put no gate between launches that overlap.
-                  .may_overlap = plan_.environment().overlap_launches && slice_seconds_ == 0};
+  bound.launch = {
+      .function = function,
+      .tasks = code.tasks.evaluate(symbols),
+      .threads = code.threads,
+      .cluster = code.cluster,
+      .serial = code.serial,
+      .buffer_count = static_cast<int>(code.buffers.size()),
+      .work = work_of(kernel, symbols),
+      .slice_seconds = limits_.kernel_seconds,
+      // The scheduler can put no gate between launches that overlap.
+      .may_overlap = plan_.environment().overlap_launches && limits_.kernel_seconds == 0};
   for (const loop::Buffer* buffer : code.buffers) bound.storages.push_back(buffer->id);
   bound.sizes = evaluate(code.sizes, symbols);
   if (bound.launch.tasks == 0) return bound;
@@ -148,7 +149,7 @@ BoundPlan::CallStep BoundPlan::bind(const loop::ExternCall& extern_call,
   Library& library = *plan_.environment().library;
   Call call{extern_call.op, extern_call.attributes, extern_call.epilogue};
   CallStep bound{.allocates = library.allocates_results(extern_call)};
-  call.slice_seconds = slice_seconds_;
+  call.slice_seconds = limits_.call_seconds;
   for (const auto& [buffer, layout] : extern_call.operands) {
     call.operands.push_back(spec_of(layout, symbols));
     call.is_constant.push_back(buffer->constant.has_value());
@@ -217,7 +218,7 @@ void BoundPlan::make_segments() {
     segment.replayer = std::make_unique<Replayer>(
         environment, ports_of(segment),
         length * std::min(kCopiedBytesPerStep, kMaxCopiedBytes / steps_.size()),
-        slice_seconds_ > 0 ? kRunsForTheScheduler : 1);
+        limits_.kernel_seconds > 0 ? kRunsForTheScheduler : 1);
   }
 }
 

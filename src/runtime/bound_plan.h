@@ -17,8 +17,7 @@ class BoundPlan {
     bool replayed = false;  // In whole or in part.
   };
 
-  // Unless `slice_seconds` is zero, no kernel should take much longer than that.
-  BoundPlan(const Plan& plan, std::span<const int64_t> symbols, double slice_seconds);
+  BoundPlan(const Plan& plan, std::span<const int64_t> symbols, SliceLimits limits);
 
   Outcome run(std::vector<Memory> inputs, Stream stream) const;
 
@@ -65,7 +64,7 @@ class BoundPlan {
   int arena_storage() const { return static_cast<int>(specs_.size()); }
 
   const Plan& plan_;
-  double slice_seconds_;
+  SliceLimits limits_;
   std::vector<TensorSpec> inputs_, outputs_;
   std::vector<Step> steps_;
   std::vector<Segment> segments_;

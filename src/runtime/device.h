@@ -13,7 +13,9 @@ namespace sluice::runtime {
 
 // A kernel as source. Its arguments are the buffers' addresses and then the sizes' values.
 struct KernelCode {
-  std::string name;  // It ends in a hash, so kernels with one name are the same.
+  // It ends in a hash. Kernels with one name have one source and the same candidates, and differ in
+  // their tasks only if they have no candidates.
+  std::string name;
   std::string source;
   std::vector<const loop::Buffer*> buffers;
   graph::Shape sizes;
@@ -35,6 +37,14 @@ struct Launch {
   loop::Work work;
   double slice_seconds = 0;  // Unless zero, it runs as kernels that take no longer than this.
   bool may_overlap = false;  // Its blocks may start, and wait, while the kernel before it ends.
+};
+
+// How long a kernel may take, for a higher client's sake. Zero means that there is no limit.
+struct SliceLimits {
+  double kernel_seconds = 0;  // A generated kernel's slices give the bits that it gives whole.
+  double call_seconds = 0;    // A library call's may not, so the client must have allowed that.
+
+  bool operator==(const SliceLimits&) const = default;
 };
 
 struct Copy {
@@ -75,11 +85,9 @@ class Device {
   virtual void transfer(const Copy& copy, Stream stream) = 0;
   virtual void synchronize(Stream /*stream*/) {}
 
-  // How long a kernel on the stream may take, for a higher client's sake. Zero if there is no
-  // limit.
-  virtual double slice_seconds(Stream /*stream*/) const { return 0; }
-  // The same, for when a higher client comes.
-  virtual double future_slice_seconds() const { return 0; }
+  virtual SliceLimits slice_limits(Stream /*stream*/) const { return {}; }
+  // What they will be when a higher client comes.
+  virtual SliceLimits future_slice_limits() const { return {}; }
 
   // Whether launches on the stream may now be recorded, or replaced by a replay.
   virtual bool can_replay(Stream /*stream*/) const { return false; }

@@ -15,13 +15,11 @@ namespace {
 constexpr size_t kMaxBindings = 64;
 
 struct Binding {
-  Binding(const Plan& plan, std::span<const int64_t> values, double seconds)
-      : symbols(values.begin(), values.end()),
-        slice_seconds(seconds),
-        bound(plan, values, seconds) {}
+  Binding(const Plan& plan, std::span<const int64_t> values, SliceLimits asked)
+      : symbols(values.begin(), values.end()), limits(asked), bound(plan, values, asked) {}
 
   Ints symbols;
-  double slice_seconds;
+  SliceLimits limits;
   BoundPlan bound;
 };
 
@@ -33,17 +31,17 @@ struct Executable::State {
 
   // Bindings are made and destroyed outside the lock, since both may call the host.
   std::shared_ptr<Binding> bind(std::span<const int64_t> symbols, Stream stream) {
-    const double seconds = plan.environment().device->slice_seconds(stream);
+    const SliceLimits limits = plan.environment().device->slice_limits(stream);
     std::unique_lock lock(mutex);
     const auto found = std::ranges::find_if(recent, [&](const auto& binding) {
-      return binding->slice_seconds == seconds && std::ranges::equal(binding->symbols, symbols);
+      return binding->limits == limits && std::ranges::equal(binding->symbols, symbols);
     });
     if (found != recent.end()) {
       recent.splice(recent.begin(), recent, found);
       return recent.front();
     }
     lock.unlock();
-    auto binding = std::make_shared<Binding>(plan, symbols, seconds);
+    auto binding = std::make_shared<Binding>(plan, symbols, limits);
     std::list<std::shared_ptr<Binding>> evicted;
     lock.lock();
     recent.push_front(binding);

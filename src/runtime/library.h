@@ -30,7 +30,7 @@ struct Call {
   std::vector<TensorSpec> results;
   std::vector<bool> is_used;  // By result of a Call node. An unused one is left alone.
   Ints sizes;                 // The values of Callee::sizes.
-  double slice_seconds = 0;   // Unless zero, no kernel should take much longer.
+  double slice_seconds = 0;  // Unless zero, no kernel should take much longer, and bits may change.
 };
 
 // Does a call, or enqueues it on `stream`. Several threads may run one routine at once.

@@ -9,6 +9,11 @@ from sluice import aten_library, slicing
 aten = torch.ops.aten
 
 
+@pytest.fixture(autouse=True)
+def same_cuts_on_any_device(monkeypatch):
+    monkeypatch.setattr(slicing, "_sm_count", lambda: 132)
+
+
 def launches_of(op, run):
     """The result of `run`, and how often it called `op`."""
 
@@ -23,7 +28,7 @@ def launches_of(op, run):
         return run(), counter.count
 
 
-@pytest.mark.parametrize(("seconds", "slices"), [(0, 1), (1, 1), (7e-10, 3), (1e-12, 6)])
+@pytest.mark.parametrize(("seconds", "slices"), [(0, 1), (1, 1), (3.5e-10, 3), (1e-12, 6)])
 def test_attention_and_its_gradient(device, seconds, slices):
     q, k, v = (
         torch.randn(3, 16, heads, 8, device=device).transpose(1, 2).requires_grad_()
@@ -46,7 +51,7 @@ def test_the_gradients_of_a_convolution(device, wanted):
     tensors = [torch.randn(shape, device=device, dtype=torch.float64) for shape in shapes]
     arguments = (*tensors, [4], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, wanted)
     op = aten.convolution_backward.default
-    actual, count = launches_of(op, lambda: slicing.convolution_backward(7.5e-8, *arguments))
+    actual, count = launches_of(op, lambda: slicing.convolution_backward(1.7e-8, *arguments))
     assert count == 3
     for own, whole, is_wanted in zip(actual, op(*arguments), wanted, strict=True):
         assert torch.allclose(own, whole) if is_wanted else own is None
@@ -61,7 +66,7 @@ def test_a_convolution(device, has_out):
     specs = [aten_library.Spec(tuple(t.shape), t.stride(), t.dtype) for t in (x, weight, out)]
     window = {"strides": [1, 1], "dilations": [1, 1], "pad_before": [0, 0], "pad_after": [0, 0]}
     routine = aten_library.ROUTINES["conv"](
-        specs[:2], specs[2], **window, groups=1, slice_seconds=7.5e-8, has_out=has_out
+        specs[:2], specs[2], **window, groups=1, slice_seconds=1.7e-8, has_out=has_out
     )
     given, count = launches_of(torch.convolution, lambda: routine([x, weight, out][: 2 + has_out]))
     assert count == 3

@@ -61,7 +61,7 @@ def trace_to_aten(
 
 
 def _slice_attention(module: GraphModule) -> None:
-    """In a background job, cuts attention once and for all.
+    """In a background job with `--slice always`, cuts attention once and for all.
 
     Its gradient must be cut as it was, or dropout's masks would differ, and a higher client may
     come between the two.
