@@ -53,8 +53,11 @@ FN f32 op_where(bool condition, f32 a, f32 b) {
   const u32 mask = -u32(condition);
   return bit_cast<f32>((bit_cast<u32>(a) & mask) | (bit_cast<u32>(b) & ~mask));
 }
-FN f32 op_maximum(f32 a, f32 b) { return op_where(a != a, a, a > b ? a : b); }
-FN f32 op_minimum(f32 a, f32 b) { return op_where(a != a, a, a < b ? a : b); }
+// Of two zeros they give the first, so relu(-0) is -0, as it is in PyTorch on the CPU.
+FN f32 op_maximum(f32 a, f32 b) { return op_where(b != b, b, b > a ? b : a); }
+FN f32 op_minimum(f32 a, f32 b) { return op_where(b != b, b, b < a ? b : a); }
+FN f64 op_maximum(f64 a, f64 b) { return (b > a) | (b != b) ? b : a; }
+FN f64 op_minimum(f64 a, f64 b) { return (b < a) | (b != b) ? b : a; }
 
 FN f32 mad(f32 a, f32 b, f32 c) {
 #if defined(__FP_FAST_FMAF) || defined(__FMA__)

@@ -86,6 +86,24 @@ def test_nan_infinity_and_signed_zero(device):
     assert_matches_eager(extremes, x, torch.randn(4, 9, device=device), zero)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_clamps_give_a_zero_the_sign_that_eager_does(device, dtype):
+    def clamps(zero):
+        return [1 / x for x in (zero.relu(), zero.clamp(0, 1), zero.clamp_max(0), F.relu6(zero))]
+
+    assert_matches_eager(clamps, torch.tensor([0.0, -0.0] * 40, dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_scalar_beside_halves_is_rounded_where_eager_rounds_it(device, dtype):
+    def mix(x, *scalars):
+        return [(x + s, x - s, s - x, x * s, s * x, x.clamp_min(s), x > s) for s in (0.3, *scalars)]
+
+    x = torch.cat([torch.tensor([0.3]), torch.randn(999)]).to(device, dtype)
+    on_host = torch.tensor(0.3, dtype=torch.float64)
+    assert_matches_eager(mix, x, on_host, on_host.to(device, torch.float32), rtol=0, atol=0)
+
+
 def test_empty_and_scalar_tensors(device):
     def reduce(empty, scalar):
         folded = empty.argmin(1), empty.sum(0), empty.mean(0), empty.prod(), empty.t() @ empty
@@ -100,6 +118,19 @@ def test_long_reductions_stay_accurate(device):
 
     x = torch.randn(10**7, device=device) + 1000
     assert_as_accurate(compiled(normalize)(x), normalize(x), normalize(x.double()))
+
+
+@pytest.mark.parametrize(
+    "norm", [torch.nn.BatchNorm1d(8), torch.nn.GroupNorm(2, 8), torch.nn.LayerNorm(64)], ids=str
+)
+def test_a_norm_of_halves_saves_float32_statistics_as_eager_does(norm):
+    def gradient(run, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(run(x), x, x.detach() - 100)
+
+    x = (torch.randn(4, 8, 64) * 2 + 100).bfloat16()
+    exact = gradient(norm, x.float())
+    assert_as_accurate(gradient(compiled(norm), x), gradient(norm, x), exact)
 
 
 def test_casts_round(device):

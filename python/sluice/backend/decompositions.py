@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 
 from sluice.backend.aten import CONVERTERS
 from sluice.backend.calls import LIBRARY_OPS, is_random
+from sluice.backend.layouts import VIEW_SCATTERS, is_broadcast
 from sluice.backend.lowerings import USER_LOWERINGS
 from sluice.backend.options import Options
 
@@ -26,6 +27,11 @@ _BEYOND_THE_CORE_SET = """
     native_group_norm permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d view_copy
 """
+_NORMS = (
+    aten._native_batch_norm_legit_functional.default,
+    aten.native_group_norm.default,
+    aten.native_layer_norm.default,
+)
 
 
 def decompositions(options: Options, trains: bool) -> Table:
@@ -59,7 +65,12 @@ def _always() -> Table:
     table = {**core_aten_decompositions(), **more}
     return {
         op: rule for op, rule in table.items() if op not in CONVERTERS and op not in LIBRARY_OPS
-    }
+    } | {op: partial(_scatter_into_broadcast, op) for op in VIEW_SCATTERS}
+
+
+def _scatter_into_broadcast(op: Any, x: torch.Tensor, *arguments: Any, **settings: Any) -> Any:
+    """Eager gives each element a place of its own. Tracing would keep the strides of zero."""
+    return op(x.contiguous(), *arguments, **settings) if is_broadcast(x) else NotImplemented
 
 
 def _in_training() -> Table:
@@ -67,7 +78,17 @@ def _in_training() -> Table:
     return {
         **get_decompositions([aten._log_softmax]),
         aten.nll_loss_backward.default: _nll_loss_backward,
+        **{op: partial(_mixed_norm, op) for op in _NORMS},
     }
+
+
+def _mixed_norm(op: Any, x: torch.Tensor, *arguments: Any) -> Any:
+    """With halves and float32 weights, eager saves float32 statistics. Tracing would round them."""
+    weights = [each for each in arguments if isinstance(each, torch.Tensor)]
+    if x.is_cpu and any(weight.itemsize > x.itemsize for weight in weights):
+        y, *statistics = op(x.float(), *arguments)
+        return y.to(x.dtype), *statistics
+    return _always()[op](x, *arguments) if op in _always() else NotImplemented
 
 
 def _nll_loss_backward(

@@ -15,6 +15,14 @@ aten = torch.ops.aten
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+# Each copies all its first operand's storage, and writes through a view of the copy.
+VIEW_SCATTERS = (
+    aten.as_strided_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+)
+
 
 def example(node: Node) -> Any:
     return node.meta.get("val")
@@ -73,6 +81,50 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         block = block * tensor.size(axis)
     return True
+
+
+def is_broadcast(tensor: torch.Tensor) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(statically_known_true(stride == 0) and hint(size) != 1 for size, stride in axes)
+
+
+def may_overlap(tensor: torch.Tensor) -> bool:
+    """Whether two elements may share a place in memory."""
+    reach = 0
+    for axis in reversed(memory_order(tensor)):
+        size, stride = hint(tensor.size(axis)), hint(tensor.stride(axis))
+        if size > 1 and stride <= reach:
+            return True
+        reach += max(size - 1, 0) * stride
+    return False
+
+
+def needs_real_storage(node: Node) -> bool:
+    """Whether the node copies a storage whose layout shows in values, which the IR can't follow.
+
+    A write into overlapping elements changes several, and `as_strided` sees between elements.
+    """
+    if not _copies_storage(node):
+        return False
+    result = example(node)
+    has_gaps = hint(result.untyped_storage().nbytes()) > hint(result.numel()) * result.itemsize
+    return may_overlap(result) or (has_gaps and _is_restrided(node))
+
+
+def _copies_storage(node: Node) -> bool:
+    return node.target in VIEW_SCATTERS or node.target is aten.copy.default
+
+
+def _is_restrided(node: Node) -> bool:
+    """Whether its storage, or a later copy of that, is addressed by strides and an offset."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+            return True
+        heirs = (user for user in node.users if is_view(user) or _copies_storage(user))
+        pending += [heir for heir in heirs if heir.args[0] is node]
+    return False
 
 
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

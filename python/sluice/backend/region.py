@@ -12,7 +12,16 @@ from sluice._native import graph as ir
 from sluice.backend import calls
 from sluice.backend.aten import CONVERTERS, Context, Declined, fit
 from sluice.backend.calls import LIBRARY_OPS
-from sluice.backend.layouts import DTYPE_NAMES, base_of, example, is_view, reinterpret, with_strides
+from sluice.backend.layouts import (
+    DTYPE_NAMES,
+    base_of,
+    example,
+    is_broadcast,
+    is_view,
+    needs_real_storage,
+    reinterpret,
+    with_strides,
+)
 from sluice.backend.lowerings import USER_LOWERINGS
 from sluice.backend.options import Options
 from sluice.backend.script import Script, expression, variable
@@ -40,6 +49,8 @@ class Region:
 
     def add(self, node: Node) -> bool:
         """False if the node has to run outside, in Python."""
+        if needs_real_storage(node):
+            return False
         self.graph.set_scope(node.name)
         if node.target is operator.getitem:
             result = self.values[node.args[0]][node.args[1]]
@@ -142,6 +153,8 @@ class Region:
         target, source = node.args[:2]
         if target.op != "placeholder" or example(source).device != self.device:
             return None
+        if is_broadcast(example(target)):
+            return None  # Tracing has lost which of its copies was written. PyTorch will say so.
         index, old = self._import(target)
         value = fit(ir.cast(self.operand(source), old.dtype), old.shape)
         self._add_output(value, target, overwrites=index)
@@ -178,6 +191,8 @@ class Region:
         is_library = node.target in LIBRARY_OPS
         if self._options.interpret or is_view(node) or node.target._schema.is_mutable:
             return None
+        if node.target is torch.ops.aten.as_strided_scatter.default:
+            return None  # Its offset is from the start of a storage, which here may be the arena.
         if torch.Tag.dynamic_output_shape in node.target.tags:
             return None  # Tracing only guesses at such results, and gets `unique` of nothing wrong.
         bases: list[Node] = []

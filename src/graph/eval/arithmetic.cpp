@@ -12,12 +12,12 @@ namespace {
 
 template <class T>
 T greater_of(T a, T b) {
-  return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true for NaN.
+  return b > a || b != b ? b : a;  // NOLINT(misc-redundant-expression): true for NaN.
 }
 
 template <class T>
 T lesser_of(T a, T b) {
-  return a < b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true for NaN.
+  return b < a || b != b ? b : a;  // NOLINT(misc-redundant-expression): true for NaN.
 }
 
 // Unsigned arithmetic wraps, where signed overflow is undefined.

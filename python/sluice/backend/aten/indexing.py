@@ -106,6 +106,16 @@ def index_put(
     return ir.scatter(x, cx.tensor(values, shape=shape), operands, follows, combine)
 
 
+@converts("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(cx: Context, x: Value, axis: int, indices: Value, value: Operand) -> Value:
+    """PyTorch's decomposition fails to trace unless x is contiguous."""
+    x = at_least_1d(x)
+    operands, follows, shape = _advanced_indexing(
+        x, [*[None] * (axis % x.rank), at_least_1d(indices)]
+    )
+    return ir.scatter(x, cx.tensor(value, shape=shape), operands, follows, None)
+
+
 def _scattered(
     cx: Context, x: Value, axis: int, indices: Value, updates: Operand, combine: str | None
 ) -> Value:

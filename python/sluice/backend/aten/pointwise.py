@@ -23,13 +23,33 @@ from sluice.backend.aten.context import (
 )
 from sluice.backend.layouts import DTYPE_NAMES
 
+# The ops that take a scalar beside halves as a float32. Eager rounds it first for any other.
+_SCALING_OPS = {"mul", "div", "true_divide", "floor_divide"}
+_OPS_WITH_WIDE_SCALARS = {"cpu": _SCALING_OPS, "cuda": {*_SCALING_OPS, "add", "sub"}}
+
 
 def promoted(cx: Context, *operands: Operand) -> list[Value]:
-    """In the result's type. As in eager, a scalar that a half can't hold makes the op float32."""
-    dtype = cx.dtype
-    if dtype in HALVES and not all(_fits_half(x, dtype) for x in operands):
-        dtype = "float32"
-    return [cx.tensor(x, dtype) for x in operands]
+    """In the result's type, or all in float32 where eager doesn't round a scalar to a half."""
+    dtypes = [
+        "float32" if _stays_wide(cx, position, x) else cx.dtype
+        for position, x in enumerate(operands)
+    ]
+    values = list(map(cx.tensor, operands, dtypes))
+    return list(map(widen, values)) if "float32" in dtypes else values
+
+
+def _stays_wide(cx: Context, position: int, x: Operand) -> bool:
+    device, op = cx.region.device.type, cx.node.target.overloadpacket.__name__
+    if (
+        cx.dtype not in HALVES
+        or op not in _OPS_WITH_WIDE_SCALARS[device]
+        or _fits_half(x, cx.dtype)
+    ):
+        return False
+    if device == "cpu":
+        return position == 1
+    # On a GPU it must be an argument of the kernel, so it must come from the host.
+    return position > 1 or not getattr(cx.example_argument(position), "is_cuda", False)
 
 
 def _fits_half(x: Operand, dtype: str) -> bool:
@@ -127,9 +147,8 @@ define_test("signbit", _sign_bit)
 
 @converts("remainder fmod")
 def remainder(cx: Context, a: Operand, b: Operand) -> Value:
-    """Here eager does round a scalar to a half first."""
     op = "rem" if cx.node.target.overloadpacket is torch.ops.aten.fmod else "mod"
-    return apply(op, cx.tensor(a), cx.tensor(b))
+    return apply(op, *promoted(cx, a, b))
 
 
 def _scaled_pair(cx: Context, a: Operand, b: Operand, alpha: Operand) -> list[Value]:
