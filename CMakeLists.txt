@@ -13,7 +13,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
-foreach(folder support share graph onnx loop runtime cuda cpu cmdq npu pipeline cli)
+foreach(folder support gpu share graph onnx loop runtime cuda cpu cmdq npu pipeline cli)
   add_subdirectory(src/${folder})
 endforeach()
 include(cmake/Install.cmake)

@@ -4,6 +4,7 @@
 
 #include "sluice/version.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace sluice::cli {
 
@@ -26,6 +27,18 @@ void Flags::optional(const std::string& name, std::optional<int64_t>& value,
 
 void Flags::optional(const std::string& name, double& value, const std::string& help) {
   app_.add_option(name, value, help)->capture_default_str();
+}
+
+void Flags::setting(const std::string& name, std::optional<std::string>& value,
+                    const std::string& preset, const std::string& help) {
+  if (preset == "false") {
+    app_.add_flag_function(
+        name, [&value](int64_t count) { value = count > 0 ? "true" : "false"; }, help);
+  } else {
+    app_.add_option_function<std::string>(
+            name, [&value](const std::string& given) { value = given; }, help)
+        ->default_str(preset);
+  }
 }
 
 void Flags::choice(const std::string& name, std::string& value,
@@ -76,6 +89,11 @@ int dispatch(int argc, char** argv) {
     if (argc > 1 && name == argv[1] && subcommand->get_prefix_command()) argc = dashes - argv;
   }
 
+  if (argc > 1 && argv[1][0] != '-' && !Command::all().contains(argv[1])) {
+    std::vector<std::string_view> names;
+    for (const auto& [name, command] : Command::all()) names.push_back(name);
+    fail("there is no subcommand '{}'{} (see --help)", argv[1], suggestion(argv[1], names));
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

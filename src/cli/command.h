@@ -24,6 +24,9 @@ class Flags {
   void optional(const std::string& name, std::string& value, const std::string& help);
   void optional(const std::string& name, std::optional<int64_t>& value, const std::string& help);
   void optional(const std::string& name, double& value, const std::string& help);
+  // It stays empty unless the flag is given. A `preset` of "false" makes it a toggle.
+  void setting(const std::string& name, std::optional<std::string>& value,
+               const std::string& preset, const std::string& help);
   void choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
               const std::string& help);
   void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help);

@@ -1,13 +1,15 @@
 #include <dlfcn.h>
-#include <fmt/ranges.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
 
 #include <memory>
 
 #include "cli/command.h"
-#include "share/launch.h"
-#include "share/mps.h"
-#include "share/roster.h"
-#include "share/state_folder.h"
+#include "share/ipc/state_folder.h"
+#include "share/policy/admission.h"
+#include "share/tools/launch.h"
+#include "share/tools/mps.h"
+#include "share/tools/outsiders.h"
 #include "support/error.h"
 
 namespace sluice::cli {
@@ -27,28 +29,42 @@ void say_text(bool is_good, const char* topic, const std::string& finding) {
   say(is_good, topic, finding.c_str());
 }
 
-bool check_driver_and_gpus() {
-  const share::DriverReport driver = share::ask_driver();
+void check_driver_and_gpus(const share::DriverReport& driver) {
   const std::string release =
       fmt::format("CUDA {}.{}", driver.version / 1000, driver.version % 1000 / 10);
   say_text(driver.version >= 12000, "driver", driver.version ? release : "none");
-  say_text(driver.problem.empty(), "GPU",
-           driver.problem.empty() ? fmt::format("{}", fmt::join(driver.gpus, ", "))
-                                  : "no GPU: " + driver.problem);
-  return driver.problem.empty();
+  if (!driver.problem.empty()) say_text(false, "GPU", "no GPU: " + driver.problem);
+  for (const auto& gpu : driver.gpus) {
+    say_text(true, "GPU",
+             gpu.name + (gpu.is_exclusive ? ", in exclusive mode: every client needs --mps" : ""));
+  }
 }
 
-void check_state_folder() {
-  try {
-    const std::filesystem::path folder = share::state_folder();
-    share::Roster::check_folder(folder);
-    const bool in_memory = share::is_in_memory(folder);
-    say_text(
-        in_memory, "state folder",
-        folder.string() + (in_memory ? "" : " is not on tmpfs, so the driver may not gate on it"));
-  } catch (const Error& error) {
-    say(false, "state folder", error.what());
+// A process outside may be meant to be there, so it is no problem of the machine's.
+void check_processes(const std::filesystem::path& folder) {
+  const share::Snapshot snapshot = share::take_snapshot(folder, {});
+  for (const share::ClientReport& client : snapshot.clients) {
+    if (client.state == client.kUnscheduled)
+      say_text(false, "processes", client.name + " runs unscheduled");
   }
+  for (const std::string& outsider : share::describe_outsiders(snapshot)) {
+    fmt::print("{:<8}{:<14}{}, so it is neither held nor protected\n", "WARNING", "processes",
+               outsider);
+  }
+}
+
+void check_state_folder(const share::DriverReport& driver) try {
+  const std::filesystem::path folder = share::StateFolder().prepare();
+  check_processes(folder);
+  for (const auto& gpu : driver.gpus) share::check_place(folder, gpu.uuid, share::kLowestPriority);
+  // The driver can pin, and so gate on, only memory that no disk backs.
+  struct statfs status{};
+  const bool in_memory = statfs(folder.c_str(), &status) == 0 && status.f_type == TMPFS_MAGIC;
+  say_text(
+      in_memory, "state folder",
+      folder.string() + (in_memory ? "" : " is not on tmpfs, so the driver may not gate on it"));
+} catch (const Error& error) {
+  say(false, "state folder", error.what());
 }
 
 int check_from_inside() {
@@ -77,11 +93,12 @@ void check_hooks(bool has_gpu) {
 
 int doctor() {
   if (std::getenv(kInsideVariable)) return check_from_inside();
-  const bool has_gpu = check_driver_and_gpus();
+  const share::DriverReport driver = share::ask_driver();
+  check_driver_and_gpus(driver);
   const auto control = share::find_mps_control();
   say_text(true, "MPS", control ? control->string() : "not installed; only --mps needs it");
-  check_state_folder();
-  check_hooks(has_gpu);
+  check_state_folder(driver);
+  check_hooks(driver.problem.empty());
   return is_healthy ? 0 : 1;
 }
 

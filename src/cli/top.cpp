@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "cli/command.h"
-#include "share/census_text.h"
-#include "share/state_folder.h"
+#include "share/ipc/state_folder.h"
+#include "share/tools/snapshot.h"
 #include "support/error.h"
 
 namespace sluice::cli {
@@ -20,7 +20,7 @@ struct TopFlags {
 
 int top(const TopFlags& flags) {
   if (flags.json && flags.prometheus) fail("top takes --json or --prometheus, not both");
-  const std::filesystem::path folder = share::state_folder();
+  const std::filesystem::path folder = share::StateFolder().prepare();
   const auto write = flags.json         ? share::as_json
                      : flags.prometheus ? share::as_prometheus
                                         : share::as_table;
@@ -28,7 +28,7 @@ int top(const TopFlags& flags) {
 
   constexpr std::string_view kClearScreen = "\x1b[H\x1b[2J";
   for (auto interval = 250ms;; interval = 1s) {
-    fmt::print("{}{}", is_live ? kClearScreen : "", write(share::take_census(folder, interval)));
+    fmt::print("{}{}", is_live ? kClearScreen : "", write(share::take_snapshot(folder, interval)));
     if (!is_live) return 0;
     std::fflush(stdout);
   }

@@ -1,14 +1,15 @@
 #pragma once
 
-#include <cuda.h>
-
 #include <string_view>
 
-// NVIDIA's libraries are loaded at run time, so that one build also serves machines without them.
+#include "gpu/driver.h"
+#include "gpu/loader.h"
+
+// NVIDIA's libraries, as the compiler calls them.
 namespace sluice::cuda {
 
-// From the loader's path, or else from NVIDIA's wheels beside this package. An Error if absent.
-void* load_nvidia_library(const char* file_name);
+using gpu::load_nvidia_library;
+
 // An Error if the library lacks it.
 void* find_symbol(void* library, const char* name);
 
@@ -20,53 +21,10 @@ void* find_symbol(void* library, const char* name);
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find_symbol(library, #name))
 // NOLINTEND(bugprone-macro-parentheses)
 
-struct Driver {
-  void* library = load_nvidia_library("libcuda.so.1");
+// An Error if there is none.
+const gpu::Driver& driver();
 
-  SLUICE_IMPORT(cuInit);
-  SLUICE_IMPORT(cuGetErrorString);
-  SLUICE_IMPORT(cuDeviceGet);
-  SLUICE_IMPORT(cuDeviceGetName);
-  SLUICE_IMPORT(cuDeviceGetAttribute);
-  SLUICE_IMPORT(cuDevicePrimaryCtxRetain);
-  SLUICE_IMPORT(cuCtxSetCurrent);
-  SLUICE_IMPORT(cuCtxGetDevice);
-  SLUICE_IMPORT(cuCtxPushCurrent);
-  SLUICE_IMPORT(cuCtxPopCurrent);
-  SLUICE_IMPORT(cuMemAlloc);
-  SLUICE_IMPORT(cuMemFree);
-  SLUICE_IMPORT(cuMemAllocFromPoolAsync);
-  SLUICE_IMPORT(cuMemFreeAsync);
-  SLUICE_IMPORT(cuMemcpyAsync);
-  SLUICE_IMPORT(cuMemPoolCreate);
-  SLUICE_IMPORT(cuMemPoolSetAttribute);
-  SLUICE_IMPORT(cuModuleLoadData);
-  SLUICE_IMPORT(cuModuleGetFunction);
-  SLUICE_IMPORT(cuLaunchKernel);
-  SLUICE_IMPORT(cuLaunchKernelEx);
-  SLUICE_IMPORT(cuOccupancyMaxActiveBlocksPerMultiprocessor);
-  SLUICE_IMPORT(cuEventCreate);
-  SLUICE_IMPORT(cuEventRecord);
-  SLUICE_IMPORT(cuEventSynchronize);
-  SLUICE_IMPORT(cuEventElapsedTime);
-  SLUICE_IMPORT(cuEventDestroy);
-  SLUICE_IMPORT(cuStreamCreate);
-  SLUICE_IMPORT(cuStreamDestroy);
-  SLUICE_IMPORT(cuStreamSynchronize);
-  SLUICE_IMPORT(cuStreamIsCapturing);
-  SLUICE_IMPORT(cuStreamBeginCapture);
-  SLUICE_IMPORT(cuStreamEndCapture);
-  SLUICE_IMPORT(cuGraphInstantiateWithFlags);
-  SLUICE_IMPORT(cuGraphLaunch);
-  SLUICE_IMPORT(cuGraphExecDestroy);
-  SLUICE_IMPORT(cuGraphDestroy);
-};
-
-const Driver& driver();
-
-// Throws an Error, "ACTION: what the driver says", unless `result` is success.
-void check(CUresult result, std::string_view action);
-
-bool is_capturing(CUstream stream);
+inline void check(CUresult result, std::string_view action) { driver().check(result, action); }
+inline bool is_capturing(CUstream stream) { return driver().is_capturing(stream); }
 
 }  // namespace sluice::cuda

@@ -1,17 +1,24 @@
-# The policy and the shared state need no CUDA; the command line uses them too.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-sluice_library(share SOURCES ${sources} USES sluice_support)
+# What needs no CUDA. The command line uses it too.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp policy/*.cpp ipc/*.cpp profile/*.cpp)
+sluice_library(share SOURCES ${sources} USES sluice_support sluice_gpu)
+
+file(GLOB sources CONFIGURE_DEPENDS tools/*.cpp)
+sluice_library(share_tools SOURCES ${sources} USES sluice_share)
 
 if(NOT SLUICE_HAVE_CUDA OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS engine/*.cpp intercept/*.cpp api/*.cpp)
+# The scheduler itself. It is handed its driver and its clock, so tests link it as it is.
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp graphs/*.cpp memory/*.cpp slicing/*.cpp)
+sluice_library(share_engine SOURCES ${sources} USES sluice_share sluice_cuda_headers)
+target_compile_options(sluice_share_engine PUBLIC -Wno-deprecated-declarations)
+
+file(GLOB sources CONFIGURE_DEPENDS hooks/*.cpp api/*.cpp)
 add_library(sluice_preload SHARED ${sources})
 set_target_properties(sluice_preload PROPERTIES OUTPUT_NAME sluice EXPORT_NAME share
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-target_link_libraries(sluice_preload PRIVATE sluice_share sluice_cuda_headers)
-target_compile_options(sluice_preload PRIVATE -Wno-deprecated-declarations)
+target_link_libraries(sluice_preload PRIVATE sluice_share_engine)
 target_link_options(sluice_preload PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined
   LINKER:-z,nodelete)

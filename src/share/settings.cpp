@@ -1,11 +1,10 @@
 #include "share/settings.h"
 
-#include <unistd.h>
-
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
 #include <functional>
+#include <random>
 
 #include "support/error.h"
 
@@ -68,6 +67,11 @@ Slicing parse_slicing(std::string_view text) {
   return Slicing::kOff;
 }
 
+bool parse_toggle(std::string_view text) {
+  if (text != "true" && text != "false" && text != "1" && text != "0") fail("true, false, 1 or 0");
+  return text == "true" || text == "1";
+}
+
 using Text = std::string_view;
 
 constexpr Option kOptions[] = {
@@ -88,7 +92,7 @@ constexpr Option kOptions[] = {
      [](Text text, Settings& into) { into.sm_threshold = parse_percentage(text, 100); }},
     {"--min-share", "SLUICE_MIN_SHARE", "0%", "The part of the time that it runs regardless",
      [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
-    {"--slice", "SLUICE_SLICE", "exact", "When to cut its long products: exact, always or off",
+    {"--slice", "SLUICE_SLICE", "exact", "When to cut its long work: exact, always or off",
      [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
     {"--confine", "SLUICE_CONFINE", "100%",
      "Under MPS, the part of the SMs for its long kernels that can't be cut",
@@ -97,7 +101,7 @@ constexpr Option kOptions[] = {
      "How long it may run between two chances to yield: auto, or a time such as 100us",
      [](Text text, Settings& into) {
        into.stretches_interval = text == "auto";
-       into.gate_interval = into.stretches_interval ? 150us : parse_interval(text);
+       into.gate_interval = into.stretches_interval ? timing::kGateInterval : parse_interval(text);
      }},
     {"--code", "SLUICE_CODE", "shared",
      "Its pages of CPU code: shared, or private, so that others who run them can't slow it",
@@ -105,12 +109,12 @@ constexpr Option kOptions[] = {
        if (text != "shared" && text != "private") fail("shared or private");
        into.wants_private_code = text == "private";
      }},
+    {"--mps", "SLUICE_MPS", "false",
+     "Share through a private MPS daemon: faster, but less isolated",
+     [](Text text, Settings& into) { into.wants_mps = parse_toggle(text); }},
+    {"--strict", "SLUICE_STRICT", "false", "Refuse to start rather than run unscheduled",
+     [](Text text, Settings& into) { into.is_strict = parse_toggle(text); }},
 };
-
-std::string_view environment(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value ? value : "";
-}
 
 }  // namespace
 
@@ -124,25 +128,29 @@ void Option::apply(std::string_view text, std::string_view source, Settings& int
 
 std::span<const Option> options() { return kOptions; }
 
-bool started_as_client() { return !environment("SLUICE_PRIORITY").empty(); }
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+bool started_as_client() { return !variable("SLUICE_PRIORITY").empty(); }
 
 Settings settings_from_environment() {
   Settings settings;
   for (const Option& option : kOptions) {
-    std::string_view text = environment(option.variable);
+    std::string_view text = variable(option.variable);
     if (text.empty()) text = option.preset;
     if (!text.empty()) option.apply(text, option.variable, settings);
   }
-  const std::string_view client = environment(kClientVariable);
+  const std::string_view client = variable(kClientVariable);
   settings.client = client.empty() ? random_id() : std::hash<std::string_view>()(client) | 1;
   if (settings.name.empty()) settings.name = program_invocation_short_name;
   return settings;
 }
 
 uint64_t random_id() {
-  uint64_t id = 0;
-  if (getentropy(&id, sizeof id) != 0) fail_with_errno("can't draw a random number");
-  return id | 1;
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>()(source) | 1;
 }
 
 }  // namespace sluice::share

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "share/policy.h"
+#include "share/policy/admission.h"
 
 namespace sluice::share {
 
@@ -25,8 +25,10 @@ struct Settings {
   double confinement = 1;  // The part of the SMs that long kernels get.
   Slicing slicing = Slicing::kExact;
   bool wants_private_code = false;
+  bool wants_mps = false;
+  bool is_strict = false;
   Nanos gate_interval{};
-  bool stretches_interval = false;  // As far as the higher clients' patience goes.
+  bool stretches_interval = false;  // As far as the higher clients can wait.
 
   bool may_slice() const { return slicing != Slicing::kOff && priority != kHighestPriority; }
   Nanos shortest_slice() const { return may_slice() ? gate_interval : 0ns; }
@@ -46,6 +48,9 @@ struct Option {
 std::span<const Option> options();
 
 constexpr const char* kClientVariable = "SLUICE_CLIENT";
+
+// Empty if it is not set.
+std::string_view variable(const char* name);
 
 // Whether the environment makes this process a client, as `sluice run` does.
 bool started_as_client();

@@ -3,6 +3,7 @@ sluice_test(share USES sluice_share)
 if(NOT TARGET sluice_preload)
   return()
 endif()
+add_subdirectory(engine)
 
 # Everything in this block lands in fake/, where only those who ask for it find it.
 block()
@@ -10,7 +11,10 @@ block()
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake)
   set(CMAKE_CXX_VISIBILITY_PRESET default)
 
-  add_library(fake_cuda SHARED fake/device.cpp fake/graphs.cpp fake/streams.cpp)
+  add_library(fake_driver OBJECT fake/device.cpp fake/graphs.cpp fake/streams.cpp)
+  target_link_libraries(fake_driver PUBLIC sluice_cuda_headers)
+
+  add_library(fake_cuda SHARED $<TARGET_OBJECTS:fake_driver>)
   set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
   target_link_libraries(fake_cuda PUBLIC sluice_cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(fake_cuda PRIVATE
@@ -20,10 +24,14 @@ block()
   set_target_properties(fake_libraries PROPERTIES OUTPUT_NAME cublas SOVERSION 0)
   target_link_libraries(fake_libraries PUBLIC fake_cuda)
 
+  add_library(other_release SHARED programs/other_release.c)
+  set_target_properties(other_release PROPERTIES OUTPUT_NAME cublas SOVERSION 1
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake/other)
+
   add_library(neighbour SHARED programs/neighbour.c)
 
   add_executable(actor programs/actor.cpp)
   target_include_directories(actor PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(actor PRIVATE fake_libraries)
-  add_dependencies(actor sluice_preload neighbour)
+  add_dependencies(actor sluice_preload neighbour other_release)
 endblock()

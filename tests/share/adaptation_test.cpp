@@ -1,23 +1,22 @@
-// What a client learns while it runs: its linger, its latitude and its durations.
+// What a client learns while it runs: its idle timeout, its overlap level and its durations.
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "share/activity.h"
-#include "share/catalog.h"
-#include "share/curiosity.h"
-#include "share/profile.h"
+#include "share/policy/activity.h"
+#include "share/profile/catalog.h"
+#include "share/profile/sampler.h"
 
 namespace sluice::share {
 namespace {
 
-TEST(Linger, BridgesTheGapsBetweenTokensButNotBetweenRequests) {
-  Linger tokens;
+TEST(IdleTimeout, BridgesTheGapsBetweenTokensButNotBetweenRequests) {
+  IdleTimeout tokens;
   for (int i = 1; i <= 500; ++i) tokens.observe(i % 17 ? 180us : 200ms);
   EXPECT_EQ(tokens.duration(), 200us);
 
-  Linger requests;
+  IdleTimeout requests;
   std::mt19937 random(0);
   std::exponential_distribution<double> gap(1);
   for (int i = 0; i < 2000; ++i) requests.observe(scaled(3500us, gap(random)));
@@ -27,29 +26,29 @@ TEST(Linger, BridgesTheGapsBetweenTokensButNotBetweenRequests) {
 constexpr Stretch kLaunchBound{.length = 10ms, .work = 2ms, .tail = 30us, .delay = 0us};
 constexpr Stretch kGpuBound{.length = 10ms, .work = 10ms, .tail = 10ms, .delay = 0us};
 
-Latitude after(Feedback& feedback, const Stretch& stretch, int count, Nanos time) {
+OverlapLevel after(Feedback& feedback, const Stretch& stretch, int count, Nanos time) {
   for (int i = 0; i < count; ++i) feedback.observe(stretch, time);
-  return feedback.latitude();
+  return feedback.level();
 }
 
 TEST(Feedback, WidensFullyOnlyForALaunchBoundClient) {
   Feedback eager(0.05), graph(0.05), strict(0), tolerant(0.6);
-  EXPECT_EQ(after(eager, kLaunchBound, 50, 1s), Latitude::kAll);
-  EXPECT_EQ(after(graph, kGpuBound, 50, 1s), Latitude::kComplementary);
-  EXPECT_EQ(after(strict, kLaunchBound, 50, 1s), Latitude::kNone);
-  EXPECT_EQ(after(tolerant, kGpuBound, 50, 1s), Latitude::kBrief);
+  EXPECT_EQ(after(eager, kLaunchBound, 50, 1s), OverlapLevel::kAll);
+  EXPECT_EQ(after(graph, kGpuBound, 50, 1s), OverlapLevel::kComplementary);
+  EXPECT_EQ(after(strict, kLaunchBound, 50, 1s), OverlapLevel::kNone);
+  EXPECT_EQ(after(tolerant, kGpuBound, 50, 1s), OverlapLevel::kBrief);
   eager.expect(3ms, 1s);
-  EXPECT_EQ(eager.latitude(), Latitude::kComplementary);
+  EXPECT_EQ(eager.level(), OverlapLevel::kComplementary);
 }
 
 TEST(Feedback, NarrowsAtOnceAndWaitsBeforeTryingAgain) {
   Feedback feedback(0.05);
   after(feedback, kLaunchBound, 48, 1s);
   const Stretch slowed{.length = 15ms, .work = 2ms, .tail = 5ms, .delay = 5ms};
-  EXPECT_EQ(after(feedback, slowed, 1, 1s), Latitude::kBrief);
+  EXPECT_EQ(after(feedback, slowed, 1, 1s), OverlapLevel::kBrief);
   EXPECT_DOUBLE_EQ(feedback.slowdown(), 0.5);
-  EXPECT_EQ(after(feedback, kLaunchBound, 50, 1s), Latitude::kBrief);
-  EXPECT_EQ(after(feedback, kLaunchBound, 50, 2s), Latitude::kAll);
+  EXPECT_EQ(after(feedback, kLaunchBound, 50, 1s), OverlapLevel::kBrief);
+  EXPECT_EQ(after(feedback, kLaunchBound, 50, 2s), OverlapLevel::kAll);
 }
 
 TEST(Feedback, FollowsAClientThatBecomesLaunchBound) {
@@ -58,27 +57,27 @@ TEST(Feedback, FollowsAClientThatBecomesLaunchBound) {
   Nanos time{};
   for (int attempt = 0; attempt < 12; ++attempt) {
     time += 100s;
-    ASSERT_EQ(after(feedback, kGpuBound, 4, time), Latitude::kComplementary);
-    ASSERT_EQ(after(feedback, slowed, 1, time), Latitude::kNone);
+    ASSERT_EQ(after(feedback, kGpuBound, 4, time), OverlapLevel::kComplementary);
+    ASSERT_EQ(after(feedback, slowed, 1, time), OverlapLevel::kNone);
   }
-  EXPECT_EQ(after(feedback, kGpuBound, 48, time + 30s), Latitude::kNone);
-  EXPECT_EQ(after(feedback, kLaunchBound, 8, time + 30s), Latitude::kAll);
+  EXPECT_EQ(after(feedback, kGpuBound, 48, time + 30s), OverlapLevel::kNone);
+  EXPECT_EQ(after(feedback, kLaunchBound, 8, time + 30s), OverlapLevel::kAll);
 }
 
 TEST(Feedback, DoesWithoutPredictionsOnlyForAClientThatHasLongBeenLaunchBound) {
   Feedback eager(0.05), tolerant(10);
-  ASSERT_EQ(after(tolerant, kGpuBound, 48, 1s), Latitude::kAll);
+  ASSERT_EQ(after(tolerant, kGpuBound, 48, 1s), OverlapLevel::kAll);
   EXPECT_TRUE(tolerant.needs_predictions(1s));
   after(eager, kLaunchBound, 48, 1s);
   EXPECT_FALSE(eager.needs_predictions(1s));
 
   eager.expect(3ms, 1s);
-  ASSERT_EQ(after(eager, kLaunchBound, 48, 2s), Latitude::kAll);
+  ASSERT_EQ(after(eager, kLaunchBound, 48, 2s), OverlapLevel::kAll);
   EXPECT_TRUE(eager.needs_predictions(2s));
   EXPECT_FALSE(eager.needs_predictions(60s));
 
   after(eager, {.length = 15ms, .work = 0ms, .tail = 9ms, .delay = 9ms}, 1, 60s);
-  ASSERT_EQ(after(eager, kLaunchBound, 48, 61s), Latitude::kAll);
+  ASSERT_EQ(after(eager, kLaunchBound, 48, 61s), OverlapLevel::kAll);
   EXPECT_TRUE(eager.needs_predictions(61s));
 }
 
@@ -91,7 +90,7 @@ TEST(Activity, TakesOnlyTheWaitAfterUnrecordedLaunchesForADelay) {
   EXPECT_NEAR(activity.feedback().slowdown(), 0.02, 0.001);
 }
 
-TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndLingered) {
+TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndIdleTimeouted) {
   Activity activity(0.05);
   EXPECT_TRUE(activity.begin(1s));
   activity.issue(1s, 1ms);
@@ -102,32 +101,32 @@ TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndLingered) {
   EXPECT_NEAR(seconds(activity.busy_total(5s)), 1, 0.001);
 }
 
-Nanos patience_after(Patience& patience, std::initializer_list<Nanos> bursts) {
-  for (const Nanos burst : bursts) patience.observe(burst);
-  return patience.duration();
+Nanos budget_after(PreemptionBudget& budget, std::initializer_list<Nanos> bursts) {
+  for (const Nanos burst : bursts) budget.observe(burst);
+  return budget.duration();
 }
 
-TEST(Patience, FollowsTheTypicalBurst) {
-  Patience patience(0.05), strict(0);
-  EXPECT_EQ(patience_after(patience, {1ms, 1ms, 5s, 1ms, 1ms}), 0us);
-  EXPECT_EQ(patience_after(patience, {50ms, 50ms, 3ms, 50ms}), 500us);
-  EXPECT_EQ(patience_after(patience, {25ms, 25ms, 25ms}), 250us);
-  EXPECT_EQ(patience_after(strict, {5s, 5s, 5s}), 0us);
+TEST(PreemptionBudget, FollowsTheTypicalBurst) {
+  PreemptionBudget budget(0.05), strict(0);
+  EXPECT_EQ(budget_after(budget, {1ms, 1ms, 5s, 1ms, 1ms}), 0us);
+  EXPECT_EQ(budget_after(budget, {50ms, 50ms, 3ms, 50ms}), 500us);
+  EXPECT_EQ(budget_after(budget, {25ms, 25ms, 25ms}), 250us);
+  EXPECT_EQ(budget_after(strict, {5s, 5s, 5s}), 0us);
 }
 
 // Of a million operations, one each 10 us. A satisfied client looks at one in a hundred.
 int looks_at(int operations_between_news) {
-  Curiosity curiosity;
+  ProfileSampler sampler;
   int looks = 0;
   for (int i = 0; i < 1'000'000; ++i) {
-    if (curiosity.is_satisfied() && i % 100 != 0) continue;
-    curiosity.observe(i % operations_between_news != 0, i * 10us);
+    if (sampler.is_satisfied() && i % 100 != 0) continue;
+    sampler.observe(i % operations_between_news != 0, i * 10us);
     ++looks;
   }
   return looks;
 }
 
-TEST(Curiosity, LooksCloselyAfterNewsButNotForEver) {
+TEST(ProfileSampler, LooksCloselyAfterNewsButNotForEver) {
   EXPECT_NEAR(looks_at(1'000'000), 10'000 + 5 * 4'096, 500);
   EXPECT_NEAR(looks_at(100'000), 10'000 + 40'960, 1000);
   EXPECT_NEAR(looks_at(1), 135'000, 5000);

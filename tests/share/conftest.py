@@ -1,7 +1,9 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +12,15 @@ import pytest
 
 # A sanitizer's build can stand in, with its own fake driver and library.
 BUILD = Path(os.environ.get("SLUICE_TEST_BUILD", Path(__file__).parents[2] / "build")).resolve()
+START_CUDA = """
+import ctypes, os, signal, sys, time
+cu, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+cu.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+cu.cuCtxSetCurrent(context)
+def step():
+    cu.cuMemsetD8_v2(ctypes.c_uint64(0), 0, ctypes.c_size_t(64))
+    cu.cuCtxSynchronize()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +39,16 @@ def installation():
 @pytest.fixture(scope="session")
 def preload_library(installation):
     return installation / "lib" / "libsluice.so"
+
+
+def eventually(condition):
+    """How soon things happen is tested on virtual time, in `engine/`."""
+    deadline = time.monotonic() + 10
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 class Actor:
@@ -54,6 +75,13 @@ class Actor:
         time.sleep(seconds)
         return self.do("finished") - before
 
+    def comes_to_a_stop(self):
+        return eventually(lambda: self.progress() == 0)
+
+    def goes_on(self):
+        goal = self.do("finished") + 100
+        return eventually(lambda: self.do("finished") >= goal)
+
     def finish(self):
         self.process.communicate(timeout=30)
         assert self.process.returncode == 0
@@ -61,6 +89,8 @@ class Actor:
 
 class Stage:
     """A state folder and a fake driver, and the programs that run on them."""
+
+    eventually = staticmethod(eventually)
 
     def __init__(self, installation, folder):
         self.build = BUILD
@@ -98,10 +128,31 @@ class Stage:
         actor.do("launch 1 1; sync; sleep 30000")
         return actor
 
+    def held_pair(self, **settings):
+        """A server that is never idle, and a job that is past its start-up and has stopped."""
+        server, job = self.client("high", **settings), self.client("low", **settings)
+        job.do("launch 300 400; sync")
+        server.do("loop launch 2000 1")
+        job.do("loop launch 300 1")
+        assert job.comes_to_a_stop()
+        return server, job
+
+    def in_namespaces(self, *options):
+        wrapper = ["unshare", "--map-root-user", "--mount", *options]
+        if not shutil.which("unshare") or subprocess.run([*wrapper, "true"]).returncode:
+            pytest.skip("needs to make namespaces")
+        return wrapper
+
     def run(self, *arguments, **options):
         options.setdefault("env", self.environment)
         command = [self.sluice, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+    def python(self, script, *flags, **variables):
+        """A script under `sluice run`, in which `cu` is the driver and `step()` waits for work."""
+        command = [self.sluice, "run", *flags, "--", sys.executable, "-c", START_CUDA + script]
+        self.actors.append(Actor(command, self.environment | variables))
+        return self.actors[-1]
 
     def top(self):
         clients = json.loads(self.run("top", "--json").stdout)["clients"]

@@ -1,66 +1,66 @@
-#include "share/policy.h"
+#include "share/policy/admission.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 #include <vector>
 
-#include "share/gate_spacer.h"
+#include "share/policy/gate_spacer.h"
 
 namespace sluice::share {
 namespace {
 
 constexpr WorkClass kClasses[] = {kNarrow, kNarrowCompute, kNarrowMemory, kBrief, kLong};
 
-Standing standing(uint64_t client, int priority, bool busy) {
+ClientState state(uint64_t client, int priority, bool busy) {
   return {.client = client, .domain = 1, .priority = priority, .busy = busy};
 }
 
-Mask beside(const Standing& self, const Standing& other) { return admit(self, {&other, 1}); }
+Mask beside(const ClientState& self, const ClientState& other) { return admit(self, {&other, 1}); }
 
 TEST(Policy, OnlyABusyHigherClientHolds) {
-  const Standing job = standing(1, 4, true);
+  const ClientState job = state(1, 4, true);
   EXPECT_EQ(admit(job, {}), kAdmitAll);
-  EXPECT_EQ(beside(job, standing(2, 3, true)), kAdmitNone);
-  EXPECT_EQ(beside(job, standing(2, 3, false)), kAdmitAll);
-  EXPECT_EQ(beside(job, standing(2, 4, true)), kAdmitAll);
-  EXPECT_EQ(beside(job, standing(2, 5, true)), kAdmitAll);
+  EXPECT_EQ(beside(job, state(2, 3, true)), kAdmitNone);
+  EXPECT_EQ(beside(job, state(2, 3, false)), kAdmitAll);
+  EXPECT_EQ(beside(job, state(2, 4, true)), kAdmitAll);
+  EXPECT_EQ(beside(job, state(2, 5, true)), kAdmitAll);
 }
 
 TEST(Policy, AClientNeverHoldsItself) {
-  EXPECT_EQ(beside(standing(1, 7, true), standing(1, 0, true)), kAdmitAll);
+  EXPECT_EQ(beside(state(1, 7, true), state(1, 0, true)), kAdmitAll);
 }
 
 TEST(Policy, ComplementaryWorkIsNarrowAndOfTheOtherKind) {
-  Standing server = standing(2, 0, true);
-  server.latitude = Latitude::kComplementary;
+  ClientState server = state(2, 0, true);
+  server.overlap_level = OverlapLevel::kComplementary;
   server.bound = Bound::kCompute;
-  EXPECT_EQ(beside(standing(1, 7, true), server), kNarrow | kNarrowMemory);
+  EXPECT_EQ(beside(state(1, 7, true), server), kNarrow | kNarrowMemory);
   server.bound = Bound::kMemory;
-  EXPECT_EQ(beside(standing(1, 7, true), server), kNarrow | kNarrowCompute);
+  EXPECT_EQ(beside(state(1, 7, true), server), kNarrow | kNarrowCompute);
   server.bound = Bound::kUnknown;
-  EXPECT_EQ(beside(standing(1, 7, true), server), kNarrow | kNarrowCompute | kNarrowMemory);
+  EXPECT_EQ(beside(state(1, 7, true), server), kNarrow | kNarrowCompute | kNarrowMemory);
 }
 
-TEST(Policy, LatitudeCountsOnlyWhereKernelsRunSideBySide) {
-  Standing server = standing(2, 0, true);
-  server.latitude = Latitude::kAll;
-  EXPECT_EQ(beside(standing(1, 7, true), server), kAdmitAll);
+TEST(Policy, OverlapCountsOnlyWhereKernelsRunSideBySide) {
+  ClientState server = state(2, 0, true);
+  server.overlap_level = OverlapLevel::kAll;
+  EXPECT_EQ(beside(state(1, 7, true), server), kAdmitAll);
   server.domain = 2;
-  EXPECT_EQ(beside(standing(1, 7, true), server), kAdmitNone);
+  EXPECT_EQ(beside(state(1, 7, true), server), kAdmitNone);
 }
 
 TEST(Policy, AMinimumShareOverridesEveryone) {
-  Standing job = standing(1, 7, true);
+  ClientState job = state(1, 7, true);
   job.exempt = true;
-  EXPECT_EQ(beside(job, standing(2, 0, true)), kAdmitAll);
+  EXPECT_EQ(beside(job, state(2, 0, true)), kAdmitAll);
 }
 
 TEST(Policy, OfTwoWaitingEqualsTheOneAheadYields) {
-  Standing ahead = standing(1, 7, true);
-  Standing behind = standing(2, 7, true);
+  ClientState ahead = state(1, 7, true);
+  ClientState behind = state(2, 7, true);
   ahead.backlogged = behind.backlogged = true;
-  ahead.served = kTurn;
+  ahead.served = timing::kTurn;
   EXPECT_EQ(beside(ahead, behind), kAdmitNone);
   EXPECT_EQ(beside(behind, ahead), kAdmitAll);
   behind.domain = 2;
@@ -83,20 +83,20 @@ TEST(Policy, Classes) {
 TEST(Policy, SomeoneAlwaysRunsAndGatesCoverWhatTheyClaim) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 2000; ++trial) {
-    std::vector<Standing> everyone(1 + random() % 6);
-    for (uint64_t id = 0; Standing & one : everyone) {
+    std::vector<ClientState> everyone(1 + random() % 6);
+    for (uint64_t id = 0; ClientState & one : everyone) {
       one = {++id,
              random() % 2,
              int(random() % 3),
              true,
              random() % 2 == 0,
              false,
-             Latitude(random() % 4),
+             OverlapLevel(random() % 4),
              Bound(random() % 3),
              Nanos(random() % 100'000'000)};
     }
     bool someone_runs = false;
-    for (const Standing& one : everyone) {
+    for (const ClientState& one : everyone) {
       const Mask mask = admit(one, everyone);
       someone_runs |= mask == kAdmitAll;
       for (const WorkClass gate : kClasses) {

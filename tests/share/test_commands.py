@@ -1,11 +1,14 @@
 """`sluice run`, `doctor` and `top` as people type them."""
 
 import json
+import os
+import shutil
 import signal
 import stat
 import subprocess
 import sys
-import time
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -48,7 +51,7 @@ def test_the_library_needs_and_offers_only_what_it_should(preload_library):
     others = {
         name for name in exports.split() if not name.startswith(("cu", "nccl", "sluice_", "orion_"))
     }
-    assert others == {"dlsym", "kill", "raise", "_exit"}
+    assert others == {"dlsym", "sigaction", "signal", "__sysv_signal", "_exit"}
 
 
 def test_with_no_gpu_it_says_so_once_and_runs_the_command(stage):
@@ -99,32 +102,109 @@ def test_state_is_private_unless_its_folder_is_shared(stage, folder_mode, file_m
     assert {stat.S_IMODE(file.stat().st_mode) for file in stage.state.iterdir()} == {file_mode}
 
 
-def test_the_mps_daemon_ends_after_its_last_client(stage, tmp_path):
-    log, control = tmp_path / "log", tmp_path / "nvidia-cuda-mps-control"
-    control.write_text(f"""#!/bin/sh
-        cd "$CUDA_MPS_PIPE_DIRECTORY"
-        if [ "$1" = -d ]; then echo start >>{log}; touch running; exit; fi
-        [ -e running ] || exit 1
-        if [ "$(cat)" = quit ]; then echo quit >>{log}; rm running; fi
-    """)
-    control.chmod(0o755)
-    environment = stage.environment | {
-        "PATH": f"{tmp_path}:{stage.environment['PATH']}",
-        "SLUICE_STATE_DIR": str(tmp_path.parent / "s"),
+def environment_under(*command, **variables):
+    path = f"{Path(sys.executable).parent}:{os.defpath}"
+    output = subprocess.check_output([*command, "env"], env={"PATH": path, **variables}, text=True)
+    return dict(line.split("=", 1) for line in output.splitlines())
+
+
+def test_run_changes_only_its_own_variables(stage):
+    given = {"PYTHONHOME": "/the/programs/own", "SLUICE_STATE_DIR": str(stage.state), "a.b": "c"}
+    plain = environment_under(**given)
+    under_run = environment_under("sluice", "run", "--memory", "1G", "--", **given)
+    added = {"LD_PRELOAD", "SLUICE_CLIENT", "SLUICE_NAME", "SLUICE_PRIORITY", "SLUICE_MEMORY"}
+    assert under_run.items() > plain.items() and under_run.keys() - plain.keys() == added
+
+
+def test_a_flag_wins_over_its_variable_and_that_over_the_default(stage):
+    run, state = [stage.sluice, "run"], {"SLUICE_STATE_DIR": str(stage.state)}
+    given = {
+        "SLUICE_MEMORY": "1G",
+        "SLUICE_PRIORITY": "2",
+        "SLUICE_STRICT": "1",
+        "SLUICE_CLIENT": "x",
     }
-    waiting = ["run", "--mps", "--", "sh", "-c", "echo; read line"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    first = subprocess.Popen([stage.sluice, *waiting], env=environment, **pipes)
-    first.stdout.readline()
-    assert stage.run(*waiting, input="\n", env=environment).returncode == 0
-    time.sleep(0.4)
-    assert log.read_text() == "start\n"
-    first.kill()
-    first.communicate()
-    deadline = time.monotonic() + 10
-    while log.read_text() != "start\nquit\n":
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    found = environment_under(*run, "--priority", "3", "--strict=false", "--", **given, **state)
+    assert [found[name] for name in given] == ["1G", "3", "false", "x"]
+
+    nested = environment_under(*run, "--memory", "2G", "--", *run, "--", **state)
+    assert (nested["SLUICE_MEMORY"], nested["SLUICE_NAME"]) == ("2G", "env")
+    named = environment_under(*run, "--name", "outer", "--", *run, "--", **state)
+    assert named["SLUICE_NAME"] == "outer"
+
+    refused = stage.run("run", "--", "true", env=stage.environment | {"SLUICE_MEMORY": "lots"})
+    assert refused.returncode == 2 and "SLUICE_MEMORY" in refused.stderr
+
+
+def test_strict_refuses_to_run_with_no_gpu(stage):
+    result = stage.run("run", "--strict", "--", "echo", "ran", env=stage.environment | NO_GPU)
+    assert (result.returncode, result.stdout) == (2, "") and "no GPU" in result.stderr
+    assert stage.run("run", "--strict", "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_a_mistyped_subcommand_is_named(stage):
+    result = stage.run("doctro")
+    assert result.returncode == 2 and "'doctro' (did you mean 'doctor'?)" in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["top", "--json"], ["doctor"], ["--version"]])
+def test_lost_output_is_a_failure(stage, arguments):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([stage.sluice, *arguments], stdout=full, env=stage.environment)
+    assert result.returncode == 1
+
+
+def test_no_file_of_sluices_becomes_a_programs_closed_output(stage, tmp_path):
+    script = "os.close(1); step(); time.sleep(0.3); sys.exit(os.path.exists('/proc/self/fd/1'))"
+    assert stage.python(script, "--trace", tmp_path / "trace.json").process.wait(30) == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to become other users")
+def test_a_groups_folder_works_for_all_of_the_group(stage):
+    with tempfile.TemporaryDirectory() as parent:
+        os.chmod(parent, 0o777)
+        state = Path(parent) / "state"
+        state.mkdir()
+        os.chown(state, 0, 61000)
+        state.chmod(0o770)
+        stage.environment["SLUICE_STATE_DIR"] = str(state)
+        script = "os.setgroups([61000]); os.setgid({0}); os.setuid({0})\n"
+        script += "step(); print(0, flush=True); input()"
+        for user in (61001, 61002):
+            stage.python(script.format(user), "--name", str(user)).answer()
+        for _ in range(2):
+            assert stage.eventually(
+                lambda: [c["state"] for c in stage.top().values()] == ["idle"] * 2
+            )
+            shutil.rmtree(state)
+            assert stage.eventually(lambda: state.exists() and any(state.iterdir()))
+
+
+def test_the_doctor_names_processes_outside_and_in_other_folders(stage, tmp_path):
+    inside, outside = stage.client("low"), stage.start()
+    elsewhere = stage.client("low", state_dir=tmp_path / "other")
+    outside.do("launch 1 1; sync")
+    report = stage.run("doctor").stdout
+    assert f"(pid {outside.process.pid}) is outside Sluice" in report
+    assert f"(pid {elsewhere.process.pid}) is in the state folder {tmp_path / 'other'}" in report
+    assert f"(pid {inside.process.pid})" not in report
+
+
+def test_top_names_its_folder_and_tells_held_from_busy(stage):
+    stage.held_pair()
+
+    def rows():
+        table = stage.run("top", "--once").stdout
+        assert str(stage.state) in table
+        return [line.split()[1:5] for line in table.splitlines() if line.startswith("  actor")]
+
+    def percent(text):
+        return int(text.removesuffix("%"))
+
+    def is_told(server, job):
+        return (server[1], job[1]) == ("busy", "held") and percent(job[2]) < 10 < percent(job[3])
+
+    assert stage.eventually(lambda: is_told(*rows()))
 
 
 def test_the_doctor(stage):

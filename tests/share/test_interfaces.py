@@ -46,3 +46,16 @@ def test_a_client_needs_the_library_preloaded(cli):
         pass
     script = "import sluice\nwith sluice.client('high'), sluice.client(3, name='x'): print('in')"
     assert cli("run", "--", sys.executable, "-c", script).stdout == "in\n"
+
+
+def test_thread_clients_with_ever_new_names_leave_places_and_threads_for_others(stage):
+    script = """
+import sluice
+for trial in range(300):
+    with sluice.client("low", name=f"trial {trial}"):
+        step()
+print(len(os.listdir("/proc/self/task")), flush=True)
+input()
+"""
+    assert stage.python(script).answer() < 30
+    assert stage.eventually(lambda: not [name for name in stage.top() if name.startswith("trial")])

@@ -1,4 +1,4 @@
-"""Real processes on the fake driver."""
+"""Real processes reach the scheduler through its hooks. `engine/` tests what it then decides."""
 
 import time
 
@@ -9,30 +9,16 @@ OCCUPY = "loop launch 2000 1"
 WORK = "loop launch 300 1"
 
 
-def settle():
-    time.sleep(0.1)
-
-
-def is_held(job):
-    """A few kernels may slip by when a loaded machine makes the server's heartbeat late."""
-    settle()
-    return any(job.progress() == 0 for _ in range(3))
-
-
-def runs(job):
-    return job.progress() > 20
-
-
 @pytest.mark.parametrize("way", ["", "via dlsym", "via resolver", "via per-thread", "stream"])
 def test_a_job_stops_while_a_higher_client_is_busy(stage, way):
     server, job = stage.client("high"), stage.client("low")
     job.do(f"loop {way or 'sync'} | launch 300 1")
-    assert runs(job)
+    assert job.goes_on()
     server.do(OCCUPY)
-    assert is_held(job)
-    assert runs(server)
+    assert job.comes_to_a_stop()
+    assert server.goes_on()
     server.do("stop")
-    assert runs(job)
+    assert job.goes_on()
     assert job.do("stop; disorders") == 0
 
 
@@ -44,15 +30,7 @@ def test_a_client_is_idle_once_its_streams_drain_with_no_synchronise(stage, way)
     while server.do("sleep 20000; unfinished"):
         pass
     job.do(WORK)
-    assert runs(job)
-
-
-@pytest.mark.parametrize(("slowdown", "overlaps"), [("1000%", True), ("0%", False)])
-def test_under_mps_a_job_runs_beside_a_server_that_can_afford_it(stage, mps, slowdown, overlaps):
-    server, job = stage.client("high", slowdown=slowdown, **mps), stage.client("low", **mps)
-    server.do("launch 5000 10; sync; sleep 10000;" * 6 + "launch 5000 30")
-    job.do("launch 2000 1; sync")
-    assert (server.do("unfinished") > 10) == overlaps
+    assert job.goes_on()
 
 
 @pytest.mark.parametrize("grown", ["launch 0 5; launch 50000 2; sync", "launch 200 50"])
@@ -60,7 +38,7 @@ def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, mps, cap
     server = stage.client("high", slowdown="20%", log_level="debug", **mps)
     job = stage.client("low", **mps)
     server.do("launch 200 10; sync")
-    while "latitude 3" not in capfd.readouterr().err:
+    while "overlap level 3" not in capfd.readouterr().err:
         server.do("launch 0 20000; sync")
     server.do("launch 0 2000; sync;" * 10)
     job.do("loop launch 2000 1; sync")
@@ -70,39 +48,22 @@ def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, mps, cap
     assert job.progress(1) < 100
 
 
-def test_the_job_may_start_first(stage):
-    job = stage.client("low")
-    job.do(WORK)
-    stage.client("high").do(OCCUPY)
-    time.sleep(0.3)
-    assert is_held(job)
-
-
-def test_each_priority_holds_those_below_it(stage):
-    first, second, third = (stage.client(priority) for priority in (2, 3, 4))
-    third.do(WORK)
-    second.do(OCCUPY)
-    assert is_held(third) and runs(second)
-    first.do(OCCUPY)
-    assert is_held(second) and is_held(third) and runs(first)
-
-
 def test_each_gpu_is_on_its_own(stage):
     server, job = stage.client("high"), stage.client("low")
     server.do("device 1")
     server.do(OCCUPY)
     job.do(WORK)
-    assert runs(job)
+    assert job.goes_on()
     job.do("stop; device 1; launch 1 1; sleep 30000")
     job.do(WORK)
-    assert is_held(job)
+    assert job.comes_to_a_stop()
 
 
 def test_the_processes_of_one_client_never_hold_each_other(stage):
     first, second = (stage.client(level, client="one", name="both") for level in ("high", "low"))
     first.do(OCCUPY)
     second.do(WORK)
-    assert runs(second)
+    assert second.goes_on()
     assert len(stage.top()["both"]["pids"]) == 2
 
 
@@ -132,8 +93,7 @@ def test_a_job_that_was_alone_and_familiar_is_held_once_a_server_comes(stage):
     job.do(f"launch 300 5; {GROW_FAMILIAR}")
     job.do(WORK)
     stage.client("high").do(OCCUPY)
-    time.sleep(0.3)
-    assert is_held(job)
+    assert job.comes_to_a_stop()
 
 
 def test_a_server_is_busy_for_work_that_it_issued_alone_and_familiar(stage):
@@ -150,37 +110,12 @@ def test_a_capture_survives_when_alone_and_familiar(stage):
     assert job.do("replay; sync; tally") == 30
 
 
-@pytest.mark.parametrize(("interval", "stretched"), [("auto", 500), ("150us", 150)])
-def test_slices_lengthen_beside_a_server_with_long_requests(stage, interval, stretched):
-    server, job = stage.client("high"), stage.client("low", gate_interval=interval)
-    server.do("launch 45000 1; sync; sleep 10000;" * 4 + "sleep 30000")
-    assert job.do("slice-time") == stretched
-    server.do("launch 100 1; sync; sleep 10000;" * 5 + "sleep 30000")
-    assert job.do("slice-time") == 150
-
-
 @pytest.mark.parametrize(("idle_client", "length"), [("server", 500), ("another", 150)])
 def test_a_servers_idle_process_leaves_slices_to_its_busy_one(stage, idle_client, length):
     stage.client("high", client=idle_client)
     worker, job = stage.client("high", client="server"), stage.client("low")
     worker.do("sleep 2000000;" + "launch 45000 1; sync; sleep 10000;" * 4 + "sleep 30000")
     assert job.do("slice-time") == length
-
-
-def test_gates_are_spaced_by_learned_durations(stage):
-    stage.client("high")
-    job = stage.client("low", name="job", gate_interval="10ms")
-    job.do("launch 200 10; sync")
-    before = stage.top()["job"]["gates_total"]
-    job.do("launch 200 200; sync")
-    assert 3 <= stage.top()["job"]["gates_total"] - before < 50
-
-
-def test_a_failed_launch_gives_the_drivers_error_and_holds_nobody(stage):
-    server, job = stage.client("high"), stage.client("low")
-    assert server.do("blocks 0; launch 10 1") == 1
-    job.do(WORK)
-    assert runs(job)
 
 
 @pytest.mark.parametrize("server_first", [True, False])
@@ -193,7 +128,7 @@ def test_a_graph_yields_midway(stage, server_first):
         server = stage.client("high")
     job.do("replay; sleep 50000")
     server.do(OCCUPY)
-    assert is_held(job)
+    assert job.comes_to_a_stop()
     assert 1 < job.do("finished") < 500
     server.do("stop")
     assert job.do("sync; tally") == 500
@@ -214,9 +149,9 @@ def test_a_graph_that_takes_no_gates_gets_one_in_front(stage):
     server.do(OCCUPY)
     job.do("graph 300 3; sleep 20000")
     job.do("loop replay")
-    assert is_held(job)
+    assert job.comes_to_a_stop()
     server.do("stop")
-    assert runs(job)
+    assert job.goes_on()
 
 
 @pytest.mark.parametrize("priority", ["high", "low"])
@@ -240,54 +175,19 @@ def test_streams_and_contexts_may_end_with_work_queued(stage):
     for program in (server, job):
         program.do("stream; launch 500 20; destroy-stream; sync; launch 500 20; reset")
     job.do(WORK)
-    assert runs(job)
+    assert job.goes_on()
     server.do(OCCUPY)
-    assert is_held(job)
+    assert job.comes_to_a_stop()
 
 
-def test_equal_priorities_share_fairly(stage, tmp_path, mps):
-    shared = {"FAKE_CUDA_DEVICE": tmp_path / "device", **mps}
-    coarse, fine = (stage.client("low", **shared) for _ in range(2))
-    coarse.do("loop launch 5000 1")
-    fine.do("loop launch 1000 1")
-    time.sleep(0.5)
-    before = coarse.do("finished"), fine.do("finished")
-    time.sleep(1.5)
-    # Left to take turns kernel by kernel, the first would get five times as much or more. A slow
-    # machine favours it even so, since the fake driver wakes a thread between two kernels.
-    lead = 5 * (coarse.do("finished") - before[0]) / (fine.do("finished") - before[1])
-    assert 0.5 < lead < 3.5
-
-
-def test_a_minimum_share_keeps_a_job_from_starving(stage):
-    server, job = stage.client("high"), stage.client("low", min_share="25%", name="job")
-    server.do(OCCUPY)
+def test_green_contexts_come_and_go(stage):
+    server, job = stage.client("high"), stage.client("low")
+    for program in (server, job):
+        assert program.do("green; sleep 20000;" * 3 + "launch 1 1; sync") == 0
     job.do(WORK)
-    settle()
-    before = stage.top()["job"]
-    assert job.progress(1) > 50
-    after = stage.top()["job"]
-    held, busy = (after[key] - before[key] for key in ("held_seconds_total", "busy_seconds_total"))
-    assert 0.6 < held / busy < 0.85
-
-
-def test_a_minimum_share_covers_long_work_beside_a_server_that_admits_the_rest(stage, mps):
-    server = stage.client("high", slowdown="200%", **mps)
-    job = stage.client("low", min_share="25%", **mps)
-    server.do("loop launch 5000 8; sync")
-    time.sleep(0.5)
-    job.do("loop launch 1500 1")
-    assert job.progress(1) > 50
-
-
-@pytest.mark.parametrize("failure", ["cuMemHostRegister_v2=1", "cuStreamWaitValue32_v2=801"])
-def test_without_gates_launches_are_held_on_the_host(stage, failure):
-    server, job = stage.client("high"), stage.client("low", FAKE_CUDA_FAIL=failure)
-    job.do(WORK)
-    free = job.progress(0.4)
+    assert job.goes_on()
     server.do(OCCUPY)
-    settle()
-    assert 0 < job.progress(0.4) < free / 3
+    assert job.comes_to_a_stop()
 
 
 def test_a_collective_is_never_held(stage):

@@ -66,6 +66,49 @@ def test_a_convolution_that_overrides_its_plans_shapes_runs_whole(stage):
     assert operations_for(stage, stage.client("low", name="job"), "convolve-overridden")[1] == 1
 
 
+BIAS_BATCH_STRIDE, SM_COUNT_TARGET, FILL_MODE, PLANE_OFFSET, OF_A_LATER_RELEASE = 10, 15, 6, 7, 60
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_cut"),
+    [
+        (f"operation {SM_COUNT_TARGET} 8", True),
+        (f"operation {BIAS_BATCH_STRIDE} 130", False),  # The plain one is cut by batch.
+        (f"operation {FILL_MODE} 0", False),
+        (f"operation {OF_A_LATER_RELEASE} 1", False),
+        (f"layout {PLANE_OFFSET} 64", False),
+    ],
+)
+def test_a_plan_serves_only_calls_with_the_same_safe_attributes(stage, setting, is_cut):
+    expected = stage.start().do(f"multiply-lt {setting}")
+    stage.client("high")
+    job = stage.client("low", name="job")
+    assert operations_for(stage, job, f"multiply-lt operation {SM_COUNT_TARGET} 0")[1] > 1
+    checksum, operations = operations_for(stage, job, f"multiply-lt {setting}")
+    assert (checksum, operations > 1) == (expected, is_cut)
+
+
+@pytest.mark.parametrize("attribute", [904, 907, 999], ids=["vectorized", "virtual", "later"])
+def test_a_convolution_with_an_attribute_that_is_not_known_to_be_safe_runs_whole(stage, attribute):
+    stage.client("high")
+    job = stage.client("low", name="job")
+    assert operations_for(stage, job, f"convolve-with {attribute}")[1] == 1
+
+
+@pytest.mark.parametrize("slicing", ["exact", "always"])
+def test_planning_leaves_no_nodes_in_a_graph(stage, slicing):
+    job = stage.client("low", slice=slicing, FAKE_CUBLAS_SPLIT_K=1000 * 2100)
+    assert job.do("capture-multiply") == job.do("capture-multiply") == 1
+
+
+def test_two_captures_update_each_other_whatever_is_learned_between_them(stage):
+    job = stage.client("low")
+    nodes = job.do("capture-multiply")
+    stage.client("high")
+    job.do("multiply NN 1000 2100 1; sleep 10000;" * 6 + "sync")
+    assert job.do("capture-multiply") == nodes > 1
+
+
 def test_slices_of_a_convolution_keep_the_alignment_that_it_declared(stage):
     stage.client("high")
     # Only every eighth image starts at a multiple of 32 bytes.

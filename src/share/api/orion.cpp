@@ -4,10 +4,10 @@
 #include <cstdlib>
 
 #include "share/api/status.h"
-#include "share/engine/thread_client.h"
-#include "share/intercept/hook.h"
+#include "share/api/thread_client.h"
+#include "share/hooks/hook.h"
 #include "sluice/share.h"
-#include "support/error.h"
+#include "support/log.h"
 
 namespace sluice::share {
 namespace {
@@ -22,7 +22,7 @@ class OrionClients {
     }
     const std::lock_guard lock(mutex_);
     if (count_ > 0) fail("the scheduler has already started");
-    Process::require();
+    require_process();
     count_ = count;
     for (const auto& [index, tenant] : tenants_) schedule(*tenant, index < count);
   }
@@ -39,8 +39,8 @@ class OrionClients {
     const int limit = count_ > 0 ? count_ : kMostOrionClients;
     if (index >= limit) fail("client {} is out of range: there are {}", index, limit);
     if (const auto found = tenants_.find(index); found != tenants_.end()) return *found->second;
-    Tenant& made = make_thread_tenant(index == 0 ? kHighestPriority : kLowestPriority,
-                                      fmt::format("client {}", index));
+    Tenant& made = require_process().add_thread_tenant(
+        index == 0 ? kHighestPriority : kLowestPriority, fmt::format("client {}", index));
     schedule(made, count_ > 0);
     return *(tenants_[index] = &made);
   }
@@ -57,11 +57,6 @@ class OrionClients {
   int count_ = 0;
   std::map<int, Tenant*> tenants_;
 };
-
-OrionClients& orion_clients() {
-  static auto* const instance = new OrionClients;
-  return *instance;
-}
 
 thread_local constinit int orion_index = -1;
 thread_local constinit Binding orion_binding;
@@ -89,15 +84,15 @@ extern "C" {
 int orion_start_scheduler(int clients) {
   return logged_status(__func__, [&] {
     require_preloading();
-    orion_clients().start(clients);
+    immortal<OrionClients>().start(clients);
   });
 }
 
-void orion_stop_scheduler() { orion_clients().stop(); }
+void orion_stop_scheduler() { immortal<OrionClients>().stop(); }
 
 int orion_set_client_idx(int index) {
   return logged_status(__func__, [&] {
-    Tenant* tenant = index >= 0 ? &orion_clients().tenant(index) : nullptr;
+    Tenant* tenant = index >= 0 ? &immortal<OrionClients>().tenant(index) : nullptr;
     if (std::exchange(orion_index, -1) >= 0) orion_binding.leave();
     if (tenant) orion_binding.enter(*tenant);
     orion_index = index;

@@ -5,9 +5,9 @@
 
 #include <set>
 
+#include "gpu/loader.h"
 #include "share/api/status.h"
-#include "share/intercept/hook.h"
-#include "support/error.h"
+#include "share/hooks/hook.h"
 
 namespace sluice::share {
 namespace {
@@ -17,7 +17,7 @@ using Say = void (*)(bool is_good, const char* topic, const char* finding);
 // As a program would get it.
 template <class Function>
 Function* look_up(const char* name) {
-  auto* function = reinterpret_cast<Function*>(dlsym(driver_library(), name));
+  auto* function = reinterpret_cast<Function*>(dlsym(gpu::loaded_driver(), name));
   if (!is_ours(reinterpret_cast<void*>(function)))
     fail<Error>("dlsym doesn't give the hook of {}", name);
   return function;
@@ -30,7 +30,7 @@ std::string stem(std::string_view symbol) {
 
 void check_symbols(Say say) {
   int version = 0;
-  SLUICE_CU_CHECK(cuDriverGetVersion, &version);
+  driver().cuDriverGetVersion.checked(&version);
   auto* const resolve = look_up<decltype(cuGetProcAddress)>("cuGetProcAddress_v2");
 
   std::set<std::string> missing;
@@ -58,20 +58,20 @@ void check_symbols(Say say) {
 
 void check_scheduling(Say say) {
   CUcontext context = nullptr;
-  SLUICE_CU_CHECK(cuDevicePrimaryCtxRetain, &context, 0);
-  SLUICE_CU_CHECK(cuCtxSetCurrent, context);
+  driver().cuDevicePrimaryCtxRetain.checked(&context, 0);
+  driver().cuCtxSetCurrent.checked(context);
   CUdeviceptr memory = 0;
-  check_driver(look_up<decltype(cuMemAlloc)>("cuMemAlloc_v2")(&memory, 64), "cuMemAlloc");
-  check_driver(look_up<decltype(cuMemsetD8)>("cuMemsetD8_v2")(memory, 0, 64), "cuMemsetD8");
+  driver().check(look_up<decltype(cuMemAlloc)>("cuMemAlloc_v2")(&memory, 64), "cuMemAlloc");
+  driver().check(look_up<decltype(cuMemsetD8)>("cuMemsetD8_v2")(memory, 0, 64), "cuMemsetD8");
 
-  Process& process = Process::require();
+  Process& process = require_process();
   Client* client = process.own_client();
-  if (!client || client->seat().slot().operations == 0) fail<Error>("GPU work went by unseen");
+  if (!client || client->membership.totals.operations == 0) fail<Error>("GPU work went by unseen");
   say(true, "hooks", "they take hold");
 
-  const CUdeviceptr gate = client->gate_address(process.context(context));
-  const bool works = gate && SLUICE_CU(cuStreamWaitValue32, CU_STREAM_LEGACY, gate, 0U,
-                                       CU_STREAM_WAIT_VALUE_GEQ) == CUDA_SUCCESS;
+  const CUdeviceptr gate = client->gate.address(process.context(context));
+  const bool works = gate && driver().cuStreamWaitValue32(CU_STREAM_LEGACY, gate, 0U,
+                                                          CU_STREAM_WAIT_VALUE_GEQ) == CUDA_SUCCESS;
   say(works, "gates",
       works ? "the GPU can wait on the shared state" : "launches are held on the host instead");
 }

@@ -3,48 +3,47 @@
 #include <dlfcn.h>
 
 #include "share/api/status.h"
-#include "share/engine/submit.h"
-#include "share/engine/thread_client.h"
-#include "support/error.h"
+#include "share/api/thread_client.h"
+#include "share/hooks/hook.h"
 
 namespace sluice::share {
 namespace {
 
-// A server may be a client for each request, and its jobs must stay ready to yield in between.
-constexpr Nanos kGraceBetweenUses = 2s;
-
 thread_local std::string last_error;
 
-// Tenants are reused, never freed: PyTorch's allocator keeps memory by their streams.
+// Tenants are reused, never freed: PyTorch's allocator keeps memory by their streams. Each name
+// keeps its own, until so many are spare that the oldest takes a new name.
 class SpareTenants {
  public:
-  Tenant& take(int priority, const std::string& name) {
+  Tenant& take(int priority, std::string name) {
+    constexpr size_t kMostSpare = 8;
+    Process& process = require_process();
+    if (name.empty()) name = process.settings.name + " thread";
     const std::lock_guard lock(mutex_);
-    auto spare = spare_.extract({priority, name});
-    if (!spare) return make_thread_tenant(priority, name);
-    Process::require().resume(*spare.mapped());
-    return *spare.mapped();
+    std::vector<Tenant*>& spare = spare_[priority];
+    auto found = std::ranges::find(spare, name, &Tenant::name);
+    if (found == spare.end() && spare.size() < kMostSpare)
+      return process.add_thread_tenant(priority, name);
+    if (found == spare.end()) found = spare.begin();
+    Tenant& tenant = **found;
+    spare.erase(found);
+    process.resume(tenant, name);
+    return tenant;
   }
 
-  void give_back(Tenant& tenant, const std::string& name) {
-    attempt([&](Process& process) { process.release(tenant, kGraceBetweenUses); });
+  void give_back(Tenant& tenant) {
+    attempt([&](Process& process) { process.release(tenant, timing::kThreadGrace); });
     const std::lock_guard lock(mutex_);
-    spare_.emplace(std::pair(tenant.settings.priority, name), &tenant);
+    spare_[tenant.settings.priority].push_back(&tenant);
   }
 
  private:
   std::mutex mutex_;
-  std::multimap<std::pair<int, std::string>, Tenant*> spare_;
+  std::array<std::vector<Tenant*>, kLowestPriority + 1> spare_;
 };
-
-SpareTenants& spare_tenants() {
-  static auto* const instance = new SpareTenants;
-  return *instance;
-}
 
 struct Scope {
   Tenant* tenant;
-  std::string name;
   Binding binding;
 };
 
@@ -53,8 +52,8 @@ struct Scopes {
   std::vector<Scope> open;
 
   ~Scopes() {
-    this_thread_state = {};
-    for (const Scope& scope : open) spare_tenants().give_back(*scope.tenant, scope.name);
+    this_thread.binding = {};
+    for (const Scope& scope : open) immortal<SpareTenants>().give_back(*scope.tenant);
   }
 };
 
@@ -89,12 +88,11 @@ int sluice_client_begin(int priority, const char* name) {
     if (priority < kHighestPriority || priority > kLowestPriority) {
       sluice::fail("a client's priority is 0 (high) to 7 (low), not {}", priority);
     }
-    Scope scope{.name = name ? name : ""};
-    scope.tenant = &spare_tenants().take(priority, scope.name);
+    Scope scope{&immortal<SpareTenants>().take(priority, name ? name : "")};
     try {
       scope.binding.enter(*scope.tenant);
     } catch (...) {
-      spare_tenants().give_back(*scope.tenant, scope.name);
+      immortal<SpareTenants>().give_back(*scope.tenant);
       throw;
     }
     scopes.open.push_back(std::move(scope));
@@ -106,35 +104,32 @@ int sluice_client_end() {
     if (scopes.open.empty()) sluice::fail("this thread is not a client");
     Scope& scope = scopes.open.back();
     scope.binding.leave();
-    spare_tenants().give_back(*scope.tenant, scope.name);
+    immortal<SpareTenants>().give_back(*scope.tenant);
     scopes.open.pop_back();
   });
 }
 
 void* sluice_client_stream() {
-  CUstream stream = nullptr;
-  if (Tenant* tenant = this_thread_state.tenant) {
-    attempt([&](Process& process) { stream = process.own_stream(*tenant); });
-  }
-  return stream;
+  Tenant* tenant = this_thread.binding.tenant;
+  return attempt([&](Process& process) { return tenant ? process.own_stream(*tenant) : nullptr; });
 }
 
-void sluice_declare_cost(double flops, double bytes) { declare_next_operation({flops, bytes}); }
+void sluice_declare_cost(double flops, double bytes) {
+  this_thread.declared = {"declared", Kind::kKernel, {flops, bytes}};
+}
 
-double sluice_slice_seconds(void* given) {
-  CUstream stream = destination(given ? static_cast<CUstream>(given) : CU_STREAM_LEGACY);
-  const Client* client = client_of(stream);
-  return client ? seconds(client->slice_length(stream)) : 0;
+double sluice_slice_seconds(void* stream) {
+  return seconds(slices_wanted(static_cast<CUstream>(stream)).length);
 }
 
 double sluice_shortest_slice_seconds() {
-  const Client* client = client_of(destination(CU_STREAM_LEGACY));
-  return client ? seconds(client->settings().shortest_slice()) : 0;
+  const Client* client = slices_wanted(nullptr).client;
+  return client ? seconds(client->settings.shortest_slice()) : 0;
 }
 
 int sluice_slices_may_round() {
-  const Client* client = client_of(destination(CU_STREAM_LEGACY));
-  return client && client->settings().slicing == Slicing::kAlways;
+  const Client* client = slices_wanted(nullptr).client;
+  return client && client->settings.slicing == Slicing::kAlways;
 }
 
 const char* sluice_last_error() { return last_error.c_str(); }

@@ -52,7 +52,8 @@ CUresult hand_out_address(CUdeviceptr* pointer, size_t bytes) {
 }  // namespace
 
 CUresult fake::injected_failure(const char* function) {
-  static const char* const failures = std::getenv("FAKE_CUDA_FAIL");
+  static const char* const told = std::getenv("FAKE_CUDA_FAIL");
+  const char* failures = virtual_time() ? virtual_time()->failures : told;
   const char* entry = failures ? std::strstr(failures, function) : nullptr;
   return entry ? static_cast<CUresult>(std::atoi(std::strchr(entry, '=') + 1)) : CUDA_SUCCESS;
 }
@@ -60,14 +61,16 @@ CUresult fake::injected_failure(const char* function) {
 CUcontext fake::current() { return context_stack[context_depth]; }
 
 // A reservation and not a lock, so that a stopped process holds nobody.
-void fake::occupy_device(int microseconds) {
+fake::Nanos fake::reserve_device(Nanos duration) {
+  if (VirtualTime* time = virtual_time())
+    return time->device_busy_until = std::max(time->device_busy_until, now()) + duration;
   static SharedCounters* const device = map_counters("FAKE_CUDA_DEVICE");
-  const int64_t now = std::chrono::steady_clock::now().time_since_epoch().count();
-  int64_t end = now + microseconds * 1000L;
+  const int64_t start = now().count();
+  int64_t end = start + duration.count();
   for (int64_t free_at = 0; device && !device->busy_until.compare_exchange_weak(free_at, end);) {
-    end = std::max(free_at, now) + microseconds * 1000L;
+    end = std::max(free_at, start) + duration.count();
   }
-  std::this_thread::sleep_for(std::chrono::nanoseconds(end - now));
+  return Nanos(end);
 }
 
 void fake::count_unfinished(int change) {
@@ -89,7 +92,8 @@ CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA
 CUresult cuDeviceGetCount(int* count) { return *count = kDevices, CUDA_SUCCESS; }
 
 CUresult cuDeviceGetName(char* name, int room, CUdevice) {
-  std::strncpy(name, "Simulated GPU", room);
+  const char* told = std::getenv("FAKE_CUDA_NAME");
+  std::snprintf(name, room, "%s", told ? told : "Simulated GPU");
   return CUDA_SUCCESS;
 }
 
@@ -100,8 +104,11 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-  *value =
-      attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? kMultiprocessors : mps() != nullptr;
+  const bool is_under_mps =
+      fake::virtual_time() ? fake::virtual_time()->is_under_mps : mps() != nullptr;
+  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? kMultiprocessors
+           : attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED        ? is_under_mps
+                                                                 : 0;
   return CUDA_SUCCESS;
 }
 
@@ -142,17 +149,23 @@ CUresult cuDevResourceGenerateDesc(CUdevResourceDesc*, CUdevResource*, unsigned)
   return CUDA_SUCCESS;
 }
 
-// A green context is a reference to its primary one.
+// A green context holds a reference to its primary one.
 CUresult cuGreenCtxCreate(CUgreenCtx* green, CUdevResourceDesc, CUdevice device, unsigned) {
   FAKE_MAY_FAIL();
   const fake::Lock lock = fake::lock();
   ++primaries[device].references;
-  return *green = reinterpret_cast<CUgreenCtx>(&primaries[device]), CUDA_SUCCESS;
+  return *green = reinterpret_cast<CUgreenCtx>(new CUctx_st{device}), CUDA_SUCCESS;
 }
 
 CUresult cuGreenCtxDestroy(CUgreenCtx green) {
   const fake::Lock lock = fake::lock();
-  return --reinterpret_cast<CUcontext>(green)->references, CUDA_SUCCESS;
+  auto* context = reinterpret_cast<CUcontext>(green);
+  context->is_destroyed = true;
+  return --primaries[context->device].references, CUDA_SUCCESS;
+}
+
+CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx green) {
+  return *context = reinterpret_cast<CUcontext>(green), CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = fake::current(), CUDA_SUCCESS; }
@@ -160,6 +173,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
   return context_stack[context_depth] = context, CUDA_SUCCESS;
 }
 CUresult cuCtxPushCurrent(CUcontext context) {
+  if (const fake::Lock lock = fake::lock(); context->is_destroyed) std::abort();
   return context_stack[++context_depth] = context, CUDA_SUCCESS;
 }
 CUresult cuCtxPopCurrent(CUcontext* context) {
@@ -172,10 +186,13 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) { return hand_out_address(pointer, bytes); }
-CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream) {
+CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream stream) {
+  fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEM_ALLOC}});
   return hand_out_address(pointer, bytes);
 }
-CUresult cuMemFreeAsync(CUdeviceptr, CUstream) { return CUDA_SUCCESS; }
+CUresult cuMemFreeAsync(CUdeviceptr, CUstream stream) {
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEM_FREE}});
+}
 
 CUresult cuMemFree(CUdeviceptr) {
   fake::wait_for_all_processes();
@@ -198,8 +215,11 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
 
 CUresult cuMemHostRegister(void*, size_t, unsigned) {
   FAKE_MAY_FAIL();
-  return fake::breaks_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
+  if (fake::breaks_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return fake::count_resource(1), CUDA_SUCCESS;
 }
+
+CUresult cuMemHostUnregister(void*) { return fake::count_resource(-1), CUDA_SUCCESS; }
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* pointer, void* host, unsigned) {
   return *pointer = reinterpret_cast<CUdeviceptr>(host), CUDA_SUCCESS;

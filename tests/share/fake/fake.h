@@ -3,20 +3,22 @@
 #include <cuda.h>
 
 #include <chrono>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
-// A libcuda.so.1 with no GPU behind it. Each stream is a thread, and a kernel is a sleep.
+// A libcuda.so.1 with no GPU behind it, in which a kernel only takes time. That is real time, and a
+// thread runs the streams, unless a test links the driver and gives it a virtual clock.
 //
 // FAKE_CUDA_DEVICE   a file: processes that name the same one take turns on the device
 // FAKE_CUDA_FAIL     NAME=CODE,...: those functions fail
 // FAKE_CUDA_NEWER    a function for which cuGetProcAddress gives an unknown version
 // FAKE_CUDA_MPS      a file: freeing waits for all processes' work, and an unclean end shows
+// FAKE_CUDA_NAME     what the devices are called
 
 // A kernel's one parameter.
 struct FakeKernelArguments {
@@ -27,10 +29,27 @@ struct FakeKernelArguments {
 
 // Since it was last asked.
 extern "C" [[gnu::visibility("default")]] long fake_green_launches();
+// The streams that have not been destroyed, and the pages that are pinned.
+extern "C" [[gnu::visibility("default")]] long fake_resources();
+
+namespace fake {
+
+using Nanos = std::chrono::nanoseconds;
+
+// What a stream does: it waits until `is_ready`, occupies the device, and then acts.
+struct Task {
+  std::function<void()> action;
+  Nanos duration{};
+  std::function<bool()> is_ready;
+  bool ends_call = false;  // A graph's launch is many tasks.
+};
+
+}  // namespace fake
 
 struct CUctx_st {
   int device;
   int references = 0;
+  bool is_destroyed = false;  // To use it then ends the process, as it may with the real driver.
 };
 
 struct CUfunc_st {
@@ -38,16 +57,12 @@ struct CUfunc_st {
 };
 
 struct CUevent_st {
-  struct Recording {
-    bool is_done = false;
-    std::chrono::steady_clock::time_point time;
-  };
-  std::shared_ptr<Recording> last;
+  std::shared_ptr<std::optional<fake::Nanos>> last;  // When its last recording completed.
 };
 
 struct CUgraphNode_st {
   CUgraphNodeType type;
-  std::function<void()> task;
+  fake::Task task;
   CUDA_KERNEL_NODE_PARAMS kernel{};
   CUgraphNode origin = nullptr;  // In a clone or an executable.
 };
@@ -62,10 +77,10 @@ struct CUstream_st {
   int priority = 0;
   bool is_blocking = true;
   bool is_green = false;
-  std::deque<std::function<void()>> tasks;  // The front one is running.
-  uint64_t issued = 0;
+  std::deque<fake::Task> tasks;
+  std::optional<fake::Nanos> front_ends;  // Once the front task has started.
+  uint64_t issued = 0;                    // Calls.
   uint64_t finished = 0;
-  std::condition_variable has_task;
 
   CUgraph capture = nullptr;
   CUstreamCaptureMode capture_mode{};
@@ -74,28 +89,43 @@ struct CUstream_st {
 
 namespace fake {
 
+struct VirtualTime {
+  std::function<Nanos()> now;
+  std::function<void()> pass;  // To the next event. It calls `run_streams`.
+  bool is_under_mps = false;
+  const char* failures = nullptr;  // As in FAKE_CUDA_FAIL.
+  Nanos device_busy_until{};       // All contexts take turns on it.
+};
+
+// Null goes back to real time. Either way, all streams are forgotten.
+void use_virtual_time(VirtualTime* time);
+VirtualTime* virtual_time();
+// Does all that is due, and gives the time at which the next kernel ends.
+Nanos run_streams();
+
 using Lock = std::unique_lock<std::mutex>;
 
 // One lock guards everything in a process.
 Lock lock();
-// Until `is_ready`, which is asked whenever a task ends.
-void wait(Lock& lock, const std::function<bool()>& is_ready);
+Nanos now();
 
 CUresult injected_failure(const char* function);
 CUcontext current();
 CUstream resolve(CUstream stream);
+void count_resource(long change);
 
-// Queues the node's task, or adds the node to the stream's capture.
-CUresult enqueue(CUstream stream, CUgraphNode_st node);
+// Queues the nodes' tasks as one call, or adds the nodes to the stream's capture.
+CUresult enqueue(CUstream stream, std::vector<CUgraphNode_st> nodes);
 void synchronise(CUcontext context);
 // A call that isn't allowed during a global-mode capture: it breaks the capture and fails.
 bool breaks_capture();
 
-std::function<void()> kernel_task(void** parameters);
-std::function<void()> wait_task(CUdeviceptr address, uint32_t value, unsigned flags);
-void occupy_device(int microseconds);
+Task kernel_task(void** parameters);
+Task wait_task(CUdeviceptr address, uint32_t value, unsigned flags);
+// When a kernel that is ready now will end.
+Nanos reserve_device(Nanos duration);
 
-// Counts this process's unfinished tasks where other processes can see them.
+// Counts this process's unfinished calls where other processes can see them.
 void count_unfinished(int change);
 void wait_for_all_processes();
 

@@ -28,6 +28,11 @@ CUgraphExec_st in_order(CUgraph graph) {
   return exec;
 }
 
+CUresult set_task(CUgraphExec exec, CUgraphNode node, const fake::Task& task) {
+  const auto step = std::ranges::find(exec->steps, node, &CUgraphNode_st::origin);
+  return step == exec->steps.end() ? CUDA_ERROR_INVALID_VALUE : (step->task = task, CUDA_SUCCESS);
+}
+
 }  // namespace
 
 CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
@@ -106,15 +111,15 @@ CUresult cuGraphExecUpdate(CUgraphExec exec, CUgraph graph, CUgraphExecUpdateRes
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec exec, CUgraphNode node,
                                         const CUDA_KERNEL_NODE_PARAMS* parameters) {
-  for (CUgraphNode_st& step : exec->steps) {
-    if (step.origin == node)
-      return step.task = fake::kernel_task(parameters->kernelParams), CUDA_SUCCESS;
-  }
-  return CUDA_ERROR_INVALID_VALUE;
+  return set_task(exec, node, fake::kernel_task(parameters->kernelParams));
+}
+
+CUresult cuGraphExecBatchMemOpNodeSetParams(CUgraphExec exec, CUgraphNode node,
+                                            const CUDA_BATCH_MEM_OP_NODE_PARAMS* parameters) {
+  const auto& wait = parameters->paramArray[0].waitValue;
+  return set_task(exec, node, fake::wait_task(wait.address, wait.value, wait.flags));
 }
 
 CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
-  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_GRAPH, [steps = exec->steps] {
-                                  for (const CUgraphNode_st& step : steps) step.task();
-                                }});
+  return fake::enqueue(stream, exec->steps);
 }

@@ -2,7 +2,9 @@
 
 #include <sys/prctl.h>
 
+#include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <map>
 #include <thread>
 #include <utility>
@@ -13,12 +15,14 @@ namespace {
 
 constexpr size_t kQueueDepth = 256;  // A launch beyond it blocks, as on a GPU.
 
-// Never destroyed, since stream threads run until the process ends.
+// Never destroyed, since the device's thread runs until the process ends.
 struct State {
   std::mutex mutex;
-  std::condition_variable progress;
+  std::condition_variable progress, has_task;
   std::deque<CUstream_st> streams;
   std::map<CUcontext, CUstream> legacy_streams;
+  std::once_flag started;
+  bool has_news = false;
 };
 
 State& state() {
@@ -26,41 +30,41 @@ State& state() {
   return *instance;
 }
 
+fake::VirtualTime* simulation = nullptr;
 std::atomic<long> green_launches = 0;
+std::atomic<long> resources = 0;
 thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local CUstream per_thread_stream = nullptr;
 
-void serve(CUstream stream) {
+void run_in_real_time() {
+  constexpr std::chrono::microseconds kGatePoll(100);
   prctl(PR_SET_TIMERSLACK, 1000);
-  fake::Lock lock = fake::lock();
   while (true) {
-    stream->has_task.wait(lock, [&] { return !stream->tasks.empty(); });
-    const std::function<void()> task = std::move(stream->tasks.front());
+    const fake::Nanos next = fake::run_streams();
+    fake::Lock lock = fake::lock();
+    const auto has_news = [] { return std::exchange(state().has_news, false); };
+    const bool may_be_gated = std::ranges::any_of(state().streams, [](const CUstream_st& stream) {
+      return !stream.tasks.empty() && !stream.front_ends;
+    });
+    const fake::Nanos longest = may_be_gated ? kGatePoll : fake::Nanos(std::chrono::hours(1));
+    state().has_task.wait_for(lock, std::min(next - fake::now(), longest), has_news);
+  }
+}
+
+void wait(fake::Lock& lock, const std::function<bool()>& is_ready) {
+  if (!simulation) return state().progress.wait(lock, is_ready);
+  while (!is_ready()) {
     lock.unlock();
-    task();
-    fake::count_unfinished(-1);
+    simulation->pass();
     lock.lock();
-    stream->tasks.pop_front();
-    ++stream->finished;
-    state().progress.notify_all();
   }
 }
 
 // The lock is held.
 CUstream make_stream(bool is_blocking, int priority) {
-  CUstream stream = &state().streams.emplace_back();
-  stream->context = fake::current();
-  stream->is_blocking = is_blocking;
-  stream->priority = priority;
-  std::thread(serve, stream).detach();
-  return stream;
-}
-
-void push(CUstream stream, std::function<void()> task) {
-  fake::count_unfinished(1);
-  stream->tasks.push_back(std::move(task));
-  ++stream->issued;
-  stream->has_task.notify_one();
+  if (!simulation) std::call_once(state().started, [] { std::thread(run_in_real_time).detach(); });
+  fake::count_resource(1);
+  return &state().streams.emplace_back(fake::current(), priority, is_blocking);
 }
 
 // The legacy stream and the blocking ones wait for each other.
@@ -70,11 +74,30 @@ void order_with_legacy(CUstream stream) {
     const bool is_pair =
         (stream == legacy) != (&other == legacy) && other.context == stream->context;
     if (!is_pair || !other.is_blocking || !stream->is_blocking || other.tasks.empty()) continue;
-    push(stream, [&other, goal = other.issued] {
-      fake::Lock lock = fake::lock();
-      fake::wait(lock, [&] { return other.finished >= goal; });
-    });
+    stream->tasks.push_back(
+        {.is_ready = [&other, goal = other.issued] { return other.finished >= goal; }});
   }
+}
+
+// Says whether it has finished the stream's front task.
+bool run_front(CUstream_st& stream, fake::Lock& lock) {
+  if (stream.tasks.empty()) return false;
+  const fake::Task& task = stream.tasks.front();
+  if (!stream.front_ends) {
+    if (task.is_ready && !task.is_ready()) return false;
+    stream.front_ends =
+        task.duration.count() > 0 ? fake::reserve_device(task.duration) : fake::now();
+  }
+  if (*stream.front_ends > fake::now()) return false;
+  lock.unlock();
+  if (task.action) task.action();
+  if (task.ends_call) fake::count_unfinished(-1);
+  lock.lock();
+  stream.finished += task.ends_call;
+  stream.front_ends.reset();
+  stream.tasks.pop_front();
+  state().progress.notify_all();
+  return true;
 }
 
 CUresult wait_for_stream(CUstream given, bool blocks) {
@@ -84,7 +107,7 @@ CUresult wait_for_stream(CUstream given, bool blocks) {
   if (stream->capture)
     return stream->capture_is_broken = true, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   const uint64_t goal = stream->issued;
-  if (blocks) fake::wait(lock, [&] { return stream->finished >= goal; });
+  if (blocks) wait(lock, [&] { return stream->finished >= goal; });
   return stream->finished >= goal ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -92,10 +115,34 @@ CUresult wait_for_stream(CUstream given, bool blocks) {
 
 long fake_green_launches() { return green_launches.exchange(0); }
 
+long fake_resources() { return resources; }
+void fake::count_resource(long change) { resources += change; }
+
 fake::Lock fake::lock() { return Lock(state().mutex); }
 
-void fake::wait(Lock& lock, const std::function<bool()>& is_ready) {
-  state().progress.wait(lock, is_ready);
+fake::Nanos fake::now() {
+  return simulation ? simulation->now() : std::chrono::steady_clock::now().time_since_epoch();
+}
+
+fake::VirtualTime* fake::virtual_time() { return simulation; }
+
+void fake::use_virtual_time(VirtualTime* time) {
+  simulation = time;
+  state().streams.clear();
+  state().legacy_streams.clear();
+}
+
+fake::Nanos fake::run_streams() {
+  Lock held = lock();
+  Nanos next;
+  for (bool has_moved = true; std::exchange(has_moved, false);) {
+    next = Nanos::max();
+    for (size_t i = 0; i < state().streams.size(); ++i) {
+      has_moved |= run_front(state().streams[i], held);
+      next = std::min(next, state().streams[i].front_ends.value_or(next));
+    }
+  }
+  return next;
 }
 
 CUstream fake::resolve(CUstream stream) {
@@ -106,24 +153,28 @@ CUstream fake::resolve(CUstream stream) {
   return made ? made : made = make_stream(true, 0);
 }
 
-CUresult fake::enqueue(CUstream given, CUgraphNode_st node) {
+CUresult fake::enqueue(CUstream given, std::vector<CUgraphNode_st> nodes) {
   if (!current() && !given) return CUDA_ERROR_INVALID_CONTEXT;
   CUstream stream = resolve(given);
   Lock held = lock();
   if (CUgraph graph = stream->capture) {
-    CUgraphNode last = graph->nodes.empty() ? nullptr : &graph->nodes.back();
-    CUgraphNode added = &graph->nodes.emplace_back(std::move(node));
-    if (last) graph->edges.emplace_back(last, added);
-    // What Sluice enqueues for itself has no place in the program's graph.
-    if (added->type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP ||
-        added->type == CU_GRAPH_NODE_TYPE_EVENT_RECORD) {
-      stream->capture_is_broken = true;
+    for (CUgraphNode_st& node : nodes) {
+      CUgraphNode last = graph->nodes.empty() ? nullptr : &graph->nodes.back();
+      CUgraphNode added = &graph->nodes.emplace_back(std::move(node));
+      if (last) graph->edges.emplace_back(last, added);
+      // What Sluice enqueues for itself has no place in the program's graph.
+      stream->capture_is_broken |= added->type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP ||
+                                   added->type == CU_GRAPH_NODE_TYPE_EVENT_RECORD;
     }
     return CUDA_SUCCESS;
   }
-  wait(held, [&] { return stream->tasks.size() < kQueueDepth; });
+  wait(held, [&] { return stream->issued - stream->finished < kQueueDepth; });
   order_with_legacy(stream);
-  push(stream, std::move(node.task));
+  for (CUgraphNode_st& node : nodes) stream->tasks.push_back(std::move(node.task));
+  stream->tasks.push_back({.ends_call = true});
+  count_unfinished(1);
+  state().has_news = true;
+  if (++stream->issued - stream->finished == 1) state().has_task.notify_one();
   return CUDA_SUCCESS;
 }
 
@@ -148,20 +199,19 @@ bool fake::breaks_capture() {
   return broke;
 }
 
-std::function<void()> fake::kernel_task(void** parameters) {
-  return [arguments = *static_cast<FakeKernelArguments*>(parameters[0])] {
-    if (arguments.microseconds > 0) occupy_device(arguments.microseconds);
+fake::Task fake::kernel_task(void** parameters) {
+  const auto arguments = *static_cast<FakeKernelArguments*>(parameters[0]);
+  const auto run = [arguments] {
     if (arguments.body) arguments.body(arguments);
   };
+  return {run, std::chrono::microseconds(arguments.microseconds)};
 }
 
-std::function<void()> fake::wait_task(CUdeviceptr address, uint32_t value, unsigned flags) {
-  return [=] {
-    const auto& word = *reinterpret_cast<std::atomic<uint32_t>*>(address);
-    while (flags == CU_STREAM_WAIT_VALUE_AND ? !(word & value) : word < value) {
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-    }
-  };
+fake::Task fake::wait_task(CUdeviceptr address, uint32_t value, unsigned flags) {
+  return {.is_ready = [=] {
+    const uint32_t word = *reinterpret_cast<std::atomic<uint32_t>*>(address);
+    return flags == CU_STREAM_WAIT_VALUE_AND ? (word & value) != 0 : word >= value;
+  }};
 }
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
@@ -175,7 +225,7 @@ CUresult cuGreenCtxStreamCreate(CUstream* stream, CUgreenCtx, unsigned, int prio
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamDestroy(CUstream) { return fake::count_resource(-1), CUDA_SUCCESS; }
 CUresult cuStreamGetPriority(CUstream stream, int* priority) {
   return *priority = stream->priority, CUDA_SUCCESS;
 }
@@ -193,21 +243,21 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
                              unsigned flags) {
   FAKE_MAY_FAIL();
   return fake::enqueue(stream,
-                       {CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, fake::wait_task(address, value, flags)});
+                       {{CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, fake::wait_task(address, value, flags)}});
 }
 
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
   const auto write = [=] { *reinterpret_cast<std::atomic<uint32_t>*>(address) = value; };
-  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, write});
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, {write}}});
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
                         unsigned, unsigned, unsigned, CUstream stream, void** parameters, void**) {
   if (x == 0) return CUDA_ERROR_INVALID_VALUE;
   green_launches += fake::resolve(stream)->is_green;
-  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_KERNEL,
-                                fake::kernel_task(parameters),
-                                {function, x, y, z, threads, 1, 1}});
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_KERNEL,
+                                 fake::kernel_task(parameters),
+                                 {function, x, y, z, threads, 1, 1}}});
 }
 
 extern "C" CUresult cuLaunchKernel_ptsz(CUfunction function, unsigned x, unsigned y, unsigned z,
@@ -224,11 +274,23 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 }
 
 CUresult cuMemsetD8(CUdeviceptr, unsigned char, size_t) {
-  return fake::enqueue(nullptr, {CU_GRAPH_NODE_TYPE_MEMSET, [] {}});
+  return fake::enqueue(nullptr, {{CU_GRAPH_NODE_TYPE_MEMSET}});
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr, CUdeviceptr, size_t, CUstream stream) {
-  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_MEMCPY, [] {}});
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEMCPY}});
+}
+
+// As CUDA 13 and 12.8 declare it.
+extern "C" CUresult cuMemcpyBatchAsync_v2(CUdeviceptr*, CUdeviceptr*, size_t*, size_t,
+                                          CUmemcpyAttributes*, size_t*, size_t, CUstream stream) {
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEMCPY}});
+}
+#undef cuMemcpyBatchAsync
+extern "C" CUresult cuMemcpyBatchAsync(CUdeviceptr*, CUdeviceptr*, size_t*, size_t,
+                                       CUmemcpyAttributes*, size_t*, size_t, size_t*,
+                                       CUstream stream) {
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEMCPY}});
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned) {
@@ -239,36 +301,33 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  const auto recording = std::make_shared<CUevent_st::Recording>();
+  const auto recording = std::make_shared<std::optional<fake::Nanos>>();
   if (const fake::Lock lock = fake::lock(); true) event->last = recording;
-  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_EVENT_RECORD, [recording] {
-                                  const fake::Lock lock = fake::lock();
-                                  *recording = {true, std::chrono::steady_clock::now()};
-                                }});
+  const auto complete = [recording] {
+    const fake::Lock lock = fake::lock();
+    *recording = fake::now();
+  };
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_EVENT_RECORD, {complete}}});
 }
 
 CUresult cuEventQuery(CUevent event) {
   FAKE_MAY_FAIL();
   if (fake::breaks_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   const fake::Lock lock = fake::lock();
-  return !event->last || event->last->is_done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return !event->last || *event->last ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 #undef cuEventElapsedTime
 extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   const fake::Lock lock = fake::lock();
-  *milliseconds =
-      std::chrono::duration<float, std::milli>(end->last->time - start->last->time).count();
+  *milliseconds = std::chrono::duration<float, std::milli>(**end->last - **start->last).count();
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   const auto recording = (fake::lock(), event->last);
-  return fake::enqueue(stream, {CU_GRAPH_NODE_TYPE_WAIT_EVENT, [recording] {
-                                  fake::Lock lock = fake::lock();
-                                  fake::wait(lock,
-                                             [&] { return !recording || recording->is_done; });
-                                }});
+  const auto is_done = [recording] { return !recording || *recording; };
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_WAIT_EVENT, {.is_ready = is_done}}});
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {

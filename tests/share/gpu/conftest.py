@@ -23,9 +23,10 @@ class Programs:
         self.started = []
 
     def start(self, name, *arguments, flags=None, **environment):
-        """With `flags`, under `sluice run`. `name` may also be the path of a program."""
+        """With `flags`, under `sluice run`. `name` may also be MODULE:NAME, or a program's path."""
         prefix = [] if flags is None else [*self.sluice, "run", *map(str, flags), "--"]
-        program = [sys.executable, "-m", "tests.share.gpu.programs", name]
+        module, _, function = str(name).rpartition(":")
+        program = [sys.executable, "-m", f"tests.share.gpu.{module or 'programs'}", function]
         process = subprocess.Popen(
             [*prefix, *(program if isinstance(name, str) else [name]), *map(str, arguments)],
             stdin=subprocess.PIPE,

@@ -55,6 +55,12 @@ def serve():
     say(total("kernels"))
 
 
+def wait():
+    torch.cuda._sleep(1)
+    say("waiting")
+    sys.stdin.read()
+
+
 def occupy(greeting="busy"):
     """Busy from now on, and does what each line of input says, printing the seconds it took."""
     stream = torch.cuda.Stream()

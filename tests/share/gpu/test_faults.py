@@ -21,7 +21,8 @@ def start_held_job(programs, way="eager", flags=()):
     server = programs.start("occupy", flags=["--priority", "high", "--slowdown", "0%", *flags])
     programs.read(job)
     programs.read(server)
-    time.sleep(0.3)
+    while steps_in(programs, job, 0.5):  # Its start-up may take a share.
+        pass
     return server, job
 
 
@@ -45,14 +46,27 @@ def test_a_job_goes_on_when_its_server_is_killed_or_stopped(programs, way, fault
 
 
 @pytest.mark.parametrize("way", ["eager", "graph"])
-def test_a_held_job_survives_the_truncation_of_the_state_file(programs, way):
+@pytest.mark.parametrize(
+    "damage", [lambda file: os.truncate(file, 0), os.unlink], ids=["cut", "gone"]
+)
+def test_a_held_job_survives_the_loss_of_the_state_file(programs, way, damage):
     server, job = start_held_job(programs, way)
     for file in Path(programs.environment["SLUICE_STATE_DIR"]).glob("*.roster*"):
-        os.truncate(file, 0)
+        damage(file)
     time.sleep(1)
     held = steps_in(programs, job, 0.5)
     server.terminate()
     assert any(len(steps_in(programs, job, 1)) > 3 * (len(held) + 1) for _ in range(10))
+
+
+def test_a_job_starts_beside_a_server_that_is_never_idle_and_answers_ctrl_c(programs):
+    programs.read(programs.start("occupy", flags=["--priority", "high"]))
+    job = programs.start("count_steps", flags=[])
+    programs.read(job)
+    while steps_in(programs, job, 1):
+        pass
+    job.send_signal(signal.SIGINT)
+    assert job.wait(20) == -signal.SIGINT
 
 
 def kill_twenty_times(programs, victims):
@@ -70,7 +84,7 @@ def kill_twenty_times(programs, victims):
     ("victim", "priority", "survivor"), [("occupy", "high", "low"), ("count_steps", "low", "high")]
 )
 def test_either_side_survives_twenty_kills_of_the_other(programs, victim, priority, survivor):
-    # The survivor is never idle, and a victim's first kernel must end before its second can load.
+    # The survivor is never idle, and each victim would otherwise wait a second to start.
     flags = ["--priority", priority, "--min-share", "10%"]
     victims = programs.start("respawn", victim, flags=flags)
     worker = programs.start("count_steps", flags=["--priority", survivor])

@@ -1,7 +1,6 @@
 // A CUDA program for the fake driver that does as it is told: one command a line on standard
 // input, one answer a line on standard output.
 
-#include <cublas_v2.h>
 #include <dlfcn.h>
 #include <nccl.h>
 #include <sys/wait.h>
@@ -11,12 +10,12 @@
 #include <csignal>
 #include <iostream>
 #include <map>
-#include <random>
 #include <sstream>
 #include <thread>
 
 #include "../fake/fake.h"
 #include "convolve.h"
+#include "multiply.h"
 #include "sluice/share.h"
 
 namespace {
@@ -160,37 +159,55 @@ long allocate(Words& words) {
   return result ? -result : static_cast<long>(made);
 }
 
-// A checksum of C, with padding in every matrix.
 long multiply(Words& words) {
   const auto layout = next<std::string>(words);
-  const int m = next<int>(words), n = next<int>(words), batch = next<int>(words), k = 1 << 18;
-  const auto op = [&](int which) { return layout[which] == 'T' ? CUBLAS_OP_T : CUBLAS_OP_N; };
-  const int lda = (op(0) ? 8 : m) + 3, ldb = (op(1) ? n : 8) + 5, ldc = m + 7;
-  const long stride = 16L * (std::max(m, n) + 8), stride_c = long{ldc} * n + 11;
-  std::vector<float> a(stride * batch), b(stride * batch), c(stride_c * batch);
-  std::minstd_rand random(1);
-  for (auto* matrix : {&a, &b, &c}) {
-    for (float& value : *matrix) value = static_cast<float>(random() % 16);
-  }
-  const float alpha = 2, beta = 3;
-  if (batch == 1) {
-    cublasSgemm(nullptr, op(0), op(1), m, n, k, &alpha, a.data(), lda, b.data(), ldb, &beta,
-                c.data(), ldc);
-  } else {
-    cublasSgemmStridedBatched(nullptr, op(0), op(1), m, n, k, &alpha, a.data(), lda, stride,
-                              b.data(), ldb, stride, &beta, c.data(), ldc, stride_c, batch);
-  }
-  cuCtxSynchronize();
-  unsigned long checksum = 0;
-  for (const float value : c)
-    checksum = (checksum * 31 + static_cast<unsigned long>(value)) % 1000000007;
-  return static_cast<long>(checksum);
+  const int m = next<int>(words), n = next<int>(words);
+  matmul::Matrices matrices(layout, m, n, next<int>(words));
+  return matrices.multiply(), matrices.checksum();
 }
 
-long multiply_wrongly(Words&) {
-  const float one = 1;
-  return cublasSgemm(nullptr, CUBLAS_OP_N, CUBLAS_OP_N, 2048, 2048, 1 << 18, &one, nullptr, 2048,
-                     nullptr, 2048, &one, nullptr, 1);
+// With a bias, and with an attribute of the operation or of A's layout set to a value.
+long multiply_lt(Words& words) {
+  const auto owner = next<std::string>(words);
+  const int attribute = next<int>(words);
+  matmul::Matrices matrices("NN", 130, 250, 40);
+  return matrices.multiply_lt(owner == "layout", attribute, next(words)), matrices.checksum();
+}
+
+// Gives the number of nodes. Later captures update the first one's executable, or give -1.
+long capture_multiply(Words&) {
+  static matmul::Matrices matrices("NN", 1000, 2100, 1);
+  CUstream own = nullptr;
+  cuStreamCreateWithPriority(&own, CU_STREAM_NON_BLOCKING, 0);
+  cublasSetStream(nullptr, own);
+  cuStreamBeginCapture(own, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  matrices.multiply();
+  cublasSetStream(nullptr, nullptr);
+  CUgraphExecUpdateResultInfo report{};
+  if (cuStreamEndCapture(own, &graph) ||
+      (exec ? cuGraphExecUpdate(exec, graph, &report) : cuGraphInstantiate(&exec, graph, 0)))
+    return -1;
+  return std::ssize(graph->nodes);
+}
+
+// Makes, uses and destroys a green context, with its last kernels unfinished.
+long use_green_context(Words&) {
+  CUgreenCtx green = nullptr;
+  CUcontext handle = nullptr;
+  cuGreenCtxCreate(&green, nullptr, 0, 0);
+  cuCtxFromGreenCtx(&handle, green);
+  cuCtxSetCurrent(handle);
+  for (int i = 0; i < 3; ++i) launch(5000, false);
+  cuCtxSetCurrent(context);
+  return cuGreenCtxDestroy(green);
+}
+
+// As a crash reporter does, or with no handler as a program that leaves signals to one thread.
+long take_over_bus_errors(Words& words) {
+  sigset_t all;
+  sigfillset(&all);
+  if (next<std::string>(words) == "block") return pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  return std::signal(SIGBUS, [](int) { std::_Exit(3); }) != SIG_DFL;
 }
 
 // The child stays for a minute.
@@ -310,7 +327,15 @@ const std::map<std::string, Action> kCommands = {
     {"free-memory", [](Words&) { return memory_info(false); }},
     {"total-memory", [](Words&) { return memory_info(true); }},
     {"multiply", multiply},
-    {"multiply-wrongly", multiply_wrongly},
+    {"multiply-lt", multiply_lt},
+    {"multiply-wrongly", [](Words&) { return matmul::multiply_wrongly(); }},
+    {"capture-multiply", capture_multiply},
+    {"convolve-with", [](Words& w) { return convolution::run(24, 8, false, next<int>(w)); }},
+    {"green", use_green_context},
+    {"resources", [](Words&) { return fake_resources(); }},
+    {"bus-errors", take_over_bus_errors},
+    {"abort", [](Words&) -> long { std::abort(); }},
+    {"raise", [](Words& w) -> long { return raise(next<int>(w)); }},
     {"convolve",
      [](Words& w) {
        const long images = next(w);

@@ -32,20 +32,24 @@ inline void* describe(cudnnBackendDescriptorType_t type, const std::vector<Setti
   return made;
 }
 
-inline void* tensor(int64_t id, const std::vector<int64_t>& sizes, int64_t image_stride) {
-  return describe(CUDNN_BACKEND_TENSOR_DESCRIPTOR,
-                  {{CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, {id}},
-                   {CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, {CUDNN_DATA_FLOAT}},
-                   {CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, {32}},
-                   {CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, sizes},
-                   {CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, {image_stride, 1, 1, 1}}});
+// `extra` is the number of one more attribute to set to 1, or zero.
+inline void* tensor(int64_t id, const std::vector<int64_t>& sizes, int64_t image_stride,
+                    int extra = 0) {
+  std::vector<Setting> settings{
+      {CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, {id}},
+      {CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, {CUDNN_DATA_FLOAT}},
+      {CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, {32}},
+      {CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, sizes},
+      {CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, {image_stride, 1, 1, 1}}};
+  if (extra) settings.push_back({cudnnBackendAttributeName_t(extra), CUDNN_TYPE_INT64, {1}});
+  return describe(CUDNN_BACKEND_TENSOR_DESCRIPTOR, settings);
 }
 
-inline void* plan(int64_t images, int64_t x_stride, int64_t y_stride) {
+inline void* plan(int64_t images, int64_t x_stride, int64_t y_stride, int extra) {
   void* operation =
       describe(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
                {part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
-                     tensor('x', {images, 256, 130, 130}, x_stride)),
+                     tensor('x', {images, 256, 130, 130}, x_stride, extra)),
                 part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, tensor('w', {512, 256, 3, 3}, 1)),
                 part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
                      tensor('y', {images, 512, 128, 128}, y_stride))});
@@ -66,13 +70,13 @@ inline void* plan(int64_t images, int64_t x_stride, int64_t y_stride) {
 }
 
 // A checksum of y. If it `overrides`, the call says that it brings a shape of its own for x.
-inline long run(int64_t images, int64_t x_stride, bool overrides = false) {
+inline long run(int64_t images, int64_t x_stride, bool overrides = false, int extra = 0) {
   constexpr int64_t kYStride = 16;
   constexpr auto kOverrideIds = cudnnBackendAttributeName_t(1010);  // Older headers lack its name.
   std::vector<float> x(images * x_stride), w{5}, y(images * kYStride);
   for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(i);
   const auto address = [](auto& tensor) { return reinterpret_cast<int64_t>(tensor.data()); };
-  void* whole = plan(images, x_stride, kYStride);
+  void* whole = plan(images, x_stride, kYStride, extra);
   std::vector<Setting> settings{
       {CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, {'y', 'x', 'w'}},
       {CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,

@@ -1,0 +1,84 @@
+#include "share/clock.h"
+
+#include <semaphore.h>
+#include <sys/prctl.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "share/timing.h"
+
+namespace sluice::share {
+namespace {
+
+// A new thread inherits its maker's mask.
+struct SignalsBlocked {
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    sigdelset(&all, SIGBUS);  // A truncated state file raises it.
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+  }
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+
+  sigset_t before{};
+};
+
+class ThreadTimer final : public Timer {
+ public:
+  ThreadTimer(const char* name, std::function<Nanos()> step) {
+    sem_init(&wakeups_, 0, 0);
+    const SignalsBlocked blocked;
+    thread_ = std::thread([this, name, step = std::move(step)] {
+      running = this;
+      pthread_setname_np(pthread_self(), name);
+      prctl(PR_SET_TIMERSLACK, 1000);  // The default, 50 us, is longer than some of our sleeps.
+      for (Nanos span; !is_stopping_ && (span = step()) != Clock::kNever;) sleep(span);
+    });
+  }
+  ~ThreadTimer() override { stop(); }
+
+  void wake() override { sem_post(&wakeups_); }
+  void stop() override {
+    is_stopping_ = true;
+    wake();
+    if (running != this && !is_joined_.exchange(true)) thread_.join();
+  }
+
+ private:
+  void sleep(Nanos span) {
+    const Nanos until = system_clock().now() + span;
+    if (span >= timing::kShortestSleep) {
+      const timespec deadline{until / 1s, (until % 1s).count()};
+      sem_clockwait(&wakeups_, CLOCK_MONOTONIC, &deadline);
+    } else {
+      while (system_clock().now() < until) std::this_thread::yield();
+    }
+  }
+
+  static inline thread_local constinit const Timer* running = nullptr;
+  sem_t wakeups_{};
+  std::atomic<bool> is_stopping_ = false;
+  std::atomic<bool> is_joined_ = false;
+  std::thread thread_;
+};
+
+struct SystemClock final : Clock {
+  Nanos now() const override { return std::chrono::steady_clock::now().time_since_epoch(); }
+  void sleep(Nanos span) override {
+    span > 0ns ? std::this_thread::sleep_for(span) : std::this_thread::yield();
+  }
+  std::unique_ptr<Timer> repeat(const char* name, std::function<Nanos()> step) override {
+    return std::make_unique<ThreadTimer>(name, std::move(step));
+  }
+};
+
+}  // namespace
+
+Clock& system_clock() {
+  static Clock* const clock = new SystemClock;  // The program's threads may outlive its statics.
+  return *clock;
+}
+
+}  // namespace sluice::share

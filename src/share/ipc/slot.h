@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <string_view>
+
+#include "share/policy/admission.h"
+
+// The layout of shared state. A change needs a new ClientTable::kExtension, unless it adds a field
+// at the end whose zero means what earlier releases do. Other processes may write anything to it,
+// so every bit pattern must be harmless.
+namespace sluice::share {
+
+constexpr size_t kPageSize = 4096;
+
+class SharedText {
+ public:
+  void store(std::string_view text) {
+    for (size_t i = 0; i < letters_.size(); ++i) {
+      letters_[i].store(i < text.size() ? text[i] : '\0', std::memory_order_relaxed);
+    }
+  }
+
+  std::string load() const {
+    std::string text;
+    for (const auto& letter : letters_) text += letter.load(std::memory_order_relaxed);
+    return text.substr(0, text.find('\0'));
+  }
+
+ private:
+  std::array<std::atomic<char>, 256> letters_;
+};
+
+// What a process, or a thread client, tells the others about itself on one GPU.
+// It is a page of its own because the driver pins it.
+struct alignas(kPageSize) Slot {
+  template <class T>
+  using Field = std::atomic<T>;
+
+  Field<Mask> gate;  // The GPU polls this. Anyone recomputes it.
+
+  alignas(64) Field<uint64_t> client;  // Zero in a free slot.
+  Field<uint64_t> domain;
+  Field<uint8_t> priority;
+  Field<uint8_t> busy;
+  Field<uint8_t> backlogged;
+  Field<uint8_t> exempt;
+  Field<OverlapLevel> overlap_level;
+  Field<Bound> bound;
+  Field<Nanos> heartbeat;
+  Field<Nanos> due;            // When it expects its next operation to retire.
+  Field<Nanos> blocked_since;  // In a call that may wait for the others' work, or zero.
+  Field<Nanos> served;
+  Field<uint64_t> memory;
+
+  // For people only.
+  struct Kernel {
+    SharedText name;
+    Field<Nanos> duration;
+  };
+  alignas(64) Field<uint64_t> kernels;
+  Field<uint64_t> operations;
+  Field<uint64_t> gates;
+  Field<uint64_t> memory_cap;
+  Field<Nanos> busy_time;
+  Field<Nanos> held_time;
+  Field<float> slowdown;
+  Field<int32_t> pid;
+  SharedText name;
+  std::array<Kernel, 3> longest;
+
+  Field<Nanos> preemption_budget;  // How long it can wait for a lower client to yield.
+  Field<Mask> awaited;             // The classes of the gates in its queues, if it knows them.
+
+  bool is_held() const { return busy && ((awaited ? awaited.load() : kBrief) & ~gate); }
+};
+
+static_assert(sizeof(Slot) == kPageSize && std::atomic<Nanos>::is_always_lock_free);
+
+}  // namespace sluice::share

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "share/policy/feedback.h"
+#include "share/policy/idle_timeout.h"
+#include "share/policy/preemption_budget.h"
+
+namespace sluice::share {
+
+// Whether a client is busy, and how its work is coming along. It is told the time and takes no
+// lock.
+class Activity {
+ public:
+  explicit Activity(double target_slowdown)
+      : feedback_(target_slowdown), budget_(target_slowdown) {}
+
+  // An operation is about to be issued. True if that makes the client busy.
+  bool begin(Nanos time);
+  // It has been issued. An unknown duration is zero.
+  void issue(Nanos time, Nanos predicted);
+  // Operations that have no record were issued until then.
+  void coast(Nanos time);
+  // More may be issued without a word, so this stretch says nothing of a slowdown.
+  void lose_count() { is_counted_ = false; }
+  // `count` operations of that predicted total have finished, at `finished` or later.
+  void retire(size_t count, Nanos predicted, Nanos finished, Nanos time);
+  // True if the client has just become idle.
+  bool expire(Nanos time);
+
+  bool busy() const { return busy_; }
+  size_t pending() const { return pending_; }
+  Nanos in_flight() const { return in_flight_; }
+  Nanos last_issue() const { return last_issue_; }
+  Nanos expected_drain() const { return expected_drain_; }
+  Nanos idle_at() const { return drained_ + idle_timeout_.duration(); }
+  Nanos stretch_start() const { return stretch_start_; }
+  // When the next sign of progress should have come.
+  Nanos due() const { return std::max(expected_drain_, last_progress_); }
+  bool backlogged(Nanos time) const;
+  Nanos busy_total(Nanos time) const;
+  const Feedback& feedback() const { return feedback_; }
+  Nanos preemption_budget() const { return budget_.duration(); }
+
+ private:
+  void end_stretch(Nanos finished, Nanos time);
+
+  IdleTimeout idle_timeout_;
+  Feedback feedback_;
+  PreemptionBudget budget_;
+  bool busy_ = false;
+  bool is_counted_ = true;
+  size_t pending_ = 0;
+  Nanos in_flight_{};
+  Nanos busy_before_stretch_{};
+  Nanos burst_start_{};
+  Nanos stretch_start_{};
+  Nanos stretch_work_{};
+  Nanos last_issue_{};
+  Nanos last_progress_{};
+  Nanos expected_drain_{};
+  Nanos last_backlog_{};
+  Nanos drained_{};
+};
+
+}  // namespace sluice::share

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <string_view>
+#include <unordered_map>
+
+#include "share/profile/profile.h"
+#include "share/profile/profile_file.h"
+
+namespace sluice::share {
+
+// The profiles of one client's operations. They never move. It takes no lock.
+class Catalog {
+ public:
+  // Further launch shapes share one profile, whose duration stays unknown.
+  static constexpr size_t kMostShapes = 1 << 15;
+
+  Catalog(const SavedKernels& saved, int sm_count) : saved_(saved), sm_count_(sm_count) {}
+
+  // Null if the operation still has to be described and added.
+  Profile* find(uint64_t key);
+  Profile& add(uint64_t key, Profile described);
+  // For an operation that is not to be told from others.
+  Profile& unknown() { return unknown_; }
+  // For a handle that the driver may reuse.
+  void unlearn(uint64_t key);
+
+  // A graph's node doesn't say which call it came from, so it counts as the longest that it may be.
+  Demand worst_demand(const Profile& kernel) const;
+
+  void learn(Profile& profile, Nanos timing);
+  const std::array<const Profile*, 3>& longest() const { return longest_; }
+  void export_to(SavedKernels& saved) const;
+
+ private:
+  const SavedKernels& saved_;
+  int sm_count_;
+  std::deque<Profile> profiles_;
+  std::unordered_map<uint64_t, Profile*> by_key_;
+  std::unordered_map<std::string_view, Profile*> by_id_;
+  std::unordered_multimap<std::string_view, const Profile*> calls_by_first_launch_;
+  Profile unknown_;
+  std::array<const Profile*, 3> longest_{};
+};
+
+}  // namespace sluice::share

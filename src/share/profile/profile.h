@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "gpu/cost_model.h"
+#include "share/policy/admission.h"
+
+namespace sluice::share {
+
+enum class Kind : uint8_t { kKernel, kLibraryCall, kCollective, kGraph, kCopy, kMemset };
+
+using gpu::Cost;
+
+Bound bound_of(const Cost& cost);
+
+// What is known of one operation in one launch shape.
+struct Profile {
+  std::string id;              // The same from run to run, but for graphs.
+  size_t first_launch_at = 0;  // Of a call or a declared kernel: where `id` names that launch.
+  Kind kind = Kind::kKernel;
+  Cost cost;
+  int sm_needed = 0;
+  // Has more blocks than the GPU holds at once, so none can count on another running beside it.
+  bool comes_in_waves = false;
+  Demand demand;
+
+  // Counts a use, and says whether to time it.
+  bool wants_timing();
+  // Sharing only ever lengthens a timing, so the estimate is the least of the recent ones.
+  void learn(Nanos timing);
+  void unlearn();
+  bool is_settled() const { return timings_ >= kFirstTimings; }
+
+ private:
+  static constexpr uint64_t kFirstTimings = 3;
+
+  uint64_t uses_ = 0;
+  uint64_t timings_ = 0;
+  std::array<Nanos, 4> recent_{};
+};
+
+}  // namespace sluice::share

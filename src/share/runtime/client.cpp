@@ -1,0 +1,61 @@
+#include "share/runtime/client.h"
+
+#include "support/log.h"
+
+namespace sluice::share {
+namespace {
+
+// Kernels overlap among the clients of one daemon, which has a folder of its own.
+uint64_t mps_domain() {
+  struct stat folder{};
+  stat(std::string(variable("CUDA_MPS_PIPE_DIRECTORY")).c_str(), &folder);
+  return 2 * (folder.st_ino + 1);  // Random ids are odd.
+}
+
+}  // namespace
+
+Client::Client(const Settings& settings, const Gpu& gpu, Environment& environment)
+    : settings(settings),
+      gpu(gpu),
+      environment(environment),
+      membership(settings, gpu.uuid, gpu.under_mps ? mps_domain() : environment.domain,
+                 environment.clock, environment.open_until) {
+  rename(settings.name);
+  timer = environment.clock.repeat("sluice-poller", [this] {
+    try {
+      gate.follow_slot();
+      const Nanos pause = poller.step();
+      profiler.report(this->environment.clock.now());
+      return pause;
+    } catch (const std::exception& error) {
+      log::warn("{}; '{}' now runs unscheduled", error.what(), this->settings.name);
+      membership.leave(true);
+      return Clock::kNever;
+    }
+  });
+}
+
+void Client::rename(std::string_view name) {
+  log::info("'{}' has priority {} on {}{}", name, settings.priority, gpu.uuid,
+            gpu.under_mps ? ", under MPS" : "");
+  membership.rename(name);
+  profiler.start_track(
+      fmt::format("{} (priority {}, GPU {})", name, settings.priority, gpu.device));
+}
+
+Nanos Client::slice_length(bool is_captured) const {
+  if (is_captured) return settings.shortest_slice();
+  return settings.may_slice() && membership.company().has_higher ? gate.interval() : 0ns;
+}
+
+// Without MPS a higher client couldn't use the SMs that this leaves.
+bool Client::should_confine(const Ticket& ticket) const {
+  constexpr int kConfinedFrom = 4;  // Gate intervals.
+  const Record& record = ticket.record;
+  return settings.confinement < 1 && gpu.under_mps && membership.company().has_strict_higher &&
+         record.demand.duration > kConfinedFrom * gate.interval() &&
+         record.profile->comes_in_waves && record.profile->kind != Kind::kCollective &&
+         !ticket.is_sample && !ticket.queue->is_per_thread();
+}
+
+}  // namespace sluice::share

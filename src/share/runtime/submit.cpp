@@ -1,0 +1,82 @@
+#include "share/runtime/submit.h"
+
+namespace sluice::share {
+
+template <class Launch>
+CUresult submit(Process& process, Launch launch) noexcept {
+  constexpr bool kIsKernel = std::is_same_v<Launch, KernelLaunch>;
+  ThreadState& thread = this_thread;
+  const Operation operation = launch.operation();
+  if (thread.dry_run) {
+    thread.dry_run->operations.push_back(operation);
+    return CUDA_SUCCESS;
+  }
+
+  std::optional<CUresult> result;
+  try {
+    // Route: whose work is it?
+    const Annotation declared = std::exchange(thread.declared, {});
+    StreamQueue* queue = process.is_scheduling() ? process.route(launch.stream) : nullptr;
+    if (!queue) return launch.issue();
+    Client& client = queue->client;
+    if (client.membership.is_refused()) return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    if (kIsKernel) client.membership.totals.kernels.fetch_add(1, std::memory_order_relaxed);
+
+    LibraryCall* call = thread.library_call;
+    if (call && call->ticket.queue == queue) {
+      client.gate.admit_next_kernel(call->ticket);
+      return launch.issue();
+    }
+    while (process.environment.is_dying) process.environment.clock.sleep(timing::kRetryPause);
+
+    // Open: the client is busy, and the gates of those below it close.
+    Ticket ticket = client.poller.open(*queue);
+
+    // Describe: how long will it take, and how much of the GPU?
+    if (!ticket.is_coasting) {
+      const Annotation* annotation = call ? &call->annotation : declared.name ? &declared : nullptr;
+      client.profiler.describe(ticket, operation, annotation);
+    }
+
+    // Reshape: a graph may give way to its gated twin, and a long kernel go to a part of the SMs.
+    bool gates_itself = false;
+    if constexpr (std::is_same_v<Launch, GraphLaunch>) {
+      gates_itself = process.twins().substitute(launch, ticket);
+    } else if constexpr (kIsKernel) {
+      ticket.record.is_confined = launch.may_change_stream() && client.should_confine(ticket);
+    }
+
+    // Gate: it waits while a higher client is busy.
+    if (!ticket.is_coasting) {
+      if (!gates_itself) client.gate.admit(ticket);
+      client.poller.start_timing(ticket);
+    }
+
+    // Issue.
+    if constexpr (kIsKernel) {
+      if (ticket.record.is_confined) result = queue->partition.issue(launch);
+    }
+    if (!result) result = launch.issue();
+
+    // Track: the client is busy until it has finished. A library call's ticket ends with the call.
+    if (call && !call->ticket.queue) {
+      call->ticket = ticket;
+    } else {
+      client.track(ticket, result == CUDA_SUCCESS);
+    }
+  } catch (const std::exception& error) {
+    process.stop_scheduling(error.what());
+  }
+  return result ? *result : launch.issue();
+}
+
+template CUresult submit(Process&, KernelLaunch) noexcept;
+template CUresult submit(Process&, GraphLaunch) noexcept;
+template CUresult submit(Process&, Transfer) noexcept;
+
+void note_synchronisation(Process& process, Nanos called) {
+  const bool has_waited = process.environment.clock.now() - called > timing::kShortestWait;
+  if (StreamQueue* queue = this_thread.last_route.queue) queue->client.poller.poll(has_waited);
+}
+
+}  // namespace sluice::share

@@ -1,0 +1,38 @@
+#include "share/runtime/symbols.h"
+
+#include <dlfcn.h>
+
+// The linker's marks around this library's code.
+extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[];
+extern "C" [[gnu::visibility("hidden")]] const char __etext[];
+
+namespace sluice::share {
+
+// A sanitizer's own start-up comes through here, before it can check anything.
+[[gnu::no_sanitize("address", "thread", "undefined")]] Dlsym real_dlsym() {
+  static void* found = nullptr;
+  void* function = __atomic_load_n(&found, __ATOMIC_RELAXED);
+  if (!function) {
+    function = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+    __atomic_store_n(&found, function, __ATOMIC_RELAXED);
+  }
+  return reinterpret_cast<Dlsym>(function);
+}
+
+void* find_symbol(void* library, const char* name) {
+  void* found = library ? real_dlsym()(library, name) : nullptr;
+  if (!found) dlerror();
+  return is_ours(found) ? nullptr : found;
+}
+
+void* library_holding(const void* address) {
+  Dl_info info;
+  if (!dladdr(address, &info)) return nullptr;
+  void* library = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) dlerror();
+  return library;
+}
+
+bool is_ours(const void* address) { return address >= __ehdr_start && address < __etext; }
+
+}  // namespace sluice::share

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "share/clock.h"
+
+// What the clients in a state folder are doing, for people to read.
+namespace sluice::share {
+
+// All the processes of one client on one GPU.
+struct ClientReport {
+  // Of its processes' states, it has the last in this order.
+  enum State { kStopped, kIdle, kHeld, kBusy, kUnscheduled };
+  struct Kernel {
+    std::string name;
+    Nanos duration;
+  };
+
+  std::string gpu;
+  uint64_t id = 0;
+  std::string name;
+  int priority = 0;
+  std::vector<int> pids;  // In their own namespaces.
+  State state = kStopped;
+  uint64_t memory = 0, memory_cap = 0;
+  double slowdown = 0;
+  std::vector<Kernel> longest;
+
+  // Since it started.
+  uint64_t kernels = 0, operations = 0, gates = 0;
+  Nanos busy_time{}, held_time{};
+
+  // Over the last interval.
+  double busy_share = 0, held_share = 0, launch_rate = 0;
+};
+
+struct Snapshot {
+  std::string folder;
+  std::vector<ClientReport> clients;  // By GPU and then by priority.
+};
+
+// Watches for `interval`. No text in the result holds a control character.
+Snapshot take_snapshot(const std::filesystem::path& folder, Nanos interval);
+
+std::string as_table(const Snapshot& snapshot);
+std::string as_json(const Snapshot& snapshot);
+// The text format that node_exporter's textfile collector reads.
+std::string as_prometheus(const Snapshot& snapshot);
+
+std::string printable(std::string text);
+
+}  // namespace sluice::share
