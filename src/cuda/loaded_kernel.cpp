@@ -69,6 +69,7 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
     entry.name_ = kernel->name;
     entry.winners_ = winners;
     entry.gpu_ = gpu;
+    entry.needs_tuning_ = entry.variants_.size() > 1;
   }
   const std::vector<std::string> cubins = compile_kernels(codes, gpu.capability);
   auto cubin = cubins.begin();
@@ -85,14 +86,10 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
 
 void LoadedKernel::launch(const runtime::Launch& launch, std::span<int64_t> arguments,
                           CUstream stream) {
-  if (variants_.size() > 1) {
-    std::call_once(choice_made_, [&] {
-      // Beside a higher client, timings would be wrong and whole launches would be in its way. The
-      // likeliest then wins, or the job's bits would change when that client leaves.
-      if (launch.slice_seconds == 0 && !is_capturing(stream))
-        chosen_ = fastest(launch, arguments, stream);
-      winners_->write({&name_, 1}, variants_[chosen_].name);
-    });
+  // Beside a higher client, timings would be wrong and whole launches would be in its way.
+  if (needs_tuning_ && launch.slice_seconds == 0 && !is_capturing(stream) &&
+      needs_tuning_.exchange(false)) {
+    tune(launch, arguments, stream);
   }
   launch_variant(variants_[chosen_], launch, arguments, stream);
 }
@@ -127,8 +124,8 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
   }
 }
 
-size_t LoadedKernel::fastest(const runtime::Launch& launch, std::span<int64_t> arguments,
-                             CUstream stream) const {
+void LoadedKernel::tune(const runtime::Launch& launch, std::span<int64_t> arguments,
+                        CUstream stream) {
   constexpr int kRounds = 3;
   std::vector<float> best(variants_.size(), INFINITY);
   for (int round = 0; round < kRounds; ++round) {
@@ -145,7 +142,8 @@ size_t LoadedKernel::fastest(const runtime::Launch& launch, std::span<int64_t> a
     log::debug("{}: {} takes {:.4f} ms as {} blocks of {} threads", name_, variant.name, best[i],
                *variant.blocks, variant.threads);
   }
-  return std::ranges::min_element(best) - best.begin();
+  chosen_ = std::ranges::min_element(best) - best.begin();
+  winners_->write({&name_, 1}, variants_[chosen_].name);
 }
 
 }  // namespace sluice::cuda

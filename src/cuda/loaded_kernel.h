@@ -1,7 +1,7 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,8 +14,7 @@
 namespace sluice::cuda {
 
 // A kernel on a GPU. If it has candidates, its first launch times them all on that launch's own
-// data, and the cache remembers the winner. Candidates sum in different orders, so the choice is
-// final.
+// data, and the cache remembers the winner.
 class LoadedKernel {
  public:
   static std::vector<std::unique_ptr<LoadedKernel>> load(
@@ -38,15 +37,14 @@ class LoadedKernel {
 
   void launch_variant(const Variant& variant, runtime::Launch launch, std::span<int64_t> arguments,
                       CUstream stream) const;
-  size_t fastest(const runtime::Launch& launch, std::span<int64_t> arguments,
-                 CUstream stream) const;
+  void tune(const runtime::Launch& launch, std::span<int64_t> arguments, CUstream stream);
 
   std::string name_;
   std::vector<Variant> variants_;
   std::shared_ptr<const runtime::KernelCache> winners_;
   Gpu gpu_;
-  size_t chosen_ = 0;
-  std::once_flag choice_made_;
+  std::atomic<size_t> chosen_ = 0;
+  std::atomic<bool> needs_tuning_ = false;
 };
 
 }  // namespace sluice::cuda

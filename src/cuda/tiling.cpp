@@ -105,11 +105,6 @@ std::vector<Tiling> shape_rows(const Tiling& tiling, int64_t rows, int64_t group
     return spread_row(tiling, groups, std::min<int64_t>(busy / 2 / rows, 512), each, most_blocks);
   };
   std::vector<Tiling> tilings = {spread(elements, has_clusters ? kMaxCluster : 1)};
-  if (tilings[0].cluster == 1) {
-    tilings.insert(tilings.end(), {spread(elements / 2, 1), spread(elements / 4, 1)});
-  } else {
-    tilings.push_back(spread(elements, 1));
-  }
   for (const int threads : {128, 256}) {
     const std::optional<Tiling> stashing = stash_row(tiling, threads);
     if (!stashing || !has_clusters || groups < 2 * threads) continue;
@@ -117,6 +112,16 @@ std::vector<Tiling> shape_rows(const Tiling& tiling, int64_t rows, int64_t group
         tilings[0].cluster > 1 && rows >= gpu.multiprocessors ? tilings.begin() : tilings.end(),
         *stashing);
   }
+  // One block that holds the row in registers beats four that wait for each other.
+  const Tiling alone = spread(elements, 1);
+  if (tilings[0].stashed.size() == 1 && tilings[0].cluster >= 4 &&
+      alone.keep == Tiling::Keep::kRegisters) {
+    return {alone};
+  }
+  // Other threads would sum in another order, and no result may depend on a timing.
+  const auto threads_of = [](const Tiling& each) { return std::pair(each.sharers, each.cluster); };
+  const auto likeliest = threads_of(tilings[0]);
+  std::erase_if(tilings, [&](const Tiling& other) { return threads_of(other) != likeliest; });
   return tilings;
 }
 

@@ -38,7 +38,8 @@ struct Tiling {
   bool is_wide(const loop::Buffer& buffer, const loop::Index& index, loop::Expr guard) const;
 };
 
-// The likeliest tiling first. A kernel that is long enough to be worth tuning gets a few others.
+// The likeliest tiling first. A kernel that is long enough to be worth tuning gets a few others,
+// which give the same bits.
 std::vector<Tiling> choose_tilings(const loop::Kernel& kernel, std::span<const int64_t> hints,
                                    const Gpu& gpu);
 

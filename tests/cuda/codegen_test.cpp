@@ -9,7 +9,9 @@
 
 #include <array>
 #include <barrier>
+#include <cmath>
 #include <map>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -198,15 +200,35 @@ TEST(CudaCode, CompilesAndMatchesTheInterpreter) {
   }
 }
 
+graph::Graph normalized_rows(DType dtype, int64_t rows, int64_t length) {
+  graph::Graph graph;
+  const graph::Value x = graph.add_input("x", {dtype, {rows, length}});
+  graph.add_output(rms_norm(softmax(x, 1) * 1000, {}, 1, 1e-5));
+  return graph;
+}
+
+// In a cluster's registers, in its shared memory, and in the registers of one block.
 TEST(CudaCode, EveryTilingOfALongRowMatchesTheInterpreter) {
-  for (size_t choice = 0; choice < 4; ++choice) {
-    SCOPED_TRACE(choice);
-    graph::Graph graph;
-    const graph::Value x = graph.add_input("x", {DType::kFloat16, {2, choice % 2 ? 24008 : 24003}});
-    graph.add_output(rms_norm(softmax(x, 1) * 1000, {}, 1, 1e-5));
-    testing::expect_matches_interpreter(std::move(graph),
-                                        std::make_shared<EmulatedGpu>(true, choice));
+  for (const auto& [dtype, rows, length] : {std::tuple(DType::kFloat16, 1, 24003),
+                                            {DType::kFloat16, 2, 24003},
+                                            {DType::kFloat16, 2, 24008},
+                                            {DType::kFloat32, 2, 24008}}) {
+    SCOPED_TRACE(fmt::format("{} by {} of {}", rows, length, dtype));
+    testing::expect_matches_interpreter(normalized_rows(dtype, rows, length),
+                                        std::make_shared<EmulatedGpu>(true));
   }
+}
+
+TEST(CudaCode, TuningChangesNoBit) {
+  Tensor x(DType::kFloat32, {8, 4096});
+  std::ranges::generate(x.values<float>(), [i = 0]() mutable { return std::sin(++i); });
+  std::set<std::vector<float>> results;
+  for (size_t choice = 0; choice < 3; ++choice) {
+    const auto executable = compile(normalized_rows(DType::kFloat32, 8, 4096),
+                                    {{std::make_shared<EmulatedGpu>(false, choice)}});
+    results.insert(executable->run(std::array{x})[0].to_vector<float>());
+  }
+  EXPECT_EQ(results.size(), 1);
 }
 
 // Their code is the same, as is that of the casts of all a model's gradients under autocast.

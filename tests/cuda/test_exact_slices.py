@@ -59,7 +59,7 @@ def wait_for_slices(wanted):
 
 
 def job():
-    """It starts beside a server, when nothing can be tuned, and goes on alone."""
+    """It starts beside a server, and goes on alone, when its kernels are tuned."""
     torch.backends.cudnn.deterministic = True
     done = threading.Event()
     server = threading.Thread(target=serve_until, args=[done], daemon=True)

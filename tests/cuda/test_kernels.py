@@ -80,7 +80,7 @@ def test_symbolic_rows(name):
 def test_a_warm_start_compiles_and_tunes_nothing(tmp_path):
     program = (
         "import torch; x = torch.randn(1 << 16, 2048, device='cuda');"
-        "torch.compile(lambda x: x.softmax(-1), backend='sluice')(x)"
+        "torch.compile(lambda x: x.sigmoid(), backend='sluice')(x)"
     )
     environment = {**os.environ, "SLUICE_CACHE_DIR": str(tmp_path), "SLUICE_LOG_LEVEL": "debug"}
     cold, warm = (
