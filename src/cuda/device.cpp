@@ -10,6 +10,7 @@
 #include "cuda/loaded_kernel.h"
 #include "cuda/slicing.h"
 #include "support/error.h"
+#include "support/rounding.h"
 
 namespace sluice::cuda {
 namespace {
@@ -103,8 +104,9 @@ class CudaDevice : public runtime::Device {
             "can't create a memory pool");
     });
     CUdeviceptr address = 0;
-    check(driver().cuMemAllocFromPoolAsync(&address, std::max<size_t>(bytes, 1), pool_,
-                                           as_stream(stream)),
+    // Kernels read whole words, even where a buffer ends in the middle of one.
+    const size_t padded = round_up(std::max<size_t>(bytes, 1), alignment());
+    check(driver().cuMemAllocFromPoolAsync(&address, padded, pool_, as_stream(stream)),
           fmt::format("can't allocate {} bytes on the GPU", bytes));
     void* data = reinterpret_cast<void*>(address);
     return {data, std::shared_ptr<void>(data, [context = context_, stream](void* freed) {

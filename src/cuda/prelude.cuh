@@ -38,7 +38,11 @@ UNARY(log1p, log1p) UNARY(erf, erf) UNARY(erfc, erfc) UNARY(lgamma, lgamma) UNAR
 UNARY(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos) UNARY(atan, atan)
 UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(tanh, tanh) UNARY(asinh, asinh) UNARY(acosh, acosh)
 UNARY(atanh, atanh) BINARY(atan2, atan2) BINARY(rem, fmod) BINARY(pow, pow)
+// As in PyTorch on CUDA, -0 counts as less than 0.
 FN f32 op_maximum(f32 a, f32 b) { return max_or_nan(a, b); }
+FN f32 op_minimum(f32 a, f32 b) { return -max_or_nan(-a, -b); }
+FN f64 op_maximum(f64 a, f64 b) { return (a != a) | (b != b) ? a + b : fmax(a, b); }
+FN f64 op_minimum(f64 a, f64 b) { return (a != a) | (b != b) ? a + b : fmin(a, b); }
 // clang-format on
 
 // For results that are about to be rounded to 16 bits: good to about 1e-5, at a fraction of the

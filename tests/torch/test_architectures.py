@@ -196,6 +196,19 @@ def test_as_accurate_as_eager(device, name, mode, record_property):
     assert counters["stats"]["unique_graphs"] > 0
 
 
+# Each tensor gets an allocation of its own, so that the sanitizer knows where it ends. That is at
+# the end of a 16-byte word, since kernels read whole ones.
+ALLOCATOR = """
+#include <cuda_runtime.h>
+extern "C" void* allocate(size_t bytes, int, cudaStream_t) {
+  void* memory = nullptr;
+  cudaMalloc(&memory, (bytes + 15) / 16 * 16);
+  return memory;
+}
+extern "C" void release(void* memory, size_t, int, cudaStream_t) { cudaFree(memory); }
+"""
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize(
@@ -203,23 +216,32 @@ def test_as_accurate_as_eager(device, name, mode, record_property):
     [
         "llama training autocast fixed",
         "gpt2 training bfloat16 changing",
+        "bert training autocast fixed",
         "t5 inference float32 changing",
         "resnet training autocast fixed",
         "swin training bfloat16 fixed",
+        "poolformer training float32 changing",
         "shufflenet inference autocast changing",
     ],
 )
-def test_kernels_stay_inside_their_memory(case):
-    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-    command += ["--kernel-name", "kns=sluice_", sys.executable, "-m", __name__, *case.split()]
-    # Each tensor gets an allocation of its own, so that the tool knows where it ends.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[:4000] + result.stderr[-4000:]
+def test_kernels_stay_inside_their_memory(case, tmp_path):
+    source, allocator = tmp_path / "allocator.cpp", tmp_path / "allocator.so"
+    source.write_text(ALLOCATOR)
+    subprocess.run(["nvcc", "--shared", "-Xcompiler=-fPIC", source, "-o", allocator], check=True)
+    options = (
+        "--error-exitcode=1 --report-api-errors=no --show-backtrace=no --kernel-name kns=sluice_"
+    )
+    program = [sys.executable, "-m", __name__, allocator, *case.split()]
+    result = subprocess.run(
+        ["compute-sanitizer", *options.split(), *program], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[:2000] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 
 
-def run_without_references(name, mode):
+def run_without_references(allocator, name, mode):
+    memory = torch.cuda.memory
+    memory.change_current_allocator(memory.CUDAPluggableAllocator(allocator, "allocate", "release"))
     architecture = ARCHITECTURES[name]
     model = prepared(architecture, mode, "cuda")
     fast = compiled(model, options={"cuda_graphs": False})
@@ -230,4 +252,4 @@ def run_without_references(name, mode):
 
 
 if __name__ == "__main__":
-    run_without_references(sys.argv[1], Mode(*sys.argv[2:]))
+    run_without_references(*sys.argv[1:3], Mode(*sys.argv[3:]))

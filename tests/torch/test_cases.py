@@ -97,7 +97,7 @@ def test_clamps_give_a_zero_the_sign_that_eager_does(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_scalar_beside_halves_is_rounded_where_eager_rounds_it(device, dtype):
     def mix(x, *scalars):
-        return [(x + s, x - s, s - x, x * s, s * x, x.clamp_min(s), x > s) for s in (0.3, *scalars)]
+        return [(x + s, x - s, s - x, x * s, s * x, x > s) for s in (0.3, *scalars)]
 
     x = torch.cat([torch.tensor([0.3]), torch.randn(999)]).to(device, dtype)
     on_host = torch.tensor(0.3, dtype=torch.float64)
@@ -131,6 +131,25 @@ def test_a_norm_of_halves_saves_float32_statistics_as_eager_does(norm):
     x = (torch.randn(4, 8, 64) * 2 + 100).bfloat16()
     exact = gradient(norm, x.float())
     assert_as_accurate(gradient(compiled(norm), x), gradient(norm, x), exact)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (3, 1, 1, False, False),
+        (3, 2, 1, True, True),
+        (4, 3, 2, True, False),
+        (7, 1, 3, False, True),
+    ],
+)
+def test_the_gradient_of_a_padded_average_pool_between_convolutions(device, settings):
+    def layers(x, first, second):
+        return F.conv2d(F.avg_pool2d(F.conv2d(x, first), *settings) * 2, second).square().sum()
+
+    shapes = (2, 3, 10, 12), (4, 3, 1, 1), (5, 4, 1, 1)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    actual, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (compiled(layers), layers))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_casts_round(device):

@@ -55,7 +55,7 @@ def _takes_any_layout(node: Node) -> bool:
 
 def _restride(node: Node) -> None:
     image = torch.empty_like(example(node), memory_format=torch.channels_last)
-    node.meta["val"] = image
+    node.meta["eager_val"], node.meta["val"] = example(node), image
     if node.target is operator.getitem:
         producer, index = node.args
         results = list(example(producer))

@@ -28,6 +28,11 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def eager_example(node: Node) -> Any:
+    """As it lies in eager, where a pass has chosen another layout."""
+    return node.meta.get("eager_val", example(node))
+
+
 def tensors_of(*nodes: Node) -> list[torch.Tensor]:
     leaves = tree_leaves([example(node) for node in nodes])
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -15,6 +15,7 @@ from sluice.backend.calls import LIBRARY_OPS
 from sluice.backend.layouts import (
     DTYPE_NAMES,
     base_of,
+    eager_example,
     example,
     is_broadcast,
     is_view,
@@ -226,7 +227,10 @@ class Region:
         self._has_effects |= effects
         if not is_library:
             self.fallbacks.append(str(node.target))
-        strides = [self._layout(example(base))[1] for base in bases]
+        # PyTorch's kernels for other layouts may differ: channels-last, the gradient of a padded
+        # average pool is wrong on CUDA.
+        seen_as = example if is_library else eager_example
+        strides = [self._layout(seen_as(base))[1] for base in bases]
         callee = ir.Callee(str(node.target), len(self.callees), sizes, strides, is_library, effects)
         self.callees.append(calls.callee(node.target, node, slots, results))
         operands = [self.values.get(base) or self._import(base)[1] for base in bases]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch.fx import Graph, Node
 
-from sluice.backend.layouts import example, is_view
+from sluice.backend.layouts import eager_example, example, is_view
 
 aten = torch.ops.aten
 
@@ -40,5 +40,6 @@ def narrow_pool_positions(joint: Graph) -> None:
 def _cast(source: Node, dtype: torch.dtype, neighbour: Node) -> Node:
     node = source.graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
     node.meta = {**neighbour.meta, "val": example(source).to(dtype)}
+    node.meta["eager_val"] = eager_example(source).to(dtype)
     node.meta.pop("tensor_meta", None)
     return node

@@ -137,6 +137,15 @@ def max_pool_backward(
     return total
 
 
+def _counted_along(
+    cx: Context, window: ir.Window, pooled: Value, i: int, count_padding: bool
+) -> Value:
+    """How many rows or columns each window of an average pool divides by."""
+    margin = window.pad_before[i] if count_padding else 0
+    start = cx.graph.iota(pooled.shape, i - 2) * window.strides[i] - window.pad_before[i]
+    return (start + window.kernel[i]).minimum(cx.shape[i - 2] + margin) - start.maximum(-margin)
+
+
 @converts("avg_pool2d_backward.default")
 def avg_pool_backward(
     cx: Context,
@@ -150,9 +159,11 @@ def avg_pool_backward(
     divisor: int | None,
 ) -> Value:
     window = _pool_window(cx, kernel, strides, padding, 1)
-    # Otherwise the divisor differs from window to window.
-    require(divisor or (not ceil_mode and (count_padding or not any(window.pad_before))))
+    grad = widen(grad)
+    if not divisor and (ceil_mode or (any(window.pad_before) and not count_padding)):
+        rows, columns = (_counted_along(cx, window, grad, i, count_padding) for i in range(2))
+        grad, divisor = grad / ir.cast(rows * columns, grad.dtype), 1
     total = cx.tensor(0, widened(cx.dtype))
     for pick, exists in _covering_windows(cx, window, grad):
-        total = total + where(exists, widen(pick(grad)), 0)
+        total = total + where(exists, pick(grad), 0)
     return total / (divisor or math.prod(window.kernel))

@@ -44,7 +44,9 @@ def _channel_moments(x: Value) -> tuple[Value, Value]:
     axes, wide = _all_but_channels(x), widen(x)
     if x.dtype not in HALVES:
         mean = ir.mean(wide, axes, True)
-        return mean, ir.mean((wide - mean) * (wide - mean), axes, True)
+        # The second pass also finds the first's rounding error, which gradients would magnify.
+        centered = wide - mean
+        return mean + ir.mean(centered, axes, True), ir.mean(centered * centered, axes, True)
     # One pass. Measured from one of the elements, the squares cancel little, and float32 has the
     # bits to spare.
     pivot = wide
