@@ -4,6 +4,7 @@ speed    cycles over the roofline, DRAM traffic and compile time
 exact    whole models with fp32, against onnxruntime
 quality  pretrained models once quantized (downloads them)
 scaling  compile time against the number of layers
+systolic each layer's cycles on the systolic presets, against SCALE-Sim (pip install scalesim)
 billion  compile time and memory for a decoder of a billion parameters
 """
 
@@ -11,7 +12,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.npu import accuracy, models, speed
+from bench.npu import accuracy, models, speed, systolic
 
 
 def main() -> int:
@@ -20,6 +21,7 @@ def main() -> int:
         "exact": lambda: accuracy.exactness(args.models, args.names),
         "quality": lambda: accuracy.quality(args.models, args.names),
         "scaling": speed.scaling,
+        "systolic": systolic.compare,
         "billion": speed.billion,
     }
     parser = argparse.ArgumentParser(

@@ -83,7 +83,7 @@ class SLUICE_API CmdqArtifact {
 // The same arguments give the same bytes. A bad one is an InputError that names the cause.
 class SLUICE_API OfflineCompiler {
  public:
-  // `hw_config` may name "edge" or "reference", and `qconfig` "w8a8", "w4a8" or "fp32".
+  // `hw_config` may name a preset such as "edge", and `qconfig` "w8a8", "w4a8" or "fp32".
   static CmdqArtifact compile(const Source& model, const Source& hw_config = "edge",
                               const Source& qconfig = "w8a8", const CompileOptions& options = {});
 };

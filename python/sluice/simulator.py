@@ -21,7 +21,7 @@ class Generation(NamedTuple):
 class Simulator:
     """A compiled folder or a CMDQ file, loaded and checked once.
 
-    `hw` is "edge", "reference" or a hardware file; by default it is the folder's own.
+    `hw` is a preset such as "edge", or a hardware file; by default it is the folder's own.
     """
 
     def __init__(self, path: str | os.PathLike[str], hw: str | os.PathLike[str] | None = None):

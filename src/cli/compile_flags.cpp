@@ -68,7 +68,7 @@ std::map<std::string, T> parse_assignments(const char* flag, const char* example
 
 void CompileFlags::declare(Flags& flags) {
   flags.required("MODEL", model, "An .onnx file");
-  flags.optional("--hw", hardware, "edge, reference, or a hardware file");
+  flags.optional("--hw", hardware, "edge, reference, systolic-ws, systolic-os, or a hardware file");
   flags.optional("--qconfig", qconfig, "w8a8, w4a8, fp32, or a QConfig file");
   flags.repeated("--calibrate", calibration,
                  "NAME=samples.npy, for each input; the first axis counts samples");

@@ -110,7 +110,7 @@ const Command kSimulate(
       const auto options = std::make_shared<SimulateOptions>();
       flags.required("program", options->path, "A folder from `sluice compile`, or a CMDQ file");
       flags.optional("--hw", options->hardware,
-                     "edge, reference or a file; by default the folder's, else edge");
+                     "A preset or a hardware file; by default the folder's, else edge");
       flags.repeated("--input", options->inputs, "NAME=x.npy, for each input of the model");
       flags.optional("--output", options->output,
                      "Compute the outputs, and write each to this folder as NAME.npy");

@@ -37,6 +37,10 @@ Design design_at(const cmdq::Sweep& sweep, const cmdq::SweepPoint& point, Design
       cmdq::set_hardware_key(design.hardware, key, point.values[i]);
     }
   }
+  for (size_t i = 0; i < sweep.axes.size(); ++i) {  // A rate that is given beats the array's.
+    if (sweep.axes[i].key.ends_with("macs_per_cycle_base"))
+      cmdq::set_hardware_key(design.hardware, sweep.axes[i].key, point.values[i]);
+  }
   return design;
 }
 

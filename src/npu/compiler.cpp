@@ -108,6 +108,7 @@ Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
     // A decode step waits for DRAM whatever its schedule, so the prefill gets most of the search.
     plan = optimize(back_end, effort, effort.search_seconds * (!decoding ? 1 : decode ? 0.2 : 0.8));
     program.dram_bytes = std::max(program.dram_bytes, plan.allocation.dram_bytes);
+    hardware.check_dram_holds(program.dram_bytes);
 
     cmdq::Queue& queue = phases.emplace_back(back_end.generate(plan)).queue;
     queue.qbits_weight = *qconfig.defaults.weight;

@@ -23,6 +23,7 @@ Queue every_field() {
   dram.bank = kDram;
   Product product{1, 2, 3, some(Type::kFloat16), some(), some(), some(), some(), some(), some()};
   std::tie(product.group_size, product.alpha, product.clamp) = std::tuple(4, 1e-20f, Clamp{-1, 6});
+  product.same_weights = true;
   Vector vector{{2, 3, 4}, some(), some(), some(), some(), some(), some(), 2, -INFINITY, 3, {0, 1}};
   vector.window = window;
   vector.causal_offset = 0;
@@ -73,6 +74,18 @@ TEST(Hardware, NamesWhatIsWrong) {
   EXPECT_THAT(complaint("widths: {weight: [3]}"), HasSubstr("widths.weight[0]: 3 is not one of"));
   EXPECT_THAT(complaint("{lanes: 8, ve: {lanes: 16}}"), HasSubstr("under 've' too"));
   EXPECT_THAT(complaint("{version: 2, novelty: 1}"), HasSubstr("newer"));
+}
+
+TEST(Hardware, TakesItsPeakRateFromItsArrayUnlessOneIsGiven) {
+  const auto rate = [](const char* text) {
+    return parse_hardware(text, "test").te.macs_per_cycle_base;
+  };
+  EXPECT_EQ(rate("{array_k: 16, array_n: 16}"), 256);
+  EXPECT_EQ(rate("{array_k: 16, te: {macs_per_cycle_base: 100.5}}"), 100.5);
+  EXPECT_EQ(rate("{base: reference}"), 4096);
+  Hardware hardware = edge_hardware();
+  set_hardware_key(hardware, "array_n", "32");
+  EXPECT_EQ(hardware.te.macs_per_cycle_base, 2048);
 }
 
 TEST(Hardware, SetsOneKey) {

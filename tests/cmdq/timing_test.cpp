@@ -79,6 +79,31 @@ TEST(Cost, ChargesAClampUnlessSaturationDoesIt) {
   EXPECT_EQ(price(entry_of(Opcode::kAdd, add), edge_hardware()), 12 + 10);
 }
 
+// SCALE-Sim 3.0's figures for a 64 x 64 array. It numbers the last cycle, where we count it.
+TEST(Cost, ChargesAnArrayWhatScaleSimDoes) {
+  const Hardware weights = load_hardware("systolic-ws"), outputs = load_hardware("systolic-os");
+  for (const auto& [m, n, k, by_weights, by_outputs] : {std::tuple(1, 512, 512, 12223, 5103),
+                                                        {49, 512, 512, 15295, 5103},
+                                                        {196, 256, 256, 6175, 6111},
+                                                        {1024, 128, 128, 4855, 8127}}) {
+    EXPECT_EQ(price(gemm(m, n, k), weights), by_weights + 1);
+    EXPECT_EQ(price(gemm(m, n, k), outputs), by_outputs + 1);
+  }
+}
+
+TEST(Cost, HidesDoubleBufferedWeightsBehindLongStreamsOnly) {
+  const Hardware twice =
+      parse_hardware("{base: systolic-ws, double_buffered_weights: true}", "test");
+  EXPECT_EQ(price(gemm(1000, 128, 128), twice), 64 + 4 * 1000 + 126);
+  EXPECT_EQ(price(gemm(1, 128, 128), twice), 4 * 64 + 1 + 126);
+}
+
+TEST(Cost, TakesRatesThatAreFractions) {
+  const Hardware slow = parse_hardware("{peak_bw_bytes_per_cycle: 3.75, t_setup: 0}", "test");
+  EXPECT_EQ(price(load(0, in_bank(0), 480), slow), 128);
+  EXPECT_EQ(price(load(0, in_bank(0), 320), reference_with("dram_burst_cycles: 2.5")), 25);
+}
+
 std::vector<int64_t> ends(const Queue& queue, const Hardware& hardware) {
   std::vector<int64_t> cycles;
   for (const Interval& when : time_queue(queue, hardware).entries) cycles.push_back(when.end);
@@ -102,6 +127,25 @@ TEST(Timing, ChargesTransfersThatMeetInABank) {
   EXPECT_EQ(
       time_queue(queue_of({load(0, in_bank(0), 32), load(0, in_bank(1), 32)}), two).entries[0].end,
       16);
+}
+
+TEST(Timing, KeepsWeightsInTheArrayUntilOthersEnter) {
+  Entry more = gemm(10, 64, 64);
+  std::get<Product>(more.command).same_weights = true;
+  const Queue queue = queue_of({gemm(10, 64, 64), more, gemm(15, 64, 64, Type::kInt4), more});
+  EXPECT_THAT(ends(queue, load_hardware("systolic-ws")), ElementsAre(200, 210, 410, 610));
+}
+
+TEST(Timing, MakesCommandsThatShareABankWait) {
+  const auto relu = [](int32_t from, int32_t to, int32_t ve) {
+    return entry_of(Opcode::kRelu, Vector{.shape = {7040}, .in = in_bank(from), .out = in_bank(to)},
+                    {}, ve);
+  };
+  const Hardware narrow = parse_hardware("bank_bytes_per_cycle: 64", "test");
+  EXPECT_THAT(ends(queue_of({relu(0, 1, 0), relu(2, 3, 1)}), narrow), ElementsAre(112, 112));
+  const Timeline shared = time_queue(queue_of({relu(0, 1, 0), relu(0, 3, 1)}), narrow);
+  EXPECT_EQ(shared.cycles, 220);
+  EXPECT_EQ(shared.bank_conflict_cycles, 220 - 112);
 }
 
 TEST(Timing, TakesFileOrderAsAPriorityOnly) {

@@ -82,7 +82,9 @@ void check_phase(const Phase& phase, const Program& program) {
       fail("{} has room for {} of the decoder's {} tokens", entry_label(queue, id), cache->t_max,
            tokens);
     for (const Access& access : accesses_of(queue.entries[id], queue.max_position)) {
-      if (access.operand.bank != kDram || access.end() <= dram_bytes) continue;
+      if (access.operand.bank != kDram) continue;
+      program.hardware.check_dram_holds(access.end());
+      if (access.end() <= dram_bytes) continue;
       fail("{} reaches DRAM address {}, past the program's {} bytes", entry_label(queue, id),
            access.end(), dram_bytes);
     }

@@ -103,6 +103,8 @@ struct Product {
   int32_t group_size = 0;  // 0 for one group.
   float alpha = 1;
   Clamp clamp;
+  // More rows for the weights of the TE's last command, which a weight-stationary array may hold.
+  bool same_weights = false;
 
   int64_t groups() const { return group_size ? ceil_div(k, group_size) : 1; }
   bool operator==(const Product&) const = default;

@@ -1,6 +1,9 @@
 #include "cmdq/format/hardware.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <variant>
 
@@ -15,15 +18,20 @@ namespace sluice::cmdq {
 namespace {
 
 constexpr int64_t kHardwareVersion = 1;
-constexpr std::string_view kPresets[] = {"edge", "reference"};
+constexpr std::string_view kPresets[] = {"edge", "reference", "systolic-ws", "systolic-os"};
+constexpr std::string_view kDataflows[] = {"ideal", "weight_stationary", "output_stationary"};
 constexpr std::string_view kDmaRules[] = {"max", "sum", "bus"};
 constexpr std::string_view kWidthNames[] = {"2", "4", "8", "16", "32"};
 
 struct Setting {
   std::string_view section, name;
-  std::variant<int64_t*, bool*, DmaRule*, Contention*, WidthFactors*, std::vector<int>*> value;
-  int64_t low = 0, high = 1 << 24;
+  std::variant<int64_t*, double*, bool*, DmaRule*, Contention*, Dataflow*, WidthFactors*,
+               std::vector<int>*>
+      value;
+  double low = 0, high = 1 << 24;
 };
+
+constexpr double kSlowestRate = 1. / 1024;
 
 // Every key of a hardware file, bound to its member.
 std::vector<Setting> settings_of(Hardware& hardware) {
@@ -32,15 +40,17 @@ std::vector<Setting> settings_of(Hardware& hardware) {
       {"npu", "num_te", &num_te, 1, 1024},
       {"npu", "num_ve", &num_ve, 1, 1024},
       {"npu", "num_dma", &num_dma, 1, 64},
-      {"npu", "clock_mhz", &clock_mhz, 1},
+      {"npu", "clock_mhz", &clock_mhz, kSlowestRate},
       {"spm", "num_banks", &spm.num_banks, 1, 4096},
       {"spm", "bank_size_bytes", &spm.bank_size_bytes, 1, 1 << 28},
       {"spm", "spm_alignment_bytes", &spm.spm_alignment_bytes, 1},
-      {"spm", "move_bytes_per_cycle", &spm.move_bytes_per_cycle, 1},
+      {"spm", "move_bytes_per_cycle", &spm.move_bytes_per_cycle, kSlowestRate},
+      {"spm", "bank_bytes_per_cycle", &spm.bank_bytes_per_cycle},
       {"dma", "bus_width_bytes", &dma.bus_width_bytes, 1},
       {"dma", "dram_burst_cycles", &dma.dram_burst_cycles, 0, 4096},
       {"dma", "dram_burst_length", &dma.dram_burst_length, 1},
-      {"dma", "peak_bw_bytes_per_cycle", &dma.peak_bw_bytes_per_cycle, 1},
+      {"dma", "peak_bw_bytes_per_cycle", &dma.peak_bw_bytes_per_cycle, kSlowestRate},
+      {"dma", "dram_capacity_bytes", &dma.dram_capacity_bytes, 0, 0x1p56},
       {"dma", "alignment_bytes", &dma.alignment_bytes, 1, 1 << 16},
       {"dma", "spm_conflict_cycles", &dma.spm_conflict_cycles},
       {"dma", "t_setup", &dma.t_setup},
@@ -49,15 +59,17 @@ std::vector<Setting> settings_of(Hardware& hardware) {
       {"dma", "hop_latency_cycles", &dma.hop_latency_cycles},
       {"dma", "rule", &dma.rule},
       {"dma", "contention", &dma.contention},
-      {"te", "macs_per_cycle_base", &te.macs_per_cycle_base, 1, 1 << 30},
+      {"te", "macs_per_cycle_base", &te.macs_per_cycle_base, kSlowestRate, 0x1p32},
       {"te", "init_latency_cycles", &te.init_latency_cycles},
       {"te", "finalize_latency_cycles", &te.finalize_latency_cycles},
       {"te", "array_k", &te.array_k, 1, 1 << 16},
       {"te", "array_n", &te.array_n, 1, 1 << 16},
+      {"te", "dataflow", &te.dataflow},
+      {"te", "double_buffered_weights", &te.double_buffered_weights},
       {"te", "weight_factor", &te.weight_factor},
       {"te", "activation_factor", &te.activation_factor},
       {"ve", "lanes", &ve.lanes, 1},
-      {"ve", "ops_per_lane_factor", &ve.ops_per_lane_factor, 1},
+      {"ve", "ops_per_lane_factor", &ve.ops_per_lane_factor, kSlowestRate},
       {"ve", "init_cycles", &ve.init_cycles},
       {"ve", "finalize_cycles", &ve.finalize_cycles},
       {"ve", "reduction_pipeline_latency", &ve.reduction_pipeline_latency},
@@ -82,7 +94,16 @@ struct SettingReader {
   const Setting& setting;
   Value given;
 
-  void operator()(int64_t* value) const { *value = given.integer(setting.low, setting.high); }
+  void operator()(int64_t* value) const {
+    *value = given.integer(int64_t(setting.low), int64_t(setting.high));
+  }
+  void operator()(double* value) const {
+    *value = given.number();
+    if (*value < setting.low || *value > setting.high)
+      given.refuse(fmt::format("expected a number from {:g} to {:g}, not {}", setting.low,
+                               setting.high, *value));
+  }
+  void operator()(Dataflow* value) const { *value = Dataflow(given.choice(kDataflows)); }
   void operator()(bool* value) const { *value = given.boolean(); }
   void operator()(DmaRule* value) const { *value = DmaRule(given.choice(kDmaRules)); }
   void operator()(Contention* value) const { *value = Contention(given.choice(kContentionNames)); }
@@ -109,6 +130,10 @@ struct SettingReader {
 
 struct SettingWriter {
   Json operator()(auto* value) const { return *value; }
+  Json operator()(double* value) const {
+    return *value == std::trunc(*value) ? Json(int64_t(*value)) : Json(*value);
+  }
+  Json operator()(Dataflow* value) const { return kDataflows[int(*value)]; }
   Json operator()(DmaRule* value) const { return kDmaRules[int(*value)]; }
   Json operator()(Contention* value) const { return kContentionNames[int(*value)]; }
   Json operator()(WidthFactors* factors) const {
@@ -118,6 +143,11 @@ struct SettingWriter {
     return by_width;
   }
 };
+
+// An array of one row or one column, as `reference` has, stands for one of no shape.
+void take_rate_from_array(Hardware::Te& te) {
+  if (te.array_k > 1 && te.array_n > 1) te.macs_per_cycle_base = double(te.array_k * te.array_n);
+}
 
 // Sections may be left out, since no two keys share a name.
 void read_settings(const Value& root, Hardware& hardware) {
@@ -139,13 +169,31 @@ void read_settings(const Value& root, Hardware& hardware) {
     const Value given = inner.exists() ? inner : outer;
     if (given.exists()) std::visit(SettingReader{setting, given}, setting.value);
   }
+  if (!root["macs_per_cycle_base"] && !root["te"]["macs_per_cycle_base"])
+    take_rate_from_array(hardware.te);
 }
 
 Hardware preset_named(std::string_view name) {
-  return name == "edge" ? edge_hardware() : reference_hardware();
+  if (name == "reference") return reference_hardware();
+  Hardware hardware = edge_hardware();
+  if (name == "edge") return hardware;
+  hardware.name = name;
+  hardware.num_te = 1;
+  hardware.te.dataflow =
+      name == "systolic-ws" ? Dataflow::kWeightStationary : Dataflow::kOutputStationary;
+  hardware.te.init_latency_cycles = hardware.te.finalize_latency_cycles =
+      0;  // It fills and drains.
+  return hardware;
 }
 
 }  // namespace
+
+void Hardware::check_dram_holds(int64_t bytes) const {
+  if (dma.dram_capacity_bytes > 0 && bytes > dma.dram_capacity_bytes) {
+    fail("the program needs {} bytes of DRAM, but the hardware's dram_capacity_bytes is {}", bytes,
+         dma.dram_capacity_bytes);
+  }
+}
 
 Hardware reference_hardware() { return {}; }
 
@@ -174,7 +222,7 @@ Hardware parse_hardware(std::string_view text, const std::string& origin) {
 Hardware load_hardware(const std::string& preset_or_path) {
   if (std::ranges::count(kPresets, preset_or_path)) return preset_named(preset_or_path);
   if (std::error_code ignored; !std::filesystem::exists(preset_or_path, ignored))
-    fail("hardware '{}' is not edge, reference or a file", preset_or_path);
+    fail("hardware '{}' is not {} or a file", preset_or_path, fmt::join(kPresets, ", "));
   return parse_hardware(read_file(preset_or_path, Document::kMaxBytes), preset_or_path);
 }
 
@@ -193,7 +241,11 @@ void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view
     names.push_back(setting.name);
     if (!is_named(setting, key)) continue;
     const Document document = Document::parse(value, std::string(key));
-    return std::visit(SettingReader{setting, document.root()}, setting.value);
+    Hardware::Te& te = hardware.te;
+    const bool follows_array = te.macs_per_cycle_base == double(te.array_k * te.array_n);
+    std::visit(SettingReader{setting, document.root()}, setting.value);
+    if (follows_array && setting.name.starts_with("array_")) take_rate_from_array(te);
+    return;
   }
   fail("unknown hardware key '{}'{}", key, suggestion(key.substr(key.find('.') + 1), names));
 }

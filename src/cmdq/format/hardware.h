@@ -22,25 +22,30 @@ enum class DmaRule : uint8_t { kMax, kSum, kBus };
 enum class Contention : uint8_t { kShared, kFifo };
 inline constexpr std::string_view kContentionNames[] = {"shared_bw_v1", "fifo"};
 
+// An ideal array takes its weights for free, and needs no time to fill or drain.
+enum class Dataflow : uint8_t { kIdeal, kWeightStationary, kOutputStationary };
+
 // An NPU. Members have the names of the keys of a hardware file, and the values of `reference`.
 struct Hardware {
   std::string name = "reference";
   int64_t num_te = 2, num_ve = 2, num_dma = 1;
-  int64_t clock_mhz = 2000;
+  double clock_mhz = 2000;
 
   struct Spm {
     int64_t num_banks = 8;
     int64_t bank_size_bytes = 262144;
     int64_t spm_alignment_bytes = 1;  // Of every operand's offset, beyond that of its elements.
-    int64_t move_bytes_per_cycle = 256;
+    double move_bytes_per_cycle = 256;
+    double bank_bytes_per_cycle = 0;  // What one bank serves, to all engines. 0 for no limit.
     bool operator==(const Spm&) const = default;
   } spm;
 
   struct Dma {
     int64_t bus_width_bytes = 32;
-    int64_t dram_burst_cycles = 8;
+    double dram_burst_cycles = 8;
     int64_t dram_burst_length = 16;  // The format names it, but no formula uses it.
-    int64_t peak_bw_bytes_per_cycle = 64;
+    double peak_bw_bytes_per_cycle = 64;
+    int64_t dram_capacity_bytes = 0;  // 0 for no limit.
     int64_t alignment_bytes = 32;
     int64_t spm_conflict_cycles = 4;  // For each transfer in flight on the same bank.
     int64_t t_setup = 0;              // Overlaps the data of other transfers.
@@ -52,16 +57,19 @@ struct Hardware {
   } dma;
 
   struct Te {
-    int64_t macs_per_cycle_base = 4096;
+    double macs_per_cycle_base = 4096;
     int64_t init_latency_cycles = 8, finalize_latency_cycles = 4;
-    int64_t array_k = 1, array_n = 1;  // k and n round up to these.
+    int64_t array_k = 1, array_n = 1;  // Its rows and columns.
+    Dataflow dataflow = Dataflow::kIdeal;
+    bool double_buffered_weights = false;  // The next ones load while rows stream past.
     WidthFactors weight_factor{{2, 1.5, 1, 0.5, 0.25}};
     WidthFactors activation_factor{{1.1, 1.1, 1, 0.5, 0.25}};
     bool operator==(const Te&) const = default;
   } te;
 
   struct Ve {
-    int64_t lanes = 64, ops_per_lane_factor = 1;
+    int64_t lanes = 64;
+    double ops_per_lane_factor = 1;
     int64_t init_cycles = 8, finalize_cycles = 4, reduction_pipeline_latency = 8;
     int64_t sfu_latency_exp = 0, sfu_latency_rsqrt = 0, sfu_latency_gelu = 0;
     bool pipelined_rows = false;  // A command pays its latencies once, not for each row.
@@ -77,19 +85,22 @@ struct Hardware {
 
   int64_t spm_bytes() const { return spm.num_banks * spm.bank_size_bytes; }
   int64_t transfers_in_flight() const { return num_dma * dma.max_in_flight; }
+  // An InputError if a program of this size does not fit.
+  void check_dram_holds(int64_t bytes) const;
   bool operator==(const Hardware&) const = default;
 };
 
 Hardware reference_hardware();
 Hardware edge_hardware();
 
-// "edge", "reference", or the path of a JSON or YAML file.
+// A preset's name, or the path of a JSON or YAML file.
 Hardware load_hardware(const std::string& preset_or_path);
 // The text of such a file. `origin` names it in errors.
 Hardware parse_hardware(std::string_view text, const std::string& origin);
 nlohmann::ordered_json hardware_json(const Hardware& hardware);
 
-// A key is "section.name", or a bare name. The value is YAML, as in a file.
+// A key is "section.name", or a bare name. The value is YAML, as in a file. A peak rate that
+// is the array's size goes on being so.
 void set_hardware_key(Hardware& hardware, std::string_view key, std::string_view value);
 
 }  // namespace sluice::cmdq

@@ -72,6 +72,7 @@ Json summary_fields(const Summary& summary, const Workload& workload) {
   fields["hardware"] = hardware.name;
   fields["milliseconds"] = milliseconds(total.cycles, hardware);
   fields["bound"] = total.bound(hardware);
+  fields["bank_conflict_cycles"] = summary.bank_conflict_cycles;
   fields["dma"] = {{"utilization", fraction(summary.dma_cycles, total.cycles)},
                    {"bandwidth_utilization", fraction(total.dram_cycles, total.cycles)},
                    {"max_concurrent_transfers", summary.max_concurrent_transfers}};

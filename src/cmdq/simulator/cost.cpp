@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cmdq/format/access.h"
 #include "cmdq/format/runs.h"
 
 namespace sluice::cmdq {
@@ -10,7 +11,7 @@ namespace {
 
 // Rates such as 64 * 1.1 are not exact in binary, and must not cost a cycle for that.
 int64_t cycles_at_rate(double work, double rate) {
-  return int64_t(std::ceil(work / rate * (1 - 1e-13)));
+  return int64_t(std::min(std::ceil(work / rate * (1 - 1e-13)), 0x1p60));
 }
 
 // The bytes of the aligned DRAM blocks that a transfer's runs touch, run by run.
@@ -93,30 +94,71 @@ double product_rate(int weight_bits, int activation_bits, const Hardware::Te& te
          te.activation_factor.at(activation_bits);
 }
 
+// An array works on one block of the product at a time, a fold. Data enters each row and column a
+// cycle after the one before, so a fold takes rows + columns - 2 cycles beyond its own steps.
+int64_t array_cycles(int64_t m, int64_t n, int64_t k, double rate, bool same_weights,
+                     const Hardware::Te& te) {
+  const int64_t rows = te.array_k, cols = te.array_n, skew = rows + cols - 2;
+  const auto streaming = [&](int64_t steps) {
+    return cycles_at_rate(double(steps) * rows * cols, rate);
+  };
+  switch (te.dataflow) {
+    case Dataflow::kIdeal:
+      return cycles_at_rate(double(m) * round_up(n, cols) * round_up(k, rows), rate);
+    case Dataflow::kOutputStationary:
+      return ceil_div(m, rows) * ceil_div(n, cols) * (streaming(k) + skew);
+    case Dataflow::kWeightStationary: break;
+  }
+  const int64_t folds = ceil_div(k, rows) * ceil_div(n, cols);
+  if (same_weights && folds == 1) return streaming(m);
+  const int64_t alone = rows + streaming(m) + skew;  // Weights enter a row a cycle.
+  return alone + (folds - 1) * (te.double_buffered_weights ? std::max(rows, streaming(m)) : alone);
+}
+
+// How often an array reads an operand of a product: once for each fold that it is not kept for.
+int64_t passes_over(std::string_view operand, const Product& product, const Hardware::Te& te) {
+  if (operand == "ifm" && te.array_n > 1) return ceil_div(product.n, te.array_n);
+  if (operand != "wgt") return 1;
+  if (te.dataflow == Dataflow::kOutputStationary) return ceil_div(product.m, te.array_k);
+  return 1;
+}
+
 }  // namespace
+
+void for_each_bank_use(const Entry& entry, const Hardware& hardware,
+                       const std::function<void(int32_t, int64_t)>& visit) {
+  const auto* product = std::get_if<Product>(&entry.command);
+  for (const Access& access : accesses_of(entry)) {
+    if (access.operand.bank == kDram) continue;
+    int64_t elements = product ? passes_over(access.name, *product, hardware.te) : 1;
+    for (int axis = 0; axis < access.shape.size(); ++axis)
+      if (access.operand.strides[axis] > 0) elements *= access.shape[axis];
+    visit(access.operand.bank, bytes_of(access.operand.type, elements));
+  }
+}
 
 int64_t dram_cycles(int64_t aligned_bytes, const Hardware& hardware) {
   const auto& dma = hardware.dma;
-  const int64_t bursts = ceil_div(aligned_bytes, dma.bus_width_bytes) * dma.dram_burst_cycles;
-  const int64_t stream = ceil_div(aligned_bytes, dma.peak_bw_bytes_per_cycle);
+  const int64_t bursts =
+      cycles_at_rate(ceil_div(aligned_bytes, dma.bus_width_bytes) * dma.dram_burst_cycles, 1);
+  const int64_t stream = cycles_at_rate(aligned_bytes, dma.peak_bw_bytes_per_cycle);
   if (dma.rule == DmaRule::kBus) return stream;
   return dma.rule == DmaRule::kSum ? bursts + stream : std::max(bursts, stream);
 }
 
 double dram_bytes_per_cycle(const Hardware& hardware) {
   const auto& dma = hardware.dma;
-  const double burst = double(dma.dram_burst_cycles) / dma.bus_width_bytes;
+  const double burst = dma.dram_burst_cycles / dma.bus_width_bytes;
   const double stream = 1.0 / dma.peak_bw_bytes_per_cycle;
   if (dma.rule == DmaRule::kBus) return 1 / stream;
   return 1 / (dma.rule == DmaRule::kSum ? burst + stream : std::max(burst, stream));
 }
 
 int64_t product_cycles(int64_t m, int64_t n, int64_t k, int weight_bits, int activation_bits,
-                       const Hardware& hardware) {
+                       const Hardware& hardware, bool same_weights) {
   const auto& te = hardware.te;
-  const double padded = double(m) * round_up(n, te.array_n) * round_up(k, te.array_k);
   return te.init_latency_cycles + te.finalize_latency_cycles +
-         cycles_at_rate(padded, product_rate(weight_bits, activation_bits, te));
+         array_cycles(m, n, k, product_rate(weight_bits, activation_bits, te), same_weights, te);
 }
 
 double peak_macs_per_cycle(int weight_bits, int activation_bits, const Hardware& hardware) {
@@ -139,7 +181,7 @@ int64_t vector_cycles(Opcode opcode, int64_t rows, int64_t length, int bits,
 }
 
 int64_t move_cycles(int64_t bytes, const Hardware& hardware) {
-  return ceil_div(bytes, hardware.spm.move_bytes_per_cycle);
+  return cycles_at_rate(bytes, hardware.spm.move_bytes_per_cycle);
 }
 
 Cost cost_of(const Entry& entry, const Hardware& hardware) {
@@ -150,7 +192,7 @@ Cost cost_of(const Entry& entry, const Hardware& hardware) {
     case Form::kProduct: {
       const auto& product = entry.as<Product>();
       return {.cycles = product_cycles(product.m, product.n, product.k, bits_of(product.wgt.type),
-                                       bits_of(product.ifm.type), hardware),
+                                       bits_of(product.ifm.type), hardware, product.same_weights),
               .macs = int64_t{product.m} * product.n * product.k};
     }
     case Form::kMove: {

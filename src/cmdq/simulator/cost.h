@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "cmdq/format/entry.h"
 #include "cmdq/format/hardware.h"
 #include "cmdq/format/queue.h"
@@ -18,10 +20,14 @@ struct Cost {
 // An entry that follows the position is priced at its full size: `resolve` it first.
 Cost cost_of(const Entry& entry, const Hardware& hardware);
 
+// Calls visit(bank, bytes) for each operand in SPM, with what the command moves to or from it.
+void for_each_bank_use(const Entry& entry, const Hardware& hardware,
+                       const std::function<void(int32_t, int64_t)>& visit);
+
 // The parts of cost_of, for planners that have no entry yet.
 int64_t dram_cycles(int64_t aligned_bytes, const Hardware& hardware);  // Without the set-up.
 int64_t product_cycles(int64_t m, int64_t n, int64_t k, int weight_bits, int activation_bits,
-                       const Hardware& hardware);
+                       const Hardware& hardware, bool same_weights = false);
 // `bits` is the widest of the data in and out. `passes` is 0 for the opcode's own number.
 int64_t vector_cycles(Opcode opcode, int64_t rows, int64_t length, int bits,
                       const Hardware& hardware, int64_t passes = 0);

@@ -111,6 +111,7 @@ Summary summarize(const Workload& workload) {
       meter.add(event);
     });
     summary.total += totals;
+    summary.bank_conflict_cycles += run.timeline.bank_conflict_cycles;
     (run.in_prompt ? summary.prefill : summary.decode) += totals;
     (run.in_prompt ? summary.prompt_tokens : summary.decode_steps) += run.step.tokens;
   });

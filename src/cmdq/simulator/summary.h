@@ -38,6 +38,7 @@ struct Summary {
   std::vector<int64_t> te_cycles, ve_cycles;  // For each engine.
   int64_t dma_cycles = 0;                     // With any transfer in flight.
   int64_t max_concurrent_transfers = 0;
+  int64_t bank_conflict_cycles = 0;
 };
 
 Summary summarize(const Workload& workload);

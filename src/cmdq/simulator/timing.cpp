@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <queue>
+#include <utility>
 
 #include "cmdq/format/dependencies.h"
 #include "cmdq/simulator/cost.h"
@@ -88,6 +89,29 @@ class DramChannel {
   int64_t now_ = 0;
 };
 
+// Each bank serves the commands that use it in the order in which they start.
+class Banks {
+ public:
+  explicit Banks(const Hardware& hardware)
+      : hardware_(hardware), free_at_(hardware.spm.num_banks) {}
+
+  // For a command that starts now: how long after its own `cycles` it has all its bytes.
+  int64_t delay(const Entry& entry, int64_t now, int64_t cycles) {
+    const double rate = hardware_.spm.bank_bytes_per_cycle;
+    if (rate == 0) return 0;
+    double served = 0;
+    for_each_bank_use(entry, hardware_, [&](int32_t bank, int64_t bytes) {
+      free_at_[bank] = std::max<double>(free_at_[bank], now) + bytes / rate;
+      served = std::max(served, free_at_[bank]);
+    });
+    return int64_t(std::clamp<double>(std::ceil(served - now - cycles), 0, (kNever - now) / 2));
+  }
+
+ private:
+  const Hardware& hardware_;
+  std::vector<double> free_at_;
+};
+
 class EventLoop {
  public:
   EventLoop(const Queue& queue, const Hardware& hardware, Step step)
@@ -97,7 +121,8 @@ class EventLoop {
         graph_(queue),
         waiting_(graph_.size()),
         units_(hardware.num_te + hardware.num_ve + 1),
-        dram_(hardware) {
+        dram_(hardware),
+        banks_(hardware) {
     timeline_.entries.resize(queue.entries.size());
   }
 
@@ -127,6 +152,7 @@ class EventLoop {
   struct Unit {
     MinHeap<EntryId> ready;
     bool busy = false;
+    Operand weights;  // Of a TE's last command.
   };
 
   Unit& unit_of(const Entry& entry) {
@@ -135,9 +161,22 @@ class EventLoop {
     return units_.at(entry.unit + (engine == Engine::kVector ? hardware_.num_te : 0));
   }
 
-  Cost price(const Entry& entry) const {
-    return follows_position(entry) ? cost_of(resolve(entry, step_), hardware_)
-                                   : cost_of(entry, hardware_);
+  // Of a command that starts now. Waiting for a bank counts as set-up.
+  Cost price(const Entry& entry) {
+    if (follows_position(entry)) return price(resolve(entry, step_));
+    Cost cost = cost_of(entry, hardware_);
+    if (const auto* product = std::get_if<Product>(&entry.command)) {
+      const Operand held = std::exchange(unit_of(entry).weights, product->wgt);
+      if (product->same_weights && held != product->wgt) {
+        cost.cycles = product_cycles(product->m, product->n, product->k, bits_of(product->wgt.type),
+                                     bits_of(product->ifm.type), hardware_);
+      }
+    }
+    const int64_t delay = banks_.delay(entry, now_, cost.cycles);
+    timeline_.bank_conflict_cycles += delay;
+    cost.cycles += delay;
+    cost.setup_cycles += delay;
+    return cost;
   }
 
   void release(int32_t node) {
@@ -206,6 +245,7 @@ class EventLoop {
   MinHeap<std::pair<int64_t, EntryId>> running_;
   MinHeap<EntryId> transfers_;
   DramChannel dram_;
+  Banks banks_;
   int64_t now_ = 0;
   Timeline timeline_;
 };

@@ -16,6 +16,7 @@ struct Interval {
 struct Timeline {
   std::vector<Interval> entries;
   int64_t cycles = 0;
+  int64_t bank_conflict_cycles = 0;  // What commands took beyond their price, waiting for banks.
 };
 
 // Runs a checked queue on the event-driven model. An idle engine takes its ready entry of the

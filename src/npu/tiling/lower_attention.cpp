@@ -60,8 +60,10 @@ class AttentionLowering {
   void choose_tiles() {
     const int64_t spm = builder_.hardware().spm_bytes();
     const LayerTuning tuning = builder_.tuning();
-    const auto bytes_per_buffer = [&](int steps) {
-      return std::min(builder_.buffer_limit(), tuned(spm / 32, steps));
+    const cmdq::Hardware::Te& te = builder_.hardware().te;
+    const auto bytes_per_buffer = [&](int steps) {  // A real array pays for every cut.
+      const int64_t share = te.dataflow == cmdq::Dataflow::kIdeal ? spm / 32 : spm / 8;
+      return std::min(builder_.buffer_limit(), tuned(share, steps));
     };
     int bits = cached() ? 2 : builder_.tensor(key_.tensor).format.bits();
     if (!cached()) bits = std::max(bits, builder_.tensor(value_.tensor).format.bits());
@@ -71,11 +73,14 @@ class AttentionLowering {
     // A chunk is short enough for its scores to cover a fair number of queries.
     const int64_t longest = bytes_per_buffer(tuning.cols) * 8 /
                             std::max(widest * bits, std::min<int64_t>(queries_, 64) * score_bits);
-    const int64_t unit = builder_.hardware().te.array_n;
+    const int64_t unit = te.array_n;
     key_step_ = keys_ <= longest ? keys_ : longest > unit ? longest - longest % unit : longest;
     key_step_ = std::max<int64_t>(key_step_, 1);
     const int64_t row_bits = std::max(key_step_ * score_bits, std::max<int64_t>(widest, 3) * 32);
-    query_step_ = even_step(queries_, bytes_per_buffer(tuning.rows) * 8 / row_bits);
+    const int64_t tallest = bytes_per_buffer(tuning.rows) * 8 / row_bits;
+    const bool in_blocks = te.dataflow == cmdq::Dataflow::kOutputStationary && tallest > te.array_k;
+    query_step_ = in_blocks ? std::min(queries_, tallest - tallest % te.array_k)
+                            : even_step(queries_, tallest);
     tiles_at_once_ = std::max<int64_t>(1, spm / 4 / Format{}.bytes(query_step_ * 2 * widest));
   }
 

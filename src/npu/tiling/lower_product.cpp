@@ -41,48 +41,62 @@ Operand fetch_weight_table(TileBuilder& builder, TensorId table, Range cols, Ran
   return builder.fetch_shared(table, whole.sliced(0, groups).sliced(1, cols));
 }
 
-void emit_product_tile(TileBuilder& builder, const ProductNest& nest, Rect rect) {
+// One command: adds a slice of K to a tile's sums, and gives them.
+Operand emit_slice(TileBuilder& builder, const ProductNest& nest, Rect rect, Range depth,
+                   cmdq::Product te) {
   const Layer& layer = builder.layer();
   const Ints shape{rect.rows.size(), rect.cols.size()};
-  Operand sums;
-  for (const Range depth : nest.slices) {
-    cmdq::Product te{.m = static_cast<int32_t>(shape[0]),
-                     .n = static_cast<int32_t>(shape[1]),
-                     .k = static_cast<int32_t>(depth.size()),
-                     .ifm = nest.left(rect.rows, depth),
-                     .wgt = nest.right(rect.cols, depth),
-                     .partial = sums};
-    const bool last = depth.end == nest.slices.back().end;
-    // Integer sums are exact, so the tiling changes no bit of the result.
-    const bool exact = !format_of(te.ifm).is_float() && !format_of(te.wgt).is_float() &&
-                       format_of(te.ifm).bits() + format_of(te.wgt).bits() <= 16 &&
-                       nest.slices.back().end <= 1 << 15 && layer.group_size == 0;
-    te.zero_points = fetch_weight_table(builder, layer.zero_points, rect.cols, depth);
-    if (last || !exact) te.scales = fetch_weight_table(builder, layer.scales, rect.cols, depth);
-    if (layer.group_size < depth.size()) te.group_size = static_cast<int32_t>(layer.group_size);
-    if (last) {
-      if (layer.inputs.size() > 2) {
-        te.bias =
-            builder.fetch_shared(layer.inputs[2].tensor, layer.inputs[2].view.sliced(0, rect.cols));
-      }
-      te.clamp = layer.clamp;
-      sums = builder.allocate_output(shape);
-    } else if (!sums) {
-      sums = builder.allocate({exact ? cmdq::Type::kInt32 : cmdq::Type::kFloat32}, shape);
+  te.m = static_cast<int32_t>(shape[0]);
+  te.n = static_cast<int32_t>(shape[1]);
+  te.k = static_cast<int32_t>(depth.size());
+  const bool last = depth.end == nest.slices.back().end;
+  // Integer sums are exact, so the tiling changes no bit of the result.
+  const bool exact = !format_of(te.ifm).is_float() && !format_of(te.wgt).is_float() &&
+                     format_of(te.ifm).bits() + format_of(te.wgt).bits() <= 16 &&
+                     nest.slices.back().end <= 1 << 15 && layer.group_size == 0;
+  te.zero_points = fetch_weight_table(builder, layer.zero_points, rect.cols, depth);
+  if (last || !exact) te.scales = fetch_weight_table(builder, layer.scales, rect.cols, depth);
+  if (layer.group_size < depth.size()) te.group_size = static_cast<int32_t>(layer.group_size);
+  te.ofm = te.partial;
+  if (last) {
+    if (layer.inputs.size() > 2) {
+      te.bias =
+          builder.fetch_shared(layer.inputs[2].tensor, layer.inputs[2].view.sliced(0, rect.cols));
     }
-    te.ofm = sums;
-    builder.emit(Opcode::kGemm, te);
+    te.clamp = layer.clamp;
+    te.ofm = builder.allocate_output(shape);
+  } else if (!te.partial) {
+    te.ofm = builder.allocate({exact ? cmdq::Type::kInt32 : cmdq::Type::kFloat32}, shape);
   }
-  builder.commit(rect, sums);
+  builder.emit(Opcode::kGemm, te);
+  return te.ofm;
+}
+
+// Some row tiles, one after another for each slice of the weights.
+void emit_chain(TileBuilder& builder, const ProductNest& nest, std::span<const Range> rows,
+                Range cols) {
+  std::vector<Operand> sums(rows.size());
+  for (const Range depth : nest.slices) {
+    Operand weights;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const Operand left = nest.left(rows[i], depth);
+      if (i == 0) weights = nest.right(cols, depth);
+      sums[i] =
+          emit_slice(builder, nest, {rows[i], cols}, depth,
+                     {.ifm = left, .wgt = weights, .partial = sums[i], .same_weights = i > 0});
+    }
+  }
+  for (size_t i = 0; i < rows.size(); ++i) builder.commit({rows[i], cols}, sums[i]);
 }
 
 void emit_product(TileBuilder& builder, ProductNest nest, const ProductTiling& tiling) {
   if (tiling.keeps_left) nest.left = remembered(std::move(nest.left));
   if (tiling.keeps_right) nest.right = remembered(std::move(nest.right));
-  for (const Range outer : tiling.rows_outermost ? nest.rows : nest.cols) {
-    for (const Range inner : tiling.rows_outermost ? nest.cols : nest.rows) {
-      emit_product_tile(builder, nest,
-                        tiling.rows_outermost ? Rect{outer, inner} : Rect{inner, outer});
+  const std::vector<Range> chains = split({0, std::ssize(nest.rows)}, tiling.chain);
+  for (const Range outer : tiling.rows_outermost ? chains : nest.cols) {
+    for (const Range inner : tiling.rows_outermost ? nest.cols : chains) {
+      const auto [chain, cols] = tiling.rows_outermost ? Rect{outer, inner} : Rect{inner, outer};
+      emit_chain(builder, nest, std::span(nest.rows).subspan(chain.begin, chain.size()), cols);
     }
   }
 }
@@ -156,17 +170,23 @@ class KernelSlicer {
 };
 
 Operand emit_im2col(TileBuilder& builder, Range pixels, Rect taps, Range channels) {
-  const Patch patch = fetch_patch(builder, pixels, taps, channels);
   const TensorId input = builder.layer().inputs[0].tensor;
-  const Ints shape{pixels.size(), taps.numel() * channels.size()};
-  const Operand matrix = builder.allocate(builder.tensor(input).format, shape, input);
-  if (!patch.input) {
-    builder.emit(Opcode::kFill, cmdq::Move{.shape = cmdq::Dims(shape), .out = matrix});
-    return matrix;
+  const int64_t depth = taps.numel() * channels.size();
+  Operand matrix;
+  for (const Range run : rectangular_runs(builder.layer(), pixels)) {
+    const Patch patch = fetch_patch(builder, run, taps, channels);
+    if (!matrix)
+      matrix = builder.allocate(builder.tensor(input).format, {pixels.size(), depth}, input);
+    Operand rows = matrix.advanced((run.begin - pixels.begin) * depth);
+    if (patch.input) {
+      rows.strides = {};
+      builder.emit(
+          Opcode::kIm2col,
+          cmdq::Move{.shape = patch.shape, .in = patch.input, .out = rows, .window = patch.window});
+    } else {
+      builder.emit(Opcode::kFill, cmdq::Move{.shape = {run.size(), depth}, .out = rows});
+    }
   }
-  cmdq::Move move{.shape = patch.shape, .in = patch.input, .out = matrix, .window = patch.window};
-  move.out.strides = {};
-  builder.emit(Opcode::kIm2col, move);
   return matrix;
 }
 
@@ -176,7 +196,7 @@ void lower_gemm(TileBuilder& builder) {
   const Matrix input(builder.layer().inputs[0], 1);
   const int64_t m = builder.output().rows, n = builder.output().cols, k = input.cols.numel();
   ProductProblem problem = describe_product(builder, m, n, k);
-  problem.row_steps = tile_steps(m, 1);
+  problem.row_steps = row_steps(m, 1, builder.hardware());
   problem.depth_steps = depth_steps(builder, k);
   if (const auto tiles = builder.tiles_of(input); !tiles.empty() && tiles[0].cols.size() == k) {
     problem.free_rows = tiles[0].rows.size();
@@ -201,11 +221,15 @@ void lower_conv(TileBuilder& builder) {
   const KernelSlicer kernel(layer.window, channels);
 
   ProductProblem problem = describe_product(builder, builder.output().rows, n, kernel.k());
-  problem.row_steps = tile_steps_down_to_one(layer.out_h * layer.out_w, layer.out_w);
+  // A real array wants tall tiles, or tiles of its own height, wherever the image's rows end.
+  const bool follows_image = builder.hardware().te.dataflow == cmdq::Dataflow::kIdeal;
+  problem.row_steps = row_steps(follows_image ? layer.out_h * layer.out_w : problem.m, layer.out_w,
+                                builder.hardware());
   problem.depth_steps = kernel.steps(depth_steps(builder, channels));
   problem.patch_elements = [&](int64_t pixels, int64_t depth) {
     const Rect taps = kernel.taps({0, depth});
-    return patch_pixels(layer, pixels, taps.rows.size(), taps.cols.size()) *
+    const int64_t images = ceil_div(pixels, layer.out_h * layer.out_w);
+    return images * patch_pixels(layer, pixels, taps.rows.size(), taps.cols.size()) *
            std::min(depth, channels);
   };
   const ProductTiling tiling = choose_tiling(builder, problem);
@@ -217,8 +241,9 @@ void lower_conv(TileBuilder& builder) {
     };
     emit_product(
         builder,
-        {split_pixels(layer, tiling.rows), split(Range{0, n}.shifted(group * n), tiling.cols),
-         kernel.slices(tiling.depth), left, weights_source(builder)},
+        {follows_image ? split_pixels(layer, tiling.rows) : split({0, problem.m}, tiling.rows),
+         split(Range{0, n}.shifted(group * n), tiling.cols), kernel.slices(tiling.depth), left,
+         weights_source(builder)},
         tiling);
   }
 }
@@ -228,7 +253,7 @@ void lower_matmul(TileBuilder& builder) {
   const int rank = b.view.rank();
   const int64_t m = a.view.shape[rank - 2], k = b.view.shape[rank - 2], n = b.view.shape[rank - 1];
   ProductProblem problem = describe_product(builder, m, n, k);
-  problem.row_steps = tile_steps(m, 1);
+  problem.row_steps = row_steps(m, 1, builder.hardware());
   problem.depth_steps = depth_steps(builder, k);
   const ProductTiling tiling = choose_tiling(builder, problem);
 

@@ -35,6 +35,18 @@ std::vector<Range> split_pixels(const Layer& layer, int64_t pixels) {
   return runs;
 }
 
+std::vector<Range> rectangular_runs(const Layer& layer, Range pixels) {
+  std::vector<Range> runs;
+  for (int64_t at = pixels.begin; at < pixels.end; at = runs.back().end) {
+    const int64_t rows_end = std::min(pixels.end - pixels.end % layer.out_w,
+                                      round_up(at + 1, layer.out_h * layer.out_w));
+    const bool whole_rows = at % layer.out_w == 0 && rows_end > at;
+    runs.push_back(
+        {at, whole_rows ? rows_end : std::min(pixels.end, round_up(at + 1, layer.out_w))});
+  }
+  return runs;
+}
+
 int64_t patch_pixels(const Layer& layer, int64_t pixels, int64_t rows, int64_t cols) {
   const cmdq::Window& w = layer.window;
   const int64_t out_h = std::max<int64_t>(1, pixels / layer.out_w);

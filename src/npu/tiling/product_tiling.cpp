@@ -1,7 +1,10 @@
 #include "npu/tiling/product_tiling.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+
+#include "npu/tiling/templates.h"
 
 namespace sluice::npu {
 namespace {
@@ -10,6 +13,7 @@ using cmdq::Engine;
 
 // Not a price of the hardware: among tilings that are about as fast, it favours the shorter queue.
 constexpr double kCyclesPerEntry = 8;
+constexpr double kTrustInArrays = 4;
 
 class ProductEstimator {
  public:
@@ -26,12 +30,14 @@ class ProductEstimator {
     // Weights get less room, since those of the next layer load meanwhile.
     const int64_t left_room = hardware_.spm_bytes() * 3 / 8,
                   right_room = hardware_.spm_bytes() * 5 / 16;
+    const int64_t chain = longest_chain(rows, cols, depth);
     return {rows,
             cols,
             depth,
             rows_outermost,
-            p_.left.bytes((rows_outermost ? rows : p_.m) * p_.k) <= left_room,
-            p_.right.bytes((rows_outermost ? p_.n : cols) * p_.k) <= right_room};
+            p_.left.bytes((rows_outermost ? rows * chain : p_.m) * p_.k) <= left_room,
+            p_.right.bytes((rows_outermost ? p_.n : cols) * p_.k) <= right_room,
+            chain};
   }
 
   int64_t largest_buffer(const ProductTiling& t) const {
@@ -54,7 +60,7 @@ class ProductEstimator {
     const double row_tiles = ceil_div(p_.m, t.rows), col_tiles = ceil_div(p_.n, t.cols);
     const double slices = ceil_div(p_.k, t.depth), tiles = row_tiles * col_tiles;
     const double left_passes = t.keeps_left ? 1 : col_tiles;
-    const double right_passes = t.keeps_right ? 1 : row_tiles;
+    const double right_passes = t.keeps_right ? 1 : std::ceil(row_tiles / t.chain);
     const double left_fetches = left_passes * row_tiles * slices;
     const double right_fetches = right_passes * col_tiles * slices;
 
@@ -86,11 +92,28 @@ class ProductEstimator {
     const double first_load = p_.right.bytes(t.cols * t.depth) / rate;
     // Large buffers leave holes in SPM and little room to load ahead.
     const double crowding = 2. * largest_buffer(t) / hardware_.spm_bytes();
-    return busiest * (1 + crowding * crowding) + (te / tiles) / 2 + (first_load + dma + move) / 8 +
-           kCyclesPerEntry * (entries(t) + left_fetches + right_fetches);
+    const double queue = kCyclesPerEntry * (entries(t) + left_fetches + right_fetches);
+    const double overhead =
+        busiest * crowding * crowding + (te / tiles) / 2 + (first_load + dma + move) / 8 + queue;
+    // A real array pays for every cut, which is certain, where these overheads are guesses.
+    return busiest + (is_ideal() ? overhead : overhead / kTrustInArrays);
   }
 
  private:
+  bool is_ideal() const { return hardware_.te.dataflow == cmdq::Dataflow::kIdeal; }
+
+  // A bank bounds a tile's sums, but those of several tiles can lie in several. Among many TEs
+  // nothing keeps a chain on one.
+  int64_t longest_chain(int64_t rows, int64_t cols, int64_t depth) const {
+    const cmdq::Hardware::Te& te = hardware_.te;
+    if (te.dataflow != cmdq::Dataflow::kWeightStationary || hardware_.num_te > 1 ||
+        cols > te.array_n || depth > te.array_k) {
+      return 1;
+    }
+    const int64_t most = hardware_.spm_bytes() / 2 / Format{}.bytes(rows * cols);
+    return even_step(ceil_div(p_.m, rows), most);
+  }
+
   double te_cycles(const ProductTiling& t) const {
     // Along each axis there are full tiles and perhaps a shorter last one.
     const auto sizes = [](int64_t total, int64_t step) {
@@ -101,8 +124,13 @@ class ProductEstimator {
       for (const auto& [n, n_count] : sizes(p_.n, t.cols)) {
         for (const auto& [k, k_count] : sizes(p_.k, t.depth)) {
           if (m * n * k == 0) continue;
-          total += 1. * m_count * n_count * k_count *
-                   cmdq::product_cycles(m, n, k, p_.right.bits(), p_.left.bits(), hardware_);
+          // The first tile of each chain loads the weights. A shorter last tile is seldom one.
+          const int64_t firsts = m == t.rows ? ceil_div(m_count, t.chain) : t.chain == 1;
+          for (const bool same : {false, true}) {
+            total +=
+                1. * (same ? m_count - firsts : firsts) * n_count * k_count *
+                cmdq::product_cycles(m, n, k, p_.right.bits(), p_.left.bits(), hardware_, same);
+          }
         }
       }
     }
@@ -140,9 +168,16 @@ Ints tile_steps_down_to_one(int64_t total, int64_t unit) {
   return steps;
 }
 
+Ints row_steps(int64_t total, int64_t unit, const cmdq::Hardware& hardware) {
+  const bool in_blocks = hardware.te.dataflow == cmdq::Dataflow::kOutputStationary;
+  return tile_steps_down_to_one(total, in_blocks ? hardware.te.array_k : unit);
+}
+
 ProductTiling choose_tiling(const TileBuilder& builder, const ProductProblem& problem) {
   const ProductEstimator estimator(builder, problem);
-  const Ints col_steps = tile_steps_down_to_one(problem.n, builder.hardware().te.array_n);
+  const cmdq::Hardware::Te& te = builder.hardware().te;
+  const bool holds_weights = te.dataflow == cmdq::Dataflow::kWeightStationary;
+  const Ints col_steps = tile_steps_down_to_one(problem.n, te.array_n);
 
   // If not even the smallest tile keeps to the limit, the allocator has the last word.
   ProductTiling best =
@@ -153,13 +188,13 @@ ProductTiling choose_tiling(const TileBuilder& builder, const ProductProblem& pr
       int depths_tried = 0;  // Shorter slices than the longest few that fit only add entries.
       for (const int64_t depth : problem.depth_steps) {
         if (!estimator.fits({rows, cols, depth})) continue;
+        if (++depths_tried > 3 && !(holds_weights && depth >= te.array_k / 2)) break;
         for (const bool rows_outermost : {true, false}) {
           const ProductTiling tiling = estimator.tiling(rows, cols, depth, rows_outermost);
           const double cost =
               builder.layer_by_layer() ? estimator.entries(tiling) : estimator.cycles(tiling);
           if (cost < least) std::tie(best, least) = std::tie(tiling, cost);
         }
-        if (++depths_tried == 3) break;
       }
     }
   }

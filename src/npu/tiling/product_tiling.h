@@ -23,12 +23,17 @@ struct ProductTiling {
   bool rows_outermost;
   // Whether an operand's tile stays in SPM for its later uses, or is fetched again for each.
   bool keeps_left, keeps_right;
+  // The row tiles that pass one block of weights while an array holds it.
+  int64_t chain = 1;
 };
 
 // Tile sizes for `total`, falling: multiples of `unit` that cut it about evenly.
 Ints tile_steps(int64_t total, int64_t unit);
 // The same, and then smaller sizes than `unit`, for an SPM that holds no more.
 Ints tile_steps_down_to_one(int64_t total, int64_t unit);
+
+// Tile heights for `total` rows. An output-stationary array takes a block of rows at a time.
+Ints row_steps(int64_t total, int64_t unit, const cmdq::Hardware& hardware);
 
 ProductTiling choose_tiling(const TileBuilder& builder, const ProductProblem& problem);
 
