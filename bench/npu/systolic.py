@@ -1,4 +1,4 @@
-"""The TE's cycles on the systolic presets, layer by layer, beside SCALE-Sim's for one such array."""
+"""Each layer's TE cycles on the systolic presets, beside SCALE-Sim's for one such array."""
 
 import tempfile
 from collections.abc import Callable

@@ -36,6 +36,17 @@ def test_gives_what_compile_and_simulate_give(cli, model, tmp_path):
     assert sorted(int(mark.text.split()[0]) for mark in marks) == sorted(cycles.values())
 
 
+def test_memory_that_buys_nothing_is_off_the_frontier(cli, model, tmp_path):
+    cli("sweep", model, "--vary", "num_te=1,2", "--vary", "num_banks=8,64", "-o", tmp_path)
+    rows = rows_of(tmp_path)
+    measures = [[float(row[k]) for k in ("milliseconds", "energy_uj", "area_mm2")] for row in rows]
+    beaten = [any(b != a and all(map(float.__le__, b, a)) for b in measures) for a in measures]
+    assert [row["on_frontier"] == "0" for row in rows] == beaten
+    assert set(beaten) == {False, True}
+    squares = ElementTree.parse(tmp_path / "sweep.svg").findall(".//{*}rect[{*}title]")
+    assert [square.get("fill-opacity") == "0" for square in squares] == beaten
+
+
 def test_records_a_design_that_fails_and_goes_on(cli, model, tmp_path):
     assert (
         cli("sweep", model, "--vary", "widths.weight=[2,4],[4,8]", "-o", tmp_path).returncode == 0

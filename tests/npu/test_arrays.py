@@ -1,6 +1,5 @@
 """Compiling for arrays that pay for loading, filling and draining, and for memories with limits."""
 
-import numpy as np
 import pytest
 
 import sluice

@@ -35,7 +35,8 @@ constexpr double kSlowestRate = 1. / 1024;
 
 // Every key of a hardware file, bound to its member.
 std::vector<Setting> settings_of(Hardware& hardware) {
-  auto& [name, num_te, num_ve, num_dma, clock_mhz, spm, dma, te, ve, widths] = hardware;
+  auto& [name, num_te, num_ve, num_dma, clock_mhz, spm, dma, te, ve, widths, energy, area] =
+      hardware;
   return {
       {"npu", "num_te", &num_te, 1, 1024},
       {"npu", "num_ve", &num_ve, 1, 1024},
@@ -66,8 +67,8 @@ std::vector<Setting> settings_of(Hardware& hardware) {
       {"te", "array_n", &te.array_n, 1, 1 << 16},
       {"te", "dataflow", &te.dataflow},
       {"te", "double_buffered_weights", &te.double_buffered_weights},
-      {"te", "weight_factor", &te.weight_factor},
-      {"te", "activation_factor", &te.activation_factor},
+      {"te", "weight_factor", &te.weight_factor, kSlowestRate},
+      {"te", "activation_factor", &te.activation_factor, kSlowestRate},
       {"ve", "lanes", &ve.lanes, 1},
       {"ve", "ops_per_lane_factor", &ve.ops_per_lane_factor, kSlowestRate},
       {"ve", "init_cycles", &ve.init_cycles},
@@ -77,10 +78,20 @@ std::vector<Setting> settings_of(Hardware& hardware) {
       {"ve", "sfu_latency_rsqrt", &ve.sfu_latency_rsqrt},
       {"ve", "sfu_latency_gelu", &ve.sfu_latency_gelu},
       {"ve", "pipelined_rows", &ve.pipelined_rows},
-      {"ve", "width_factor", &ve.width_factor},
+      {"ve", "width_factor", &ve.width_factor, kSlowestRate},
       {"widths", "weight", &widths.weight},
       {"widths", "activation", &widths.activation},
       {"widths", "kv", &widths.kv},
+      {"energy", "multiply_pj", &energy.multiply_pj},
+      {"energy", "accumulate_pj", &energy.accumulate_pj},
+      {"energy", "float_mac_pj", &energy.float_mac_pj},
+      {"energy", "vector_op_pj", &energy.vector_op_pj},
+      {"energy", "spm_pj_per_byte", &energy.spm_pj_per_byte},
+      {"energy", "dram_pj_per_byte", &energy.dram_pj_per_byte},
+      {"energy", "leakage_mw_per_mm2", &energy.leakage_mw_per_mm2},
+      {"area", "mac_um2", &area.mac_um2},
+      {"area", "lane_um2", &area.lane_um2},
+      {"area", "spm_um2_per_byte", &area.spm_um2_per_byte},
   };
 }
 
@@ -111,8 +122,8 @@ struct SettingReader {
   void operator()(WidthFactors* factors) const {
     given.allow_keys(kWidthNames);
     for (const Value& factor : given.members()) {
-      if (factor.number() < 1.0 / 1024 || factor.number() > 1024)
-        factor.refuse("a factor lies between 1/1024 and 1024");
+      if (factor.number() < setting.low || factor.number() > 1024)
+        factor.refuse(fmt::format("expected a number from {:g} to 1024", setting.low));
       factors->values[std::ranges::find(kWidthNames, factor.key()) - kWidthNames] = factor.number();
     }
   }

@@ -10,7 +10,7 @@
 
 namespace sluice::cmdq {
 
-// A factor on an engine's rate at 2, 4, 8, 16 and 32 bits.
+// A figure, such as a factor on an engine's rate, at 2, 4, 8, 16 and 32 bits.
 struct WidthFactors {
   std::array<double, 5> values;
   double at(int bits) const { return values.at(std::countr_zero(unsigned(bits)) - 1); }
@@ -83,8 +83,26 @@ struct Hardware {
     bool operator==(const Widths&) const = default;
   } widths;
 
+  // At 45 nm. docs/cmdq-hardware.md gives the sources.
+  struct Energy {
+    double multiply_pj = 0.2;  // Of 8 by 8 bits. It grows with the product of the widths.
+    double accumulate_pj = 0.1;
+    double float_mac_pj = 4.6;
+    WidthFactors vector_op_pj{{0.3, 0.3, 0.3, 1.5, 4.6}};
+    double spm_pj_per_byte = 1.25;  // Of a bank of 8 KiB. It grows with the root of the size.
+    double dram_pj_per_byte = 160;
+    double leakage_mw_per_mm2 = 0;
+    bool operator==(const Energy&) const = default;
+  } energy;
+
+  struct Area {
+    double mac_um2 = 419, lane_um2 = 11884, spm_um2_per_byte = 2.768;
+    bool operator==(const Area&) const = default;
+  } area;
+
   int64_t spm_bytes() const { return spm.num_banks * spm.bank_size_bytes; }
   int64_t transfers_in_flight() const { return num_dma * dma.max_in_flight; }
+  double milliseconds(double cycles) const { return cycles / (1e3 * clock_mhz); }
   // An InputError if a program of this size does not fit.
   void check_dram_holds(int64_t bytes) const;
   bool operator==(const Hardware&) const = default;

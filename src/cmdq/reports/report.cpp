@@ -113,6 +113,7 @@ Json layers_json(const TimedRun& run) {
                       {"busy", total.busiest(*run.hardware).first},
                       {"read", total.dram_bytes_read},
                       {"written", total.dram_bytes_write},
+                      {"energy", total.energy.total()},
                       {"weight_error", json_or_null(layer.weight_error)},
                       {"activation_error", json_or_null(layer.activation_error)}});
   }

@@ -17,6 +17,8 @@ const percent = (x) => (100 * x).toFixed(x < 0.0995 ? 2 : 1) + "%";
 const short = (n) => n.toLocaleString("en-US", {notation: "compact", maximumSignificantDigits: 3})
                       .replace("B", "G");
 const time = (ms) => ms < 1 ? `${short(1000 * ms)} µs` : `${short(ms)} ms`;
+const joules = (uj) =>
+    uj < 1 ? `${short(1000 * uj)} nJ` : uj < 1000 ? `${short(uj)} µJ` : `${short(uj / 1000)} mJ`;
 
 function bytes(n) {
   const power = clamp(Math.floor(Math.log2(n) / 10), 0, 4);
@@ -47,6 +49,8 @@ function showHeader() {
     [bytes(summary.dram_bytes_read + summary.dram_bytes_write), "DRAM traffic"],
     [busy(summary.te), `TE busy; VE ${busy(summary.ve)}`],
     [percent(summary.dma.bandwidth_utilization), "DRAM busy"],
+    [joules(summary.energy_uj), `${percent(summary.energy.dram_uj / summary.energy_uj || 0)} in DRAM`],
+    [`${short(summary.area_mm2)} mm²`, `${percent(summary.area.spm_mm2 / summary.area_mm2 || 0)} SPM`],
     summary.tokens && [time(summary.time_to_first_token_ms), "to the first token"],
     summary.tokens_per_second && [whole(summary.tokens_per_second), "tokens a second"],
     summary.tokens && [bytes(sum(Object.values(summary.kv_cache))), "KV traffic"],
@@ -212,6 +216,7 @@ const COLUMNS = [
   ["Layer", "name"], ["Op", "op"], ["Cycles", "cycles", whole], ["Share", "share", percent],
   ["Busy", "busy", whole], ["Roofline", "roofline", whole], ["Bound by", "bound"],
   ["MACs", "macs", short], ["DRAM read", "read", bytes], ["DRAM written", "written", bytes],
+  ["Energy", "energy", joules],
   ["Weight error", "weight_error", percent], ["Activation error", "activation_error", percent],
 ];
 let sorting = {key: null, sign: 1};

@@ -9,12 +9,8 @@ namespace {
 
 double fraction(double part, double whole) { return whole > 0 ? part / whole : 0; }
 
-double milliseconds(double cycles, const Hardware& hardware) {
-  return cycles / (1e3 * hardware.clock_mhz);
-}
-
 double tokens_per_second(const Summary& summary, const Hardware& hardware) {
-  return fraction(1e3 * summary.decode_steps, milliseconds(summary.decode.cycles, hardware));
+  return fraction(1e3 * summary.decode_steps, hardware.milliseconds(summary.decode.cycles));
 }
 
 Json totals_json(const Totals& totals) {
@@ -27,7 +23,27 @@ Json totals_json(const Totals& totals) {
           {"dram_bytes_write", totals.dram_bytes_write},
           {"dram_bytes_aligned", totals.dram_bytes_aligned},
           {"kv_cache",
-           {{"bytes_read", totals.kv_bytes_read}, {"bytes_written", totals.kv_bytes_written}}}};
+           {{"bytes_read", totals.kv_bytes_read}, {"bytes_written", totals.kv_bytes_written}}},
+          {"energy_uj", totals.energy.total()},
+          {"energy",
+           {{"te_uj", totals.energy.te},
+            {"ve_uj", totals.energy.ve},
+            {"spm_uj", totals.energy.spm},
+            {"dram_uj", totals.energy.dram},
+            {"leakage_uj", totals.energy.leakage}}}};
+}
+
+Json layers_figures(const Summary& summary, const Hardware& hardware) {
+  Json layers = Json::array();
+  for (const auto& [layer, totals] : summary.layers) {
+    Json& fields = layers.emplace_back(Json{{"name", layer ? Json(layer->name) : Json()},
+                                            {"op_type", layer ? layer->op_type : ""},
+                                            {"te_cycles", totals.te_cycles},
+                                            {"ve_cycles", totals.ve_cycles},
+                                            {"bound", totals.bound(hardware)}});
+    fields.update(totals_json(totals));
+  }
+  return layers;
 }
 
 Json engines_json(const std::vector<int64_t>& busy, int64_t cycles) {
@@ -45,7 +61,7 @@ Json generation_json(const Summary& summary, const Hardware& hardware) {
             {"decode_tokens", summary.decode_steps},
             {"prefill_latency_cycles", summary.prefill.cycles},
             {"avg_decode_latency_cycles", fraction(summary.decode.cycles, summary.decode_steps)}}},
-          {"time_to_first_token_ms", milliseconds(summary.prefill.cycles, hardware)},
+          {"time_to_first_token_ms", hardware.milliseconds(summary.prefill.cycles)},
           {"tokens_per_second",
            summary.decode_steps ? Json(tokens_per_second(summary, hardware)) : Json()},
           {"prefill", totals_json(summary.prefill)},
@@ -70,7 +86,10 @@ Json summary_fields(const Summary& summary, const Workload& workload) {
   const Totals& total = summary.total;
   Json fields = totals_json(total);
   fields["hardware"] = hardware.name;
-  fields["milliseconds"] = milliseconds(total.cycles, hardware);
+  fields["milliseconds"] = hardware.milliseconds(total.cycles);
+  const Area area = area_of(hardware);
+  fields["area_mm2"] = area.total();
+  fields["area"] = {{"te_mm2", area.te}, {"ve_mm2", area.ve}, {"spm_mm2", area.spm}};
   fields["bound"] = total.bound(hardware);
   fields["bank_conflict_cycles"] = summary.bank_conflict_cycles;
   fields["dma"] = {{"utilization", fraction(summary.dma_cycles, total.cycles)},
@@ -87,6 +106,7 @@ std::string summary_json(const Summary& summary, const Workload& workload,
                          const std::optional<std::vector<int64_t>>& tokens) {
   Json fields = summary_fields(summary, workload);
   if (workload.generates()) fields["generated_tokens"] = json_or_null(tokens);
+  fields["layers"] = layers_figures(summary, workload.hardware());
   return json_text(fields) + "\n";
 }
 
@@ -101,7 +121,7 @@ std::string summary_text(const Summary& summary, const Workload& workload) {
     return 100 * fraction(busy, double(engines) * total.cycles);
   };
   line("cycles", fmt::format("{} on {} ({:.4g} ms){}", with_commas(total.cycles), hardware.name,
-                             milliseconds(total.cycles, hardware), over_roofline(total)));
+                             hardware.milliseconds(total.cycles), over_roofline(total)));
   line("MACs", with_commas(total.macs));
   line("DRAM", fmt::format("{} bytes read, {} written", with_commas(total.dram_bytes_read),
                            with_commas(total.dram_bytes_write)));
@@ -109,13 +129,19 @@ std::string summary_text(const Summary& summary, const Workload& workload) {
                            percent(total.te_cycles, hardware.num_te),
                            percent(total.ve_cycles, hardware.num_ve), percent(total.move_cycles, 1),
                            percent(total.dram_cycles, 1)));
+  const Energy& energy = total.energy;
+  const auto share = [&](double part) { return 100 * fraction(part, energy.total()); };
+  line("energy",
+       fmt::format("{:.5g} uJ: TE {:.1f}%, VE {:.1f}%, SPM {:.1f}%, DRAM {:.1f}%", energy.total(),
+                   share(energy.te), share(energy.ve), share(energy.spm), share(energy.dram)));
+  line("area", fmt::format("{:.4g} mm2", area_of(hardware).total()));
   if (total.kv_bytes_read || total.kv_bytes_written) {
     line("KV cache", fmt::format("{} bytes read, {} written", with_commas(total.kv_bytes_read),
                                  with_commas(total.kv_bytes_written)));
   }
   if (!workload.generates()) return text;
   line("first token",
-       fmt::format("{:.4g} ms for a prompt of {}{}", milliseconds(summary.prefill.cycles, hardware),
+       fmt::format("{:.4g} ms for a prompt of {}{}", hardware.milliseconds(summary.prefill.cycles),
                    summary.prompt_tokens, over_roofline(summary.prefill)));
   if (summary.decode_steps) {
     line("decode",

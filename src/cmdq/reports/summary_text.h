@@ -10,9 +10,10 @@
 // A summary as JSON and as lines of text.
 namespace sluice::cmdq {
 
-// The fields of `sluice simulate --json`, which are also the `summary_metrics` of a trace.
+// The `summary_metrics` of a trace.
 Json summary_fields(const Summary& summary, const Workload& workload);
-// The same as text. `tokens` are those generated, if they were computed.
+// `sluice simulate --json`: the same, and each layer's. `tokens` are those generated, if they were
+// computed.
 std::string summary_json(const Summary& summary, const Workload& workload,
                          const std::optional<std::vector<int64_t>>& tokens = {});
 // For a person to read.

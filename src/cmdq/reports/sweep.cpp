@@ -1,6 +1,7 @@
 #include "cmdq/reports/sweep.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "support/error.h"
@@ -53,6 +54,8 @@ void SweepPoint::measure(const Program& program) {
   te_utilization = run->te_cycles / cycles / hardware.num_te;
   ve_utilization = run->ve_cycles / cycles / hardware.num_ve;
   bound = run->bound(hardware);
+  milliseconds = hardware.milliseconds(run->cycles);
+  area_mm2 = area_of(hardware).total();
   if (!program.decoder || program.decoder->max_tokens < 2) return;
   const std::vector<int64_t> prompt(
       std::clamp<int64_t>(program.main.queue.tokens, 1, program.decoder->max_tokens - 1));
@@ -88,14 +91,35 @@ bool Sweep::decodes() const {
                              [](const SweepPoint& point) { return point.decode.has_value(); });
 }
 
+std::vector<bool> Sweep::frontier() const {
+  using Measures = std::array<double, 3>;
+  std::vector<std::pair<Measures, size_t>> ranked;
+  for (size_t i = 0; i < points.size(); ++i) {
+    if (const SweepPoint& point = points[i]; point.run)
+      ranked.push_back({{point.milliseconds, point.run->energy.total(), point.area_mm2}, i});
+  }
+  std::ranges::sort(ranked);  // So only an earlier point can beat one.
+  std::vector<Measures> best;
+  std::vector<bool> on_frontier(points.size());
+  for (const auto& [own, index] : ranked) {
+    on_frontier[index] = std::ranges::none_of(best, [&, &own = own](const Measures& other) {
+      return other != own && other[1] <= own[1] && other[2] <= own[2];
+    });
+    if (on_frontier[index]) best.push_back(own);
+  }
+  return on_frontier;
+}
+
 std::string Sweep::csv() const {
+  const std::vector<bool> on_frontier = frontier();
   const bool decodes = this->decodes();
   std::string text;
   for (const SweepAxis& axis : axes) text += csv_cell(axis.key) + ",";
   text +=
       "cycles_total,roofline_cycles,macs,dram_bytes_read,dram_bytes_write,te_utilization,ve_"
       "utilization,bound,";
-  text += decodes ? "decode_cycles,decode_roofline_cycles,decode_kv_bytes,error\n" : "error\n";
+  if (decodes) text += "decode_cycles,decode_roofline_cycles,decode_kv_bytes,";
+  text += "milliseconds,energy_uj,area_mm2,on_frontier,error\n";
   for (const SweepPoint& point : points) {
     if (!point.run && point.error.empty()) continue;
     for (const std::string& value : point.values) text += csv_cell(value) + ",";
@@ -111,6 +135,13 @@ std::string Sweep::csv() const {
                           step->kv_bytes_read + step->kv_bytes_written);
     } else if (decodes) {
       text.append(3, ',');
+    }
+    if (point.run) {
+      text +=
+          fmt::format("{:.9g},{:.9g},{:.9g},{:d},", point.milliseconds, point.run->energy.total(),
+                      point.area_mm2, bool(on_frontier[&point - points.data()]));
+    } else {
+      text.append(4, ',');
     }
     text += csv_cell(point.error) + "\n";
   }

@@ -19,6 +19,7 @@ struct SweepPoint {
   std::optional<Totals> run;        // Of the main queue.
   std::optional<Totals> decode;     // Of a decoder's first step after a full prefill.
   double te_utilization = 0, ve_utilization = 0;
+  double milliseconds = 0, area_mm2 = 0;
   std::string bound;
   std::string error;  // Why there is no run.
 
@@ -31,9 +32,12 @@ struct Sweep {
 
   std::string label(const SweepPoint& point, size_t first_axis = 0) const;  // "a=1, b=2".
   bool decodes() const;
+  // By point: whether no other is as good in latency, energy and area, and better in one.
+  std::vector<bool> frontier() const;
   // Both leave out the points that have neither a run nor an error yet.
   std::string csv() const;
-  // Cycles against the first axis, with a line for each combination of the others.
+  // Cycles against the first axis, with a line for each combination of the others, and
+  // then the frontier.
   std::string svg(const std::string& title) const;
 
   std::vector<SweepAxis> axes;

@@ -77,7 +77,9 @@ Cost vector_cost(Opcode opcode, const Vector& vector, const Hardware& hardware) 
   const int64_t passes = info(opcode).passes * taps + !saturation_implies(vector.clamp, vector.out);
   const int64_t length = vector.shape.back();
   return {.cycles = vector_cycles(opcode, count / length, length, bits, hardware, passes),
-          .macs = opcode == Opcode::kDepthwise ? count * taps : 0};
+          .macs = opcode == Opcode::kDepthwise ? count * taps : 0,
+          .vector_ops = count * passes,
+          .vector_bits = bits};
 }
 
 int64_t sfu_latency(Sfu sfu, const Hardware::Ve& ve) {

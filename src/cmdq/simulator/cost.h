@@ -15,6 +15,8 @@ struct Cost {
   int64_t bytes = 0;         // Moved to or from DRAM, or inside SPM.
   int64_t aligned_bytes = 0;
   int64_t macs = 0;
+  int64_t vector_ops = 0;  // Elements times passes, at a width of `vector_bits`.
+  int vector_bits = 0;
 };
 
 // An entry that follows the position is priced at its full size: `resolve` it first.

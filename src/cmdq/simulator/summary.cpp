@@ -1,6 +1,7 @@
 #include "cmdq/simulator/summary.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 namespace sluice::cmdq {
@@ -33,18 +34,11 @@ class EngineMeter {
   int64_t busy_until_ = 0;
 };
 
-std::optional<double> roofline_of(const TimedRun& run) {
-  if (!run.queue->has_roofline) return std::nullopt;
-  double cycles = 0;
-  for (const Layer& layer : run.queue->layers)
-    cycles += roofline_cycles(layer, run.step, *run.hardware);
-  return cycles;
-}
-
 }  // namespace
 
-void Totals::add(const Event& event) {
+void Totals::add(const Event& event, const Hardware& hardware) {
   ++commands;
+  energy += energy_of(event.entry, event.cost, hardware);
   macs += event.cost.macs;
   if (event.engine() == Engine::kTensor) te_cycles += event.cycles();
   if (event.engine() == Engine::kVector) ve_cycles += event.cycles();
@@ -64,6 +58,7 @@ Totals& Totals::operator+=(const Totals& other) {
         &Totals::kv_bytes_written, &Totals::te_cycles, &Totals::ve_cycles, &Totals::move_cycles,
         &Totals::dram_cycles})
     this->*member += other.*member;
+  energy += other.energy;
   if (!other.roofline_cycles) roofline_cycles.reset();
   if (roofline_cycles) *roofline_cycles += *other.roofline_cycles;
   return *this;
@@ -81,7 +76,8 @@ std::string_view Totals::bound(const Hardware& hardware) const {
   return 2 * busy < cycles ? "latency" : name;
 }
 
-std::vector<Totals> layer_totals(const TimedRun& run) {
+std::vector<Totals> layer_totals(const TimedRun& run,
+                                 const std::function<void(const Event&)>& also) {
   const std::vector<Layer>& layers = run.queue->layers;
   std::vector<Totals> totals(layers.size() + 1);
   for (size_t i = 0; i < totals.size(); ++i) {
@@ -92,11 +88,15 @@ std::vector<Totals> layer_totals(const TimedRun& run) {
   const auto totals_of = [&](const Entry& entry) -> Totals& {
     return entry.layer < 0 ? totals.back() : totals[entry.layer];
   };
-  run.for_each_event([&](const Event& event) { totals_of(event.entry).add(event); });
+  run.for_each_event([&](const Event& event) {
+    totals_of(event.entry).add(event, *run.hardware);
+    if (also) also(event);
+  });
   for (const EntryId id : critical_path(*run.queue, run.timeline)) {
     const Interval& when = run.timeline.entries[id];
     totals_of(run.queue->entries[id]).cycles += when.end - when.start;
   }
+  for (Totals& each : totals) each.energy.leakage = leakage_over(each.cycles, *run.hardware);
   return totals;
 }
 
@@ -104,12 +104,21 @@ Summary summarize(const Workload& workload) {
   Summary summary{.te_cycles = std::vector<int64_t>(workload.hardware().num_te),
                   .ve_cycles = std::vector<int64_t>(workload.hardware().num_ve)};
   EngineMeter meter(summary);
+  std::map<std::optional<std::string_view>, size_t> places;  // In summary.layers, by name.
   workload.for_each_run([&](const TimedRun& run) {
-    Totals totals{.cycles = run.timeline.cycles, .roofline_cycles = roofline_of(run)};
-    run.for_each_event([&](const Event& event) {
-      totals.add(event);
-      meter.add(event);
-    });
+    const std::vector<Layer>& layers = run.queue->layers;
+    const std::vector<Totals> by_layer =
+        layer_totals(run, [&](const Event& event) { meter.add(event); });
+    Totals totals;
+    for (size_t i = 0; i < by_layer.size(); ++i) {
+      totals += by_layer[i];
+      if (by_layer[i].commands == 0) continue;
+      const Layer* layer = i < layers.size() ? &layers[i] : nullptr;
+      const auto name = layer ? std::optional<std::string_view>(layer->name) : std::nullopt;
+      const auto [place, is_new] = places.try_emplace(name, summary.layers.size());
+      if (is_new) summary.layers.push_back({layer});
+      summary.layers[place->second].totals += by_layer[i];
+    }
     summary.total += totals;
     summary.bank_conflict_cycles += run.timeline.bank_conflict_cycles;
     (run.in_prompt ? summary.prefill : summary.decode) += totals;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cmdq/simulator/energy.h"
 #include "cmdq/simulator/simulation.h"
 
 namespace sluice::cmdq {
@@ -18,8 +19,9 @@ struct Totals {
   int64_t kv_bytes_read = 0, kv_bytes_written = 0;
   // Summed over the engines of a kind. DRAM is busy while data streams, not during a set-up.
   int64_t te_cycles = 0, ve_cycles = 0, move_cycles = 0, dram_cycles = 0;
+  Energy energy;
 
-  void add(const Event& event);
+  void add(const Event& event, const Hardware& hardware);
   Totals& operator+=(const Totals& other);
   // The cycles of the busiest kind of engine, for each engine, and its name.
   std::pair<int64_t, std::string_view> busiest(const Hardware& hardware) const;
@@ -28,12 +30,19 @@ struct Totals {
 };
 
 // For each layer of the run's queue, and last for the commands of no layer. Layers overlap, so each
-// has the cycles that it puts on the critical path: they add up to the run.
-std::vector<Totals> layer_totals(const TimedRun& run);
+// has the cycles that it puts on the critical path: they add up to the run. `also` sees each event.
+std::vector<Totals> layer_totals(const TimedRun& run,
+                                 const std::function<void(const Event&)>& also = {});
 
 struct Summary {
+  struct OfLayer {
+    const Layer* layer;  // Null for the commands of no layer.
+    Totals totals;
+  };
+
   Totals total;
-  Totals prefill, decode;  // Before the first new token, and after.
+  std::vector<OfLayer> layers;  // Over all runs. A decoder's two queues share names.
+  Totals prefill, decode;       // Before the first new token, and after.
   int64_t prompt_tokens = 0, decode_steps = 0;
   std::vector<int64_t> te_cycles, ve_cycles;  // For each engine.
   int64_t dma_cycles = 0;                     // With any transfer in flight.
