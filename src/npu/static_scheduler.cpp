@@ -107,9 +107,19 @@ class Rehearsal {
 void add_edges(const Ir& ir, const std::deque<cmdq::Entry>& entries, Schedule& schedule) {
   DependencyFinder finder(ir.max_position());
   std::vector<bool> awaited(entries.size());
-  EntryId barrier = -1;
+  // Any other product would push the weights out of the array, so products then keep their order.
+  const bool has_chains = std::ranges::any_of(entries, [](const cmdq::Entry& entry) {
+    const auto* product = std::get_if<cmdq::Product>(&entry.command);
+    return product && product->same_weights;
+  });
+  EntryId barrier = -1, last_product = -1;
   for (EntryId id = 0; id < std::ssize(entries); ++id) {
     std::vector<EntryId> deps = finder.add(id, entries[id]);
+    if (has_chains && cmdq::engine_of(entries[id].opcode) == Engine::kTensor) {
+      if (last_product >= 0 && !std::ranges::count(deps, last_product))
+        deps.push_back(last_product);
+      last_product = id;
+    }
     std::erase_if(deps, [&](EntryId dep) { return dep < barrier; });
     if (entries[id].opcode == cmdq::Opcode::kBarrier) {
       for (EntryId earlier = std::max(barrier, 0); earlier < id; ++earlier) {

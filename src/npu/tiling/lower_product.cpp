@@ -110,7 +110,8 @@ ProductProblem describe_product(const TileBuilder& builder, int64_t m, int64_t n
           .right = builder.tensor(right).format,
           .result = builder.output().format,
           .left_in_dram = builder.in_dram(left),
-          .right_in_dram = builder.in_dram(right)};
+          .right_in_dram = builder.in_dram(right),
+          .group_size = builder.layer().group_size};
 }
 
 // A slice holds whole groups of weights, or lies inside one.

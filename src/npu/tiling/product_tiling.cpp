@@ -43,9 +43,10 @@ class ProductEstimator {
   int64_t largest_buffer(const ProductTiling& t) const {
     const Format sums = t.depth < p_.k ? Format{} : p_.result;
     const int64_t patch = p_.patch_elements ? p_.patch_elements(t.rows, t.depth) : 0;
-    return std::max({p_.left.bytes(std::max(t.rows * t.depth, patch)),
-                     p_.right.bytes(t.cols * t.depth), sums.bytes(t.rows * t.cols),
-                     Format{}.bytes(t.cols)});
+    return std::max(
+        {p_.left.bytes(std::max(t.rows * t.depth, patch)), p_.right.bytes(t.cols * t.depth),
+         sums.bytes(t.rows * t.cols),
+         Format{}.bytes(t.cols * (p_.group_size ? ceil_div(t.depth, p_.group_size) : 1))});
   }
 
   bool fits(const ProductTiling& t) const { return largest_buffer(t) <= limit_; }

@@ -11,6 +11,7 @@ struct ProductProblem {
   int64_t m, n, k;
   Format left, right, result;
   bool left_in_dram, right_in_dram;
+  int64_t group_size = 0;       // The weights along k that share a scale, if not all.
   Ints row_steps, depth_steps;  // The tile sizes to try along m and k, falling.
   // The height of the left operand's tiles, if tiles of that height need no copy.
   int64_t free_rows = 0;
