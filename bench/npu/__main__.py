@@ -5,6 +5,7 @@ exact    whole models with fp32, against onnxruntime
 quality  pretrained models once quantized (downloads them)
 scaling  compile time against the number of layers
 systolic each layer's cycles on the systolic presets, against SCALE-Sim (pip install scalesim)
+traffic  DRAM traffic of many kinds of layer, over the least possible
 billion  compile time and memory for a decoder of a billion parameters
 """
 
@@ -12,7 +13,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.npu import accuracy, models, speed, systolic
+from bench.npu import accuracy, models, speed, systolic, traffic
 
 
 def main() -> int:
@@ -22,6 +23,7 @@ def main() -> int:
         "quality": lambda: accuracy.quality(args.models, args.names),
         "scaling": speed.scaling,
         "systolic": systolic.compare,
+        "traffic": lambda: traffic.survey(args.names),
         "billion": speed.billion,
     }
     parser = argparse.ArgumentParser(

@@ -1,5 +1,7 @@
 #include "npu/cmdq_generator.h"
 
+#include <set>
+
 namespace sluice::npu {
 namespace {
 
@@ -31,7 +33,13 @@ cmdq::Phase CmdqGenerator::run(const Ir& ir, const TileGraph& graph,
   queue.graph_name = ir.name;
   queue.tokens = ir.tokens;
   queue.max_position = ir.max_position();
-  for (const Layer& layer : ir.layers) queue.layers.push_back(ir.demand_of(layer));
+  std::set<int64_t> counted;  // Addresses of weights.
+  for (const Layer& layer : ir.layers) {
+    cmdq::Layer& demand = queue.layers.emplace_back(ir.demand_of(layer));
+    if (ir.weights_of(layer) == 1 &&
+        !counted.insert(ir.tensors[layer.inputs[1].tensor].address).second)
+      demand.weight_bytes = 0;
+  }
 
   std::vector<bool> awaited(allocation.entries.size());
   for (size_t id = 0; id < allocation.entries.size(); ++id) {

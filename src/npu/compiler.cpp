@@ -53,16 +53,42 @@ bool learn_from_trace(BackEnd& back_end, const Strategy& strategy,
   return back_end.costs.learn(trace, expected);
 }
 
+// Layer by layer, one TE does all the products and every result goes through DRAM.
+double fewest_cycles_layer_by_layer(const Ir& ir, const cmdq::Hardware& hardware) {
+  double cycles = 0;
+  for (const Layer& layer : ir.layers) {
+    const cmdq::Layer demand = ir.demand_of(layer);
+    const double rate =
+        cmdq::peak_macs_per_cycle(demand.qbits_weight, demand.qbits_activation, hardware);
+    const double bytes = demand.weight_bytes + ir.tensors[layer.output].bytes();
+    cycles += hardware.dma.t_setup +
+              std::max(layer.kind == Layer::Kind::kGemm || layer.kind == Layer::Kind::kConv
+                           ? demand.macs * hardware.num_te / rate
+                           : 0,
+                       bytes / cmdq::dram_bytes_per_cycle(hardware));
+  }
+  return cycles;
+}
+
+// Each level keeps the plan of the one below, unless its own is faster.
 Plan optimize(const BackEnd& back_end, const Effort& effort, double seconds) {
-  Plan plain = back_end.plan({.layer_by_layer = effort.level == 0});
-  if (effort.level < 2) return plain;
-  Plan searched = back_end.plan(search_strategy(back_end, effort.seed, seconds));
-  if (!effort.profile.empty()) return searched;  // The trace knows better than the simulator.
   const auto cycles = [&](const Plan& plan) {
+    if (!effort.profile.empty()) return plan.schedule.cycles;  // The trace knows best.
     const cmdq::Step step{back_end.position, back_end.ir.tokens};
     return cmdq::time_queue(back_end.generate(plan).queue, back_end.costs.hardware(), step).cycles;
   };
-  return cycles(searched) < cycles(plain) ? std::move(searched) : std::move(plain);
+  Plan best = back_end.plan({.layer_by_layer = effort.level == 0});
+  if (effort.level == 0) return best;
+  int64_t least = cycles(best);
+  const auto consider = [&](const Strategy& strategy) {
+    Plan plan = back_end.plan(strategy);
+    if (const int64_t own = cycles(plan); own < least)
+      std::tie(best, least) = std::tuple(std::move(plan), own);
+  };
+  if (least > fewest_cycles_layer_by_layer(back_end.ir, back_end.costs.hardware()))
+    consider({.layer_by_layer = true});
+  if (effort.level == 2) consider(search_strategy(back_end, effort.seed, seconds));
+  return best;
 }
 
 std::string ask_for_calibration(const Workload& workload) {

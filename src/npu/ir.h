@@ -99,7 +99,7 @@ struct Layer {
     kMatMul,     // a [B..., M, K], b [B..., K, N]                            -> B * M x N
     kAttention,  // q [B, H, L, D], k, v [B, G, S, D or E], mask [B, H, L, S] -> B * L x H * E
     kVector,  // Inputs of one shape, whose last `column_axes` make a row  -> as cmdq::Vector says
-    kCopy,    // Parts that are joined along the rows, or else along the columns
+    kCopy,    // Parts side by side, each a matrix of `column_axes` -> the same, row-major
     kGather,  // table [R, ...], indices [I...]                            -> I x the rest
   };
 
@@ -111,7 +111,6 @@ struct Layer {
 
   cmdq::Opcode opcode = cmdq::Opcode::kConvert;  // Of kVector and kWindow.
   int column_axes = 1;                           // Of kVector and kCopy.
-  bool joins_rows = false;                       // Of kCopy.
   float alpha = 1, beta = 0, eps = 0;
   cmdq::Clamp clamp;
   cmdq::Window window;  // Over one whole image.
@@ -123,6 +122,7 @@ struct Layer {
   int weight_bits = 32, activation_bits = 32;
   TensorId scales = kNoTensor, zero_points = kNoTensor;  // [groups along K, N]
   int64_t group_size = 0;
+  bool shares_weights = false;
   std::optional<double> weight_error, activation_error;
 };
 

@@ -78,6 +78,7 @@ class GraphWalk {
         writer_(ir),
         constants_(ir),
         is_constant_(constant_nodes(graph)),
+        channel_axes_(channel_axes(graph)),
         keys_(statistic_keys(graph)),
         uses_(graph::count_uses(graph)),
         refs_(keys_.size()),
@@ -192,15 +193,23 @@ class GraphWalk {
                                  .integral = !is_floating(node.dtype()),
                                  .statistic = keys_[node->id]});
     ir_.inputs.push_back({node->name, node.dtype(), shape, id});
-    return {id, View::dense(shape)};
+    // Windows overlap, so an image is turned once, and not for each patch.
+    const Ref input{id, View::dense(shape), keys_[node->id]};
+    const int axis = channel_axes_[node->id];
+    if (axis < 0 || input.view.numel() == 0 || shape[axis] == 1 ||
+        product(std::span(shape).subspan(axis + 1)) == 1) {
+      return input;
+    }
+    writer_.begin_node(node->name + "#channels_last", keys_[node->id], !is_floating(node.dtype()));
+    return writer_.copy_with_last(input, {axis, axis + 1});
   }
 
   Ref lower_view(graph::Value node) {
     const Ref x = operand(node, 0);
     if (const std::optional<View> view = apply_view(*node, x.view)) return x.with(*view);
-    const Ref copy = writer_.dense_copy(x, shape_of(node).back());
+    const Ref copy = writer_.reshaped_copy(x, shape_of(node));
     ir_.tensors[copy.tensor].given_format = ir_.tensors[x.tensor].given_format;
-    return copy.with(View::dense(shape_of(node)));
+    return copy;
   }
 
   // All floats are alike here, and so are all integers.
@@ -225,12 +234,17 @@ class GraphWalk {
     const int axis = node->get<graph::Axis>().axis;
     const Ref x = operand(node, 0);
     const int64_t size = x.view.shape[axis];
-    const std::optional<float> index = number_of(node->operands[1]);
-    if (!index || *index < -size || *index >= size || product(shape_of(node->operands[1])) > 1) {
-      return writer_.take(x, operand(node, 1), axis);
-    }
-    const View row = x.view.at(axis, (static_cast<int64_t>(*index) + size) % size);
-    return x.with(*row.reshaped(shape_of(node)));
+    const graph::Value given = node->operands[1];
+    if (!is_constant_[given->id]) return writer_.take(x, operand(node, 1), axis);
+    Ints indices = constants_.evaluate(given).to_vector<int64_t>();
+    for (int64_t& index : indices) index += index < 0 ? size : 0;
+    if (std::ranges::min(indices) < 0 || std::ranges::max(indices) >= size)
+      fail("node '{}' has an index outside its axis of {}", node->name, size);
+    if (indices.size() == 1) return x.with(*x.view.at(axis, indices[0]).reshaped(shape_of(node)));
+    const Ref copies = writer_.take_by_copies(x, indices, axis);
+    if (!copies) return writer_.take(x, operand(node, 1), axis);
+    ir_.tensors[copies.tensor].given_format = ir_.tensors[x.tensor].given_format;
+    return copies.with(*copies.view.reshaped(shape_of(node)));
   }
 
   Ref lower_reduce(graph::Value node) {
@@ -243,6 +257,8 @@ class GraphWalk {
     const auto& [reducer, axes] = node->get<graph::Reducing>();
     if (reducer == graph::Reducer::kMax) layer.opcode = Opcode::kReduceMax;
     if (reducer == graph::Reducer::kMin) layer.opcode = Opcode::kReduceMin;
+    if (reducer == graph::Reducer::kArgMax) layer.opcode = Opcode::kArgMax;
+    if (reducer == graph::Reducer::kArgMin) layer.opcode = Opcode::kArgMin;
     return writer_.along_axes(std::move(layer), axes, false);
   }
 
@@ -334,7 +350,7 @@ class GraphWalk {
     if (tensor.kind != IrTensor::Kind::kIntermediate || !ref.view.is_dense() ||
         ref.view.numel() != tensor.numel()) {
       writer_.begin_node(output.name, ref.statistic, tensor.integral);
-      ref = writer_.dense_copy(ref, 1);
+      ref = writer_.dense_copy(ref);
     }
     ir_.tensors[ref.tensor].is_output = true;
     ir_.outputs.push_back({output.name, output.value.dtype(), shape_of(output.value), ref.tensor});
@@ -347,6 +363,7 @@ class GraphWalk {
   ConstantImporter constants_;
   // By node id.
   std::vector<bool> is_constant_;
+  std::vector<int> channel_axes_;
   std::vector<std::string> keys_;
   std::vector<int> uses_;
   std::vector<Ref> refs_;

@@ -128,7 +128,7 @@ void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
   if (!needs_scale(output)) return;
   const Format& input = ir.tensors[layer.inputs[0].tensor].format;
   const bool only_picks =
-      (layer.kind == Layer::Kind::kCopy && layer.inputs.size() == 1) ||
+      (layer.kind == Layer::Kind::kCopy && layer.op_type != "CONCAT") ||
       (layer.kind == Layer::Kind::kWindow && layer.opcode == cmdq::Opcode::kMaxPool);
   if (only_picks && input.type == output.format.type) {
     output.format = input;

@@ -7,13 +7,18 @@
 namespace sluice::npu {
 
 SpmSpace::SpmSpace(int64_t banks, int64_t bank_bytes)
-    : banks_(banks, {{0, bank_bytes, kFree, std::numeric_limits<int64_t>::min()}}) {}
+    : banks_(banks, {{0, bank_bytes, kFree, std::numeric_limits<int64_t>::min()}}),
+      free_bytes_(banks, bank_bytes) {}
 
 std::optional<Place> SpmSpace::find_free(int64_t bytes, int64_t cold) const {
   std::optional<Place> best;
   std::tuple<int64_t, int64_t> least;
+  size_t searched = 0;
   for (int32_t bank = 0; bank < std::ssize(banks_); ++bank) {
+    if (best && searched > kSegmentsToSearch) break;
+    if (free_bytes_[bank] < bytes) continue;
     const std::vector<Segment>& segments = banks_[bank];
+    searched += segments.size();
     for (auto hole = segments.begin(); hole != segments.end();) {
       const auto is_free = [](const Segment& segment) { return segment.owner == kFree; };
       hole = std::find_if(hole, segments.end(), is_free);
@@ -37,11 +42,14 @@ std::optional<Place> SpmSpace::find_free(int64_t bytes, int64_t cold) const {
 }
 
 std::optional<std::pair<Place, std::vector<BufferId>>> SpmSpace::find_victims(
-    int64_t bytes, const std::function<double(BufferId)>& cost_of) const {
+    int64_t bytes, const std::function<double(BufferId)>& cost_of) {
   std::optional<std::pair<Place, std::vector<BufferId>>> best;
   double least = std::numeric_limits<double>::infinity();
-  for (int32_t bank = 0; bank < std::ssize(banks_); ++bank) {
+  size_t searched = 0;
+  for (size_t turn = 0; turn < banks_.size() && !(best && searched >= kSegmentsToSearch); ++turn) {
+    const auto bank = static_cast<int32_t>((first_victim_bank_ + turn) % banks_.size());
     const std::vector<Segment>& segments = banks_[bank];
+    searched += segments.size();
     std::vector<double> costs;
     costs.reserve(segments.size());
     for (const Segment& part : segments)
@@ -61,6 +69,7 @@ std::optional<std::pair<Place, std::vector<BufferId>>> SpmSpace::find_victims(
       }
     }
   }
+  if (searched >= kSegmentsToSearch) ++first_victim_bank_;
   return best;
 }
 
@@ -77,6 +86,7 @@ std::vector<BufferId> SpmSpace::owners() const {
 void SpmSpace::take(Place place, int64_t bytes, BufferId buffer) {
   std::vector<Segment>& segments = banks_[place.bank];
   const int64_t end = place.offset + bytes;
+  free_bytes_[place.bank] -= bytes;
   const auto first = std::ranges::lower_bound(segments, place.offset, {}, &Segment::begin);
   const auto rest = std::ranges::upper_bound(segments, end, {}, &Segment::end);
   if (rest != segments.end()) rest->begin = end;
@@ -86,6 +96,7 @@ void SpmSpace::take(Place place, int64_t bytes, BufferId buffer) {
 void SpmSpace::release(Place place, int64_t now) {
   Segment& segment =
       *std::ranges::lower_bound(banks_[place.bank], place.offset, {}, &Segment::begin);
+  free_bytes_[place.bank] += segment.end - segment.begin;
   segment.owner = kFree;
   segment.free_since = now;
 }

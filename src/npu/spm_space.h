@@ -23,7 +23,7 @@ class SpmSpace {
   std::optional<Place> find_free(int64_t bytes, int64_t cold) const;
   // The place whose buffers cost the least to evict, and those buffers. Infinity forbids one.
   std::optional<std::pair<Place, std::vector<BufferId>>> find_victims(
-      int64_t bytes, const std::function<double(BufferId)>& cost_of) const;
+      int64_t bytes, const std::function<double(BufferId)>& cost_of);
 
   std::vector<BufferId> owners() const;
 
@@ -37,7 +37,12 @@ class SpmSpace {
     BufferId owner;
     int64_t free_since;
   };
+  // With thousands of small buffers, a search settles for the best place in the first few banks.
+  static constexpr size_t kSegmentsToSearch = 512;
+
   std::vector<std::vector<Segment>> banks_;  // Each covers its bank, in order.
+  std::vector<int64_t> free_bytes_;          // By bank.
+  size_t first_victim_bank_ = 0;
 };
 
 }  // namespace sluice::npu

@@ -19,6 +19,9 @@ class TilingPlanner {
  private:
   std::vector<int> fusion_groups(const Ir& ir) const;
   std::vector<bool> tensors_through_dram(const Ir& ir, const std::vector<int>& groups) const;
+  TileGraph cut_and_order(const Ir& ir, const std::vector<int>& groups,
+                          const std::vector<bool>& through_dram, int64_t dram_base) const;
+  int64_t most_resident_bytes() const;
 
   const CostModel& costs_;
   const Strategy& strategy_;

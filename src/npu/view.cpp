@@ -53,6 +53,17 @@ bool View::repeats() const {
   return false;
 }
 
+int64_t View::disorder() const {
+  int64_t widest = 0, reach = 1, wandered = 0;
+  for (int axis = rank() - 1; axis >= 0; --axis) {
+    if (shape[axis] == 1 || strides[axis] == 0) continue;
+    reach += (shape[axis] - 1) * strides[axis];
+    if (strides[axis] < widest) wandered = reach;
+    widest = std::max(widest, strides[axis]);
+  }
+  return wandered;
+}
+
 int64_t View::locate(int64_t position) const {
   int64_t place = offset;
   for (int axis = rank() - 1; axis >= 0; --axis) {

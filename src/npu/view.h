@@ -34,6 +34,8 @@ struct View {
   int64_t numel() const { return product(shape); }
   bool is_dense() const;  // Row-major, without gaps.
   bool repeats() const;   // Some axis is broadcast.
+  // How many elements it wanders among, where it does not simply ascend or repeat. Else 0.
+  int64_t disorder() const;
   // Where the element at this row-major position lies.
   int64_t locate(int64_t position) const;
 

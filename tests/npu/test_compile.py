@@ -206,8 +206,10 @@ def test_without_calibration_a_queue_is_for_timing(compiled, model):
 
 def test_a_layer_that_cannot_fit_is_named_with_both_sizes():
     net = Network()
-    model = net.model(y=net.layer_norm(net.input("x", [2, 9000]), 9000, "wide norm"))
-    with pytest.raises(sluice.InputError, match=r"'wide norm'.* needs 144000 bytes.* 65536 bytes"):
+    model = net.model(
+        y=net.MaxPool(net.input("x", [1, 1, 200, 200]), kernel_shape=[190, 190], name="wide")
+    )
+    with pytest.raises(sluice.InputError, match=r"'wide'.* needs 144400 bytes.* 65536 bytes"):
         OfflineCompiler.compile(model, {"num_banks": 1, "bank_size_bytes": 65536}, "fp32")
 
 

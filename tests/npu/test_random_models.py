@@ -224,8 +224,8 @@ def random_hardware(rng):
     banks = rng.choice([1, 2, 3, 4, 5, 8, 16])
     spm_bytes = rng.choice([65536, 65536 + rng.randrange(100_000), rng.randrange(1 << 18, 1 << 21)])
     return {
-        "base": rng.choice(["edge", "reference"]),
-        "num_te": rng.randint(1, 8),
+        "base": rng.choice(["edge", "reference", "systolic-ws", "systolic-os"]),
+        "num_te": rng.choice([1, rng.randint(1, 8)]),
         "num_ve": rng.randint(1, 8),
         "num_dma": rng.randint(1, 3),
         "num_banks": banks,

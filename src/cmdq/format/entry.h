@@ -123,7 +123,8 @@ struct Product {
 //               sum' = sum * rescale + the sum of out
 //   kRotary   out = in * in2 + turned(in) * in3, where turned((a, b)) = (-b, a) for the two halves
 //             of a row, or for each pair of neighbours if `interleaved`
-//   kReduce   out[shape less its last axis] = alpha * the sum, maximum or minimum of each row
+//   kReduce   out[shape less its last axis] = alpha * the sum, maximum or minimum of each row,
+//             or the position of its first extreme. NaN is the most extreme.
 //   kWindow   shape is [out_h, out_w, channels] and `in` has [in_h, in_w, channels]. Depthwise
 //             convolution gives the sum of in * in2[kernel_h, kernel_w, channels], times
 //             scales[channels], plus in3[channels]; the last two are optional.

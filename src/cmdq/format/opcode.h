@@ -91,6 +91,8 @@ enum class Sfu : uint8_t { kNone, kExp, kRsqrt, kGelu };
   X(kReduceSum, "VE_REDUCE_SUM_TILE", kReduce, 1, 1, kNone)                          \
   X(kReduceMax, "VE_REDUCE_MAX_TILE", kReduce, 1, 1, kNone)                          \
   X(kReduceMin, "VE_REDUCE_MIN_TILE", kReduce, 1, 1, kNone)                          \
+  X(kArgMax, "VE_ARGMAX_TILE", kReduce, 1, 1, kNone)                                 \
+  X(kArgMin, "VE_ARGMIN_TILE", kReduce, 1, 1, kNone)                                 \
   X(kDepthwise, "VE_DEPTHWISE_TILE", kWindow, 1, 0, kNone) /* a pass for each tap */ \
   X(kMaxPool, "VE_MAXPOOL_TILE", kWindow, 1, 0, kNone)                               \
   X(kAveragePool, "VE_AVGPOOL_TILE", kWindow, 1, 0, kNone)

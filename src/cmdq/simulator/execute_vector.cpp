@@ -179,9 +179,13 @@ void rotate_rows(const Vector& vector, Inputs<float>& data) {
 void reduce_rows(const Vector& vector, Opcode opcode, Inputs<float>& data) {
   for (int64_t r = 0; r < data.rows; ++r) {
     const std::span<float> row = data.row(r);
+    const bool largest = opcode == Opcode::kReduceMax || opcode == Opcode::kArgMax;
     float extreme = row[0];
-    for (const float x : row)
-      extreme = opcode == Opcode::kReduceMax ? larger(extreme, x) : smaller(extreme, x);
+    for (const float x : row) extreme = largest ? larger(extreme, x) : smaller(extreme, x);
+    if (opcode == Opcode::kArgMax || opcode == Opcode::kArgMin) {
+      const auto is_it = [&](float x) { return x == extreme || std::isnan(x); };
+      extreme = float(std::ranges::find_if(row, is_it) - row.begin());
+    }
     data.in[r] = float(vector.alpha * (opcode == Opcode::kReduceSum ? sum_of(row) : extreme));
   }
 }

@@ -37,6 +37,45 @@ cmdq::Window window_over(const View& image, const graph::Window& window) {
       counted(window.pad_after[0]), counted(window.pad_after[1])};
 }
 
+// Cuts indices into stretches that are each a box of two axes, greedily.
+std::vector<View> strided_pieces(const Ints& indices, size_t most) {
+  constexpr int64_t kLongestPeriod = 64;
+  std::vector<View> pieces;
+  for (int64_t at = 0; at < std::ssize(indices) && pieces.size() <= most;
+       at += pieces.back().numel()) {
+    const std::span<const int64_t> rest = std::span(indices).subspan(at);
+    const auto step = [&](int64_t to) { return to < std::ssize(rest) ? rest[to] - rest[0] : 0; };
+    View best{rest[0], {1, 1}, {0, 0}};
+    for (int64_t period = 1; period <= std::min(kLongestPeriod, std::ssize(rest)); ++period) {
+      View box{rest[0], {std::ssize(rest), period}, {step(period), period > 1 ? step(1) : 0}};
+      if (std::ranges::min(box.strides) < 0) continue;
+      int64_t matched = 0;
+      while (matched < std::ssize(rest) && rest[matched] == box.locate(matched)) ++matched;
+      box.shape[0] = matched / period;
+      if (box.numel() > best.numel()) best = box;
+    }
+    pieces.push_back(best);
+  }
+  return pieces;
+}
+
+// The runs of axes of two shapes that hold the same elements.
+std::vector<std::pair<Range, Range>> reshape_groups(const Ints& from, const Ints& to) {
+  std::vector<std::pair<Range, Range>> groups;
+  for (int64_t i = 0, j = 0; i < std::ssize(from) && j < std::ssize(to);) {
+    const int64_t first_i = i, first_j = j;
+    for (int64_t a = from[i++], b = to[j++]; a != b;) a < b ? a *= from[i++] : b *= to[j++];
+    groups.push_back({{first_i, i}, {first_j, j}});
+  }
+  return groups;
+}
+
+std::vector<int> order_with_last(int rank, Range axes) {
+  std::vector<int> order = axis_range(0, rank);
+  std::rotate(order.begin() + axes.begin, order.begin() + axes.end, order.end());
+  return order;
+}
+
 }  // namespace
 
 void LayerWriter::begin_node(std::string name, std::string statistic, bool integral) {
@@ -115,16 +154,41 @@ Ref LayerWriter::rotary(const Ref& x, const Ref& cos, const Ref& sin) {
   return add(std::move(layer), stored, kTokensBeforeHeads, 2);
 }
 
-Ref LayerWriter::dense_copy(const Ref& x, int64_t preferred_cols) {
-  const Ints& shape = x.view.shape;
-  int column_axes = std::min(1, x.view.rank());
-  while (column_axes < x.view.rank() &&
-         product(std::span(shape).last(column_axes)) < preferred_cols) {
-    ++column_axes;
+// If it transposes, its rows end with the axis that was innermost. So a tile of few columns comes
+// from one part of the source.
+Ref LayerWriter::dense_copy(const Ref& x) {
+  const int rank = x.view.rank();
+  const int innermost = rank > 0 ? x.view.storage_order().back() : 0;
+  return copy_with_last(x, {std::max(0, std::min(innermost + 1, rank - 1)), rank});
+}
+
+Ref LayerWriter::copy_with_last(const Ref& x, Range axes) {
+  const std::vector<int> order = order_with_last(x.view.rank(), axes);
+  const View stored = x.view.permuted(order);
+  const int column_axes = static_cast<int>(axes.size());
+  return add({.op_type = "COPY",
+              .kind = Layer::Kind::kCopy,
+              .inputs = {x.with(stored)},
+              .column_axes = column_axes},
+             stored.shape, order, column_axes);
+}
+
+// The axes that lie within a row of the source stay innermost, as a feature map's channels do.
+Ref LayerWriter::reshaped_copy(const Ref& x, const Ints& shape) {
+  const auto groups = reshape_groups(x.view.shape, shape);
+  const auto is_within_row = [&](const std::pair<Range, Range>& group) {
+    const View part = x.view.axes(int(group.first.begin), int(group.first.end));
+    const int64_t reach = part.locate(part.numel() - 1) - part.offset;
+    return reach > 0 && reach < ir_.tensors[x.tensor].cols;
+  };
+  const auto inner = std::find_if(groups.rbegin(), groups.rend(), is_within_row);
+  if (inner != groups.rend() && inner != groups.rbegin()) {
+    const Ref copy = copy_with_last(x, inner->first);
+    return copy.with(*copy.view.reshaped(shape));
   }
-  return add(
-      {.op_type = "COPY", .kind = Layer::Kind::kCopy, .inputs = {x}, .column_axes = column_axes},
-      shape, axis_range(0, x.view.rank()), column_axes);
+  int64_t first = std::max(0, x.view.rank() - 1);
+  while (first > 0 && product(std::span(x.view.shape).subspan(first)) < shape.back()) --first;
+  return copy_with_last(x, {first, x.view.rank()}).with(View::dense(shape));
 }
 
 Ref LayerWriter::concat(std::vector<Ref> parts, int axis) {
@@ -134,18 +198,46 @@ Ref LayerWriter::concat(std::vector<Ref> parts, int axis) {
   const Ref lead = *std::ranges::max_element(parts, {}, [&](const Ref& part) {
     return std::pair(!ir_.tensors[part.tensor].is_constant(), part.view.shape[axis]);
   });
-  const std::vector<int> order = lead.view.storage_order();
+  std::vector<int> order = lead.view.storage_order();
+  int before = axis - 1;
+  while (before >= 0 && lead.view.shape[before] == 1) --before;
+  if (lead.view.shape[axis] == 1 && before >= 0) {  // A new axis: the two may merge afterwards.
+    std::erase(order, axis);
+    order.insert(std::ranges::find(order, before) + 1, axis);
+  }
   permute_all(parts, order);
   const int place = inverse_permutation(order)[axis];
   Ints stored = parts[0].view.shape;
   stored[place] = 0;
   for (const Ref& part : parts) stored[place] += part.view.shape[place];
 
-  Layer layer{.op_type = "CONCAT", .kind = Layer::Kind::kCopy, .inputs = std::move(parts)};
-  const int from_axis_on = lead.view.rank() - place, like_lead = column_axes_like(lead, order);
-  layer.joins_rows = product(std::span(stored).first(place)) == 1 && like_lead < from_axis_on;
-  const int column_axes = layer.column_axes = layer.joins_rows ? like_lead : from_axis_on;
-  return add(std::move(layer), stored, order, column_axes);
+  const int from_axis_on = lead.view.rank() - place;
+  return add({.op_type = "CONCAT",
+              .kind = Layer::Kind::kCopy,
+              .inputs = std::move(parts),
+              .column_axes = from_axis_on},
+             stored, order, std::min(from_axis_on, column_axes_like(lead, order)));
+}
+
+Ref LayerWriter::take_by_copies(const Ref& x, const Ints& indices, int axis) {
+  constexpr size_t kMostPieces = 512;
+  const std::vector<View> pieces = strided_pieces(indices, kMostPieces);
+  if (pieces.size() > kMostPieces) return {};
+  const std::vector<int> order = x.view.storage_order();
+  const View source = x.view.permuted(order);
+  const int place = inverse_permutation(order)[axis], from_axis_on = source.rank() - place;
+  Layer layer{.op_type = "GATHER", .kind = Layer::Kind::kCopy, .column_axes = from_axis_on + 1};
+  for (const View& piece : pieces) {
+    const int64_t stride = source.strides[place];
+    View part = source.at(place, piece.offset);
+    part.shape.insert(part.shape.begin() + place, piece.shape.begin(), piece.shape.end());
+    part.strides.insert(part.strides.begin() + place,
+                        {piece.strides[0] * stride, piece.strides[1] * stride});
+    layer.inputs.push_back(x.with(part));
+  }
+  Ints stored = source.shape;
+  stored[place] = std::ssize(indices);
+  return add(std::move(layer), stored, order, std::min(from_axis_on, column_axes_like(x, order)));
 }
 
 Ref LayerWriter::take(const Ref& x, const Ref& indices, int axis) {

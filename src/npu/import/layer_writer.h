@@ -24,9 +24,17 @@ class LayerWriter {
   Ref along_axes(Layer layer, const std::vector<int>& axes, bool keeps_order);
   // x, cos and sin [B, H, T, D].
   Ref rotary(const Ref& x, const Ref& cos, const Ref& sin);
-  Ref dense_copy(const Ref& x, int64_t preferred_cols);
+  // A copy that is row-major in the model's order of axes, as an output is.
+  Ref dense_copy(const Ref& x);
+  // A copy in which these axes lie innermost.
+  Ref copy_with_last(const Ref& x, Range axes);
+  // For a reshape that no view can express.
+  Ref reshaped_copy(const Ref& x, const Ints& shape);
   Ref concat(std::vector<Ref> parts, int axis);
   Ref take(const Ref& x, const Ref& indices, int axis);
+  // For indices that are known and follow a pattern, as a resize's do: copies inside SPM, where a
+  // gather would go through DRAM. Null if they follow none.
+  Ref take_by_copies(const Ref& x, const Ints& indices, int axis);
   Ref matmul(const Ref& a, const Ref& b, const Ref& bias);
   // A convolution if there are weights, else the pooling that `opcode` names.
   Ref windowed(cmdq::Opcode opcode, const Ref& x, const Ref& weights, const Ref& bias,

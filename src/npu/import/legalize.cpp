@@ -8,6 +8,7 @@
 #include "graph/shapes.h"
 #include "graph/transform.h"
 #include "npu/import/nodes.h"
+#include "npu/import/windows.h"
 
 namespace sluice::npu {
 namespace {
@@ -78,28 +79,6 @@ Value summed_by_doubling(Value x, int axis) {
   return x;
 }
 
-// A NaN is the extreme, though it equals nothing.
-Value first_extreme(Value x, Reducer reducer, int axis) {
-  const Value extreme =
-      reduce(reducer == Reducer::kArgMax ? Reducer::kMax : Reducer::kMin, x, {axis});
-  const Value hits = is_floating(x.dtype()) ? eq(x, extreme) | ne(x, x) : eq(x, extreme);
-  const Value places = iota(x.graph(), x.shape(), axis);
-  return reduce(Reducer::kMin, where(hits, places, full_like(places, x.size(axis))), {axis});
-}
-
-// A 1-D window is a 2-D one over an image of one row.
-Value on_one_row(const Node& node, std::span<const Value> in) {
-  Window window = node.get<Window>();
-  for (Ints* ones : {&window.kernel, &window.strides, &window.dilations})
-    ones->insert(ones->begin(), 1);
-  for (Ints* zeros : {&window.pad_before, &window.pad_after}) zeros->insert(zeros->begin(), 0);
-  std::vector<Value> operands(in.begin(), in.end());
-  for (size_t i = 0; i < std::min<size_t>(2, in.size()); ++i) operands[i] = unsqueeze(in[i], 2);
-  Type type = node.type;
-  type.shape.insert(type.shape.begin() + 2, 1);
-  return squeeze(in[0].graph().add(node.op, operands, window, type), {2});
-}
-
 class Legalizer {
  public:
   explicit Legalizer(const Graph& graph)
@@ -134,8 +113,14 @@ class Legalizer {
         const bool exact = graph::product(x.shape()).value() <= 1 << 24;
         return exact ? gathered_by_take(in, node.get<Indexing>(), shape) : Value();
       }
-      case Op::kScan:
-      case Op::kReduce: return expand_fold(node, x);
+      case Op::kScan: {
+        const auto& [reducer, axes] = node.get<Reducing>();
+        return reducer == Reducer::kSum ? summed_by_doubling(x, axes[0]) : Value();
+      }
+      case Op::kConvTranspose: {
+        const Value phases = transposed_by_phases(node, in);
+        return phases ? phases : decomposition(node, in);
+      }
       case Op::kMatMul:
       case Op::kConv:
       case Op::kMaxPool:
@@ -163,14 +148,6 @@ class Legalizer {
     return std::ranges::count(kWhole, op) > 0;
   }
 
-  static Value expand_fold(const Node& node, Value x) {
-    const auto& [reducer, axes] = node.get<Reducing>();
-    if (node.op == Op::kScan)
-      return reducer == Reducer::kSum ? summed_by_doubling(x, axes[0]) : Value();
-    const bool finds = reducer == Reducer::kArgMax || reducer == Reducer::kArgMin;
-    return finds ? first_extreme(x, reducer, axes[0]) : Value();
-  }
-
   Value expand_linear(const Node& node, std::span<const Value> in) const {
     if (!is_floating(node.type.dtype)) {
       std::vector<Value> operands(in.size());
@@ -180,11 +157,11 @@ class Legalizer {
     }
     if (node.op == Op::kMatMul) return {};
     if (in[0].rank() == 3) return on_one_row(node, in);
-    const bool has_weights = node.op != Op::kConv || constant_[node.operands[1]->id];
+    if (node.op == Op::kConv && !constant_[node.operands[1]->id]) return decomposition(node, in);
     const Window& window = node.get<Window>();
-    const bool crops = in[0].rank() == 4 && std::min(std::ranges::min(window.pad_before),
-                                                     std::ranges::min(window.pad_after)) < 0;
-    return in[0].rank() == 4 && has_weights && !crops ? Value() : decomposition(node, in);
+    if (std::min(std::ranges::min(window.pad_before), std::ranges::min(window.pad_after)) < 0)
+      return decomposition(node, in);
+    return in[0].rank() > 4 ? with_depth_in_batch(node, in) : Value();
   }
 
   bool is_round_trip(const Node& node) const {

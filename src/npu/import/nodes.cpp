@@ -3,9 +3,42 @@
 #include <algorithm>
 
 #include "graph/interpreter.h"
+#include "npu/view.h"
 #include "support/error.h"
 
 namespace sluice::npu {
+namespace {
+
+// The axis of the operand that becomes `axis` of the node, or -1.
+int axis_in_operand(const graph::Node& node, graph::Value operand, int axis) {
+  using enum graph::Op;
+  if (node.op == kConv || node.op == kMaxPool || node.op == kAvgPool) return 1;
+  if (axis < 0) return -1;
+  if (node.op == kPermute) return node.get<graph::Axes>().axes[axis];
+  if (node.op != kReshape) {
+    const bool keeps_axes = graph::is_elementwise(node.op) || node.op == kConcat ||
+                            node.op == kSlice || node.op == kTake;
+    return keeps_axes && operand.rank() == std::ssize(node.type.shape) ? axis : -1;
+  }
+  const Ints from = graph::evaluate(operand.shape()), to = graph::evaluate(node.type.shape);
+  const int64_t before = product(std::span(to).first(axis));
+  for (int own = 0; own < operand.rank(); ++own)
+    if (from[own] == to[axis] && product(std::span(from).first(own)) == before) return own;
+  return -1;
+}
+
+}  // namespace
+
+std::vector<int> channel_axes(const graph::Graph& graph) {
+  std::vector<int> axes(graph.nodes().size(), -1);
+  for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
+    for (const graph::Value operand : (*node)->operands) {
+      const int axis = axis_in_operand(**node, operand, axes[(*node)->id]);
+      if (axis >= 0 && axis < operand.rank()) axes[operand->id] = axis;
+    }
+  }
+  return axes;
+}
 
 std::vector<bool> constant_nodes(const graph::Graph& graph) {
   std::vector<bool> constant;

@@ -16,6 +16,9 @@ std::vector<bool> constant_nodes(const graph::Graph& graph);
 // or picks elements has its operand's.
 std::vector<std::string> statistic_keys(const graph::Graph& graph);
 
+// By node id: the axis that a convolution or pool further on takes for its channels, or -1.
+std::vector<int> channel_axes(const graph::Graph& graph);
+
 // Evaluates single nodes and what they depend on, each once.
 class NodeEvaluator {
  public:

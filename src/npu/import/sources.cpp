@@ -1,6 +1,7 @@
 #include "npu/import/sources.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "graph/builder.h"
 
@@ -65,6 +66,14 @@ Ref ConstantImporter::import_anew(graph::Value node) {
         graph::full(single, {node.dtype(), {}}, node->get<graph::Fill>().value);
     const Ref ref = store(node->name, NodeEvaluator()(element));
     return ref.with(broadcast_view(ref.view, graph::evaluate(node.shape())));
+  }
+  if (node->op == Op::kIota) {
+    const Ints shape = graph::evaluate(node.shape());
+    const int axis = node->get<graph::Axis>().axis;
+    Ints counts(shape[axis]), strides(shape.size());
+    std::iota(counts.begin(), counts.end(), 0);
+    strides[axis] = 1;
+    return store(node->name, Tensor::of({shape[axis]}, counts)).with({0, shape, strides});
   }
   Ref ref = store(node->name, evaluate_(node));
   if (node->op == Op::kDequantize) ir_.tensors[ref.tensor].given_scales = scales_of(*node);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "support/error.h"
@@ -63,15 +64,34 @@ class TypeAssigner {
 
   void run() {
     for (const IrPort& input : ir_.inputs) is_data_[input.tensor] = is_floating(input.dtype);
+    mark_shared_weights();
     for (Layer& layer : ir_.layers) visit(layer);
     keep_maps_between_windows();
     for (size_t id = 0; id < ir_.tensors.size(); ++id) {
       IrTensor& tensor = ir_.tensors[id];
       tensor.format = tensor.given_format.value_or(Format{type_of(static_cast<TensorId>(id))});
     }
+    // The host writes an input that is only rearranged in the type that it is wanted in.
+    const std::vector<std::vector<int>> consumers = ir_.consumers();
+    for (const IrPort& input : ir_.inputs) {
+      if (consumers[input.tensor].size() != 1 || ir_.tensors[input.tensor].given_format) continue;
+      const Layer& reader = ir_.layers[consumers[input.tensor][0]];
+      if (reader.op_type == "COPY" && !ir_.tensors[reader.output].given_format)
+        ir_.tensors[input.tensor].format = ir_.tensors[reader.output].format;
+    }
   }
 
  private:
+  void mark_shared_weights() {
+    std::map<std::pair<TensorId, View>, Layer*> first_users;
+    for (Layer& layer : ir_.layers) {
+      if (layer.kind != Kind::kGemm) continue;
+      const auto [user, is_new] =
+          first_users.try_emplace({layer.inputs[1].tensor, layer.inputs[1].view}, &layer);
+      if (!is_new) layer.shares_weights = user->second->shares_weights = true;
+    }
+  }
+
   void visit(Layer& layer) {
     const std::optional<int> weights = ir_.weights_of(layer);
     // An outer product with a constant makes angles from positions. It is no layer of weights.
@@ -210,6 +230,7 @@ bool wants_smoothing(const Ir& ir, const Layer& layer, const std::vector<const L
   const Ref& input = layer.inputs[0];
   const IrTensor& tensor = ir.tensors[input.tensor];
   if (tensor.given_format || ir.tensors[layer.inputs[1].tensor].given_scales) return false;
+  if (layer.shares_weights) return false;  // Each step of a recurrence would need its own copy.
   if (layer.inputs.size() > 2 && !ir.tensors[layer.inputs[2].tensor].is_constant()) return false;
   const Layer* source = producers[input.tensor];
   if (source && source->kind == Kind::kGather) source = producers[source->inputs[0].tensor];

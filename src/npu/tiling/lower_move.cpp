@@ -1,5 +1,7 @@
 // Layers that only move data: copies, concatenations and lookups.
 
+#include <algorithm>
+
 #include "npu/tiling/templates.h"
 #include "npu/tiling/vector_tiling.h"
 
@@ -9,13 +11,88 @@ namespace {
 using cmdq::Opcode;
 using cmdq::Operand;
 
-// Fills `out` with the rectangle, converting it if the formats differ.
-void copy_or_convert(TileBuilder& builder, const Matrix& input, Rect rect, const Operand& out) {
-  if (builder.tensor(input.tensor).format == format_of(out)) return builder.copy(input, rect, out);
-  builder.emit(Opcode::kConvert, cmdq::Vector{.shape = {rect.rows.size(), rect.cols.size()},
-                                              .in = builder.fetch(input, rect),
-                                              .out = out});
-}
+// The parts lie side by side in one matrix, which holds the output's elements in their order. Its
+// rows may be longer than the output's: a whole line of an image, where those are its pixels.
+class CopyLowering {
+ public:
+  explicit CopyLowering(TileBuilder& builder)
+      : builder_(builder),
+        row_(builder.output().cols),
+        elements_(elements_per_tile(builder, builder.output().numel())),
+        widest_(elements_that_fit(builder, builder.buffer_limit())) {
+    for (const Ref& part : builder.layer().inputs) {
+      parts_.emplace_back(part, builder.layer().column_axes);
+      ends_.push_back(width_ += parts_.back().cols.numel());
+    }
+  }
+
+  void run() {
+    const bool follows_source = turns_into_output(builder_.layer(), builder_.output());
+    for (const Rect rect : follows_source ? tiles_by_source() : tiles_in_order()) {
+      const Operand out = builder_.allocate_output({rect.rows.size(), rect.cols.size()});
+      for (size_t i = std::ranges::upper_bound(ends_, rect.cols.begin) - ends_.begin();
+           i < parts_.size() && start_of(i) < rect.cols.end; ++i) {
+        const Range cols{std::max(start_of(i), rect.cols.begin), std::min(ends_[i], rect.cols.end)};
+        copy_or_convert(parts_[i], {rect.rows, cols.shifted(-start_of(i))},
+                        out.advanced(cols.begin - rect.cols.begin));
+      }
+      builder_.commit(in_output(rect), out);
+    }
+  }
+
+ private:
+  int64_t start_of(size_t part) const { return part == 0 ? 0 : ends_[part - 1]; }
+  int64_t height() const { return parts_[0].rows.numel(); }
+
+  // Nothing waits for an output's tiles, so each is made as soon as its source is.
+  std::vector<Rect> tiles_by_source() const {
+    constexpr int64_t kFewestColumns = 64;  // For DRAM's sake.
+    const int64_t channels = parts_[0].rows.shape.back();
+    const int64_t rows = even_step(channels, elements_ / std::min(kFewestColumns, width_));
+    int64_t columns = std::max<int64_t>(1, elements_ / rows);
+    if (columns > kFewestColumns) columns -= columns % kFewestColumns;
+    if (columns >= width_) return tiles_in_order();
+    std::vector<Rect> tiles;
+    for (const Range image : split({0, height()}, channels))
+      for (const Range cols : split({0, width_}, columns))
+        for (const Range some : split(image, rows)) tiles.push_back({some, cols});
+    return tiles;
+  }
+
+  std::vector<Rect> tiles_in_order() const {
+    std::vector<Rect> tiles;
+    if (width_ == row_ || width_ <= elements_) {
+      cut_rect({{0, height()}, {0, width_}}, elements_, widest_, tiles);
+      return tiles;
+    }
+    const int64_t stretch = even_step(width_ / row_, elements_ / row_) * row_;
+    for (const Range line : split({0, height()}, 1))
+      for (const Range rows : split({0, width_}, stretch))
+        for (const Range cols : split(rows, row_ <= widest_ ? stretch : even_step(row_, widest_)))
+          tiles.push_back({line, cols});
+    return tiles;
+  }
+
+  Rect in_output(Rect rect) const {
+    if (width_ == row_) return rect;
+    const int64_t first = rect.rows.begin * width_ + rect.cols.begin, count = rect.numel();
+    return {{first / row_, ceil_div(first + count, row_)},
+            Range{0, std::min(count, row_)}.shifted(first % row_)};
+  }
+
+  void copy_or_convert(const Matrix& input, Rect rect, const Operand& out) {
+    if (builder_.tensor(input.tensor).format == format_of(out))
+      return builder_.copy(input, rect, out);
+    builder_.emit(Opcode::kConvert, cmdq::Vector{.shape = {rect.rows.size(), rect.cols.size()},
+                                                 .in = builder_.fetch(input, rect),
+                                                 .out = out});
+  }
+
+  TileBuilder& builder_;
+  std::vector<Matrix> parts_;
+  Ints ends_;  // By part: the column after its last.
+  int64_t width_ = 0, row_, elements_, widest_;
+};
 
 // The rows of a table that `index` names, as a dense matrix.
 Operand emit_gather(TileBuilder& builder, const Ref& table, const Operand& index, int64_t count,
@@ -43,25 +120,12 @@ Operand emit_gather(TileBuilder& builder, const Ref& table, const Operand& index
 
 }  // namespace
 
-void lower_copy(TileBuilder& builder) {
-  const Layer& layer = builder.layer();
-  const int64_t elements = elements_per_tile(builder, builder.output().numel());
-  const int64_t widest = elements_that_fit(builder, builder.buffer_limit());
-  int64_t row = 0, col = 0;
-  for (const Ref& part : layer.inputs) {
-    const Matrix input(part, layer.column_axes);
-    const Rect all{{0, input.rows.numel()}, {0, input.cols.numel()}};
-    std::vector<Rect> tiles;
-    cut_rect(all, elements, widest, tiles);
-    for (const Rect rect : tiles) {
-      const Operand out = builder.allocate_output({rect.rows.size(), rect.cols.size()});
-      copy_or_convert(builder, input, rect, out);
-      builder.commit({rect.rows.shifted(row), rect.cols.shifted(col)}, out);
-    }
-    row += layer.joins_rows ? all.rows.size() : 0;
-    col += layer.joins_rows ? 0 : all.cols.size();
-  }
+bool turns_into_output(const Layer& layer, const IrTensor& output) {
+  return layer.op_type == "COPY" && output.is_output &&
+         Matrix(layer.inputs[0], layer.column_axes).rows.strides.back() == 1;
 }
+
+void lower_copy(TileBuilder& builder) { CopyLowering(builder).run(); }
 
 void lower_gather(TileBuilder& builder) {
   const Layer& layer = builder.layer();

@@ -235,17 +235,28 @@ void lower_conv(TileBuilder& builder) {
   };
   const ProductTiling tiling = choose_tiling(builder, problem);
 
-  for (int64_t group = 0; group < layer.groups; ++group) {
-    const auto left = [&](Range pixels, Range depth) {
-      return emit_im2col(builder, pixels, kernel.taps(depth),
-                         kernel.channels(depth).shifted(group * channels));
-    };
-    emit_product(
-        builder,
-        {follows_image ? split_pixels(layer, tiling.rows) : split({0, problem.m}, tiling.rows),
-         split(Range{0, n}.shifted(group * n), tiling.cols), kernel.slices(tiling.depth), left,
-         weights_source(builder)},
-        tiling);
+  const std::vector<Range> rows =
+      follows_image ? split_pixels(layer, tiling.rows) : split({0, problem.m}, tiling.rows);
+  // If all the weights can stay, every group takes its turn on the same pixels.
+  const int64_t all_weights = builder.tensor(layer.inputs[1].tensor).bytes();
+  const bool takes_turns = layer.groups > 1 && all_weights <= builder.hardware().spm_bytes() / 4;
+  const OperandSource weights =
+      takes_turns ? remembered(weights_source(builder)) : weights_source(builder);
+  for (const Range some :
+       split({0, std::ssize(rows)}, takes_turns ? tiling.chain : std::ssize(rows))) {
+    for (int64_t group = 0; group < layer.groups; ++group) {
+      const auto left = [&](Range pixels, Range depth) {
+        return emit_im2col(builder, pixels, kernel.taps(depth),
+                           kernel.channels(depth).shifted(group * channels));
+      };
+      emit_product(builder,
+                   {{rows.begin() + some.begin, rows.begin() + some.end},
+                    split(Range{0, n}.shifted(group * n), tiling.cols),
+                    kernel.slices(tiling.depth),
+                    left,
+                    std::ref(weights)},
+                   tiling);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// Element-wise layers, norms, softmax, reductions and rotary embedding.
+// Element-wise layers, norms, softmax and rotary embedding.
 
 #include <algorithm>
 
@@ -31,40 +31,6 @@ std::vector<Rect> vector_tiles(const TileBuilder& builder, const std::vector<Mat
   std::vector<Rect> tiles;
   for (const Rect rect : followed) cut_rect(rect, elements, widest, tiles);
   return tiles;
-}
-
-// A row that is longer than a buffer is reduced piece by piece.
-void lower_reduction(TileBuilder& builder, const Matrix& input) {
-  const Layer& layer = builder.layer();
-  const Opcode combine = layer.opcode == Opcode::kReduceSum   ? Opcode::kAdd
-                         : layer.opcode == Opcode::kReduceMax ? Opcode::kMax
-                                                              : Opcode::kMin;
-  const int64_t length = input.cols.numel(), count = input.rows.numel();
-  const int64_t width = even_step(length, elements_that_fit(builder, builder.buffer_limit()));
-  const int64_t height = std::min(elements_per_tile(builder, count * length) / width,
-                                  builder.buffer_limit() / Format{}.bytes(1));
-  for (const Range rows : split({0, count}, even_step(count, height))) {
-    Operand total;
-    for (const Range cols : split({0, length}, width)) {
-      const Ints shape{rows.size()};
-      const Operand in = builder.fetch(input, {rows, cols});
-      const Operand part =
-          width == length ? builder.allocate_output(shape) : builder.allocate({}, shape);
-      builder.emit(
-          layer.opcode,
-          cmdq::Vector{
-              .shape = {rows.size(), cols.size()}, .in = in, .out = part, .alpha = layer.alpha});
-      if (!total) {
-        total = part;
-        continue;
-      }
-      const Operand out = cols.end == length ? builder.allocate_output(shape) : total;
-      builder.emit(combine,
-                   cmdq::Vector{.shape = {rows.size()}, .in = total, .in2 = part, .out = out});
-      total = out;
-    }
-    builder.commit({rows, {0, 1}}, total);
-  }
 }
 
 // Inputs are [B, T, H, D], and the command's vector is one head of one token.
@@ -101,13 +67,15 @@ void lower_vector(TileBuilder& builder) {
   const Layer& layer = builder.layer();
   const Form form = cmdq::info(layer.opcode).form;
   if (form == Form::kRotary) return lower_rotary(builder);
+  if (form == Form::kReduce) return lower_reduction(builder);
   std::vector<Matrix> inputs;
   inputs.reserve(layer.inputs.size());
   for (const Ref& input : layer.inputs) inputs.emplace_back(input, layer.column_axes);
-  if (form == Form::kReduce) return lower_reduction(builder, inputs[0]);
+  const bool whole_rows = form == Form::kNorm || form == Form::kSoftmax;
+  if (whole_rows && inputs[0].cols.numel() > elements_that_fit(builder, builder.buffer_limit()))
+    return lower_long_rows(builder);
 
-  for (const Rect rect :
-       vector_tiles(builder, inputs, form == Form::kNorm || form == Form::kSoftmax)) {
+  for (const Rect rect : vector_tiles(builder, inputs, whole_rows)) {
     cmdq::Vector ve{.shape = {rect.rows.size(), rect.cols.size()},
                     .alpha = layer.alpha,
                     .beta = layer.beta,

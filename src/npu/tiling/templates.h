@@ -12,8 +12,13 @@ void lower_matmul(TileBuilder& builder);
 void lower_window(TileBuilder& builder);
 void lower_attention(TileBuilder& builder);
 void lower_vector(TileBuilder& builder);
+void lower_reduction(TileBuilder& builder);
+void lower_long_rows(TileBuilder& builder);  // Of a norm or softmax, where no buffer holds one.
 void lower_copy(TileBuilder& builder);
 void lower_gather(TileBuilder& builder);
+
+// Whether the layer only transposes a result for the host, which it does in its source's order.
+bool turns_into_output(const Layer& layer, const IrTensor& output);
 
 // The step that cuts `total` into as few pieces of at most `most` as possible, all about equal.
 inline int64_t even_step(int64_t total, int64_t most) {

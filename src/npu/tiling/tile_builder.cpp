@@ -14,6 +14,7 @@ using cmdq::Operand;
 
 constexpr int64_t kMostOperands = 8;
 constexpr size_t kMostTiles = 4'000'000;
+constexpr BufferId kNotLoaded = -1;
 
 View join(View outer, const View& inner) {
   outer.offset += inner.offset;
@@ -56,6 +57,15 @@ std::optional<View> as_box(const Matrix& matrix, Rect rect) {
   const std::vector<View> rows = matrix.rows.boxes(rect.rows), cols = matrix.cols.boxes(rect.cols);
   if (rows.size() > 1 || cols.size() > 1 || rows[0].rank() + cols[0].rank() > 2) return {};
   return join(rows[0], cols[0]);
+}
+
+std::vector<TensorId> constants_of(const Ir& ir, const Layer& layer) {
+  std::vector<TensorId> ids;
+  if (layer.kind != Layer::Kind::kGemm && layer.kind != Layer::Kind::kConv) return ids;
+  for (const Ref& input : layer.inputs) ids.push_back(input.tensor);
+  ids.insert(ids.end(), {layer.scales, layer.zero_points});
+  std::erase_if(ids, [&](TensorId id) { return id == kNoTensor || !ir.tensors[id].is_constant(); });
+  return ids;
 }
 
 cmdq::Role role_of(const IrTensor& tensor) {
@@ -105,9 +115,43 @@ TileBuilder::TileBuilder(const Ir& ir, const CostModel& costs, const Strategy& s
     graph_.addresses[id] = round_up(graph_.dram_bytes, dram_alignment(hardware()));
     graph_.dram_bytes = graph_.addresses[id] + tensor.bytes();
   }
+  if (!strategy.layer_by_layer) find_recurring_constants();
+}
+
+void TileBuilder::find_recurring_constants() {
+  std::map<int64_t, int> first_layers;
+  for (int index = 0; index < std::ssize(ir_.layers); ++index) {
+    for (const TensorId id : constants_of(ir_, ir_.layers[index])) {
+      if (first_layers.try_emplace(tensor(id).address, index).first->second < index)
+        recurring_[tensor(id).address].last_layer = index;
+    }
+  }
+}
+
+void TileBuilder::stage(TensorId id) {
+  constexpr int64_t kStripsInSpm = 64;
+  const IrTensor& whole = tensor(id);
+  const int64_t bytes = std::min(buffer_limit_, hardware().spm_bytes() / kStripsInSpm);
+  const int64_t row_bytes = whole.format.bytes(whole.cols);
+  if (row_bytes > buffer_limit_ || !staged_.insert(id).second) return;
+  for (const Range rows : split({0, whole.rows}, std::max<int64_t>(1, bytes / row_bytes))) {
+    const Rect strip{rows, {0, whole.cols}};
+    resident_[id].in_order.push_back(strip);
+    resident_[id].by_column_then_row[0][rows.begin] = {strip, kNotLoaded};
+  }
+}
+
+void TileBuilder::end_staging() {
+  for (const TensorId id : std::exchange(staged_, {})) resident_[id] = {};
 }
 
 void TileBuilder::begin_layer(int index) {
+  for (const TensorId id : constants_of(ir_, layer())) {
+    const auto done = recurring_.find(tensor(id).address);
+    if (done == recurring_.end() || done->second.last_layer >= index) continue;
+    recurring_bytes_ -= done->second.bytes;
+    recurring_.erase(done);
+  }
   layer_ = index;
   in_task_ = false;
   shared_.clear();
@@ -160,10 +204,16 @@ Operand TileBuilder::dram_operand(TensorId id, const View& view) const {
   return viewed(operand(id, cmdq::kDram), view);
 }
 
-TileBuilder::Overlap TileBuilder::overlap(TensorId id, const View& box) const {
+TileBuilder::Overlap TileBuilder::overlap(TensorId id, const View& box) {
   const int64_t cols = tensor(id).cols, row = box.offset / cols, col = box.offset % cols;
-  const auto& strip = std::prev(resident_[id].by_column_then_row.upper_bound(col))->second;
-  const auto& [rect, buffer] = std::prev(strip.upper_bound(row))->second;
+  auto& strip = std::prev(resident_[id].by_column_then_row.upper_bound(col))->second;
+  auto& [rect, buffer] = std::prev(strip.upper_bound(row))->second;
+  if (buffer == kNotLoaded) {
+    const Operand loaded = allocate(tensor(id).format, {rect.numel()}, id);
+    transfer(id, operand(id, cmdq::kDram), {rect.rows.begin * cols, {rect.numel()}, {1}}, loaded,
+             View::dense({rect.numel()}));
+    buffer = loaded.bank;
+  }
   const int64_t width = rect.cols.size();
 
   Overlap result{buffer, box};
@@ -208,6 +258,8 @@ void TileBuilder::transfer(TensorId id, const Operand& source, View from, const 
 
 // DRAM charges for whole blocks, so a transposed box is loaded as it lies and then turned in SPM.
 void TileBuilder::load_box(TensorId id, const View& from, const Operand& buffer, const View& to) {
+  if (from.repeats() && is_small(id))  // DRAM would charge a block for each repetition.
+    return transfer(id, fetch_shared(id, View::dense({tensor(id).numel()})), from, buffer, to);
   const Operand dram = operand(id, cmdq::kDram);
   const std::vector<int> order = from.storage_order();
   const View stored = from.permuted(order);
@@ -260,7 +312,7 @@ void TileBuilder::copy_box(TensorId id, View from, const Operand& buffer, View t
 
 void TileBuilder::copy(const Matrix& matrix, Rect rect, const Operand& into) {
   const std::vector<View> col_boxes = matrix.cols.boxes(rect.cols);
-  const int64_t width = rect.cols.size();
+  const int64_t width = into.strides[0];
   int64_t row = 0;
   for (const View& rows : matrix.rows.boxes(rect.rows)) {
     int64_t col = 0;
@@ -275,6 +327,21 @@ void TileBuilder::copy(const Matrix& matrix, Rect rect, const Operand& into) {
 }
 
 Operand TileBuilder::fetch(TensorId id, const View& box, Repeats repeats) {
+  const auto recurs = recurring_.find(tensor(id).address);
+  if (recurs == recurring_.end()) return fetch_anew(id, box, repeats);
+  auto& [last_layer, held, parts] = recurs->second;
+  if (const auto found = parts.find({box, repeats}); found != parts.end()) return found->second;
+  const Operand part = fetch_anew(id, box, repeats);
+  const int64_t bytes = graph_.buffers[part.bank].bytes();
+  if (last_layer > layer_ && recurring_bytes_ + bytes <= hardware().spm_bytes() * 3 / 4) {
+    recurring_bytes_ += bytes;
+    held += bytes;
+    parts[{box, repeats}] = part;
+  }
+  return part;
+}
+
+Operand TileBuilder::fetch_anew(TensorId id, const View& box, Repeats repeats) {
   View distinct = box;
   if (distinct.shape.back() == 1) distinct.strides.back() = 1;
   const bool spreads = distinct.strides.back() == 0 && repeats == Repeats::kNo;
@@ -302,9 +369,12 @@ Operand TileBuilder::fetch(const Matrix& matrix, Rect rect, Repeats repeats) {
   if (const std::optional<View> box = as_box(matrix, rect)) {
     return fetch(matrix.tensor, *box, repeats);
   }
-  const Operand buffer =
+  const bool repeats_in_rows = repeats == Repeats::kAllowed && matrix.cols.strides == Ints{0};
+  if (repeats_in_rows) rect.cols = {0, 1};
+  Operand buffer =
       allocate(tensor(matrix.tensor).format, {rect.rows.size(), rect.cols.size()}, matrix.tensor);
   copy(matrix, rect, buffer);
+  if (repeats_in_rows) buffer.strides.set(1, 0);
   return buffer;
 }
 
@@ -316,7 +386,7 @@ Operand TileBuilder::fetch_shared(TensorId id, const View& box) {
   };
   // One load of a whole small tensor beats one for each tile.
   const bool in_rows = box.strides.back() <= 1 || box.shape.back() == 1;
-  if (!in_dram(id) || !in_rows || tensor(id).bytes() > buffer_limit_ / 16) return once(box);
+  if (!in_dram(id) || !in_rows || !is_small(id)) return once(box);
   View view = box;
   if (view.shape.back() == 1) view.strides.back() = 1;
   return viewed(once(View::dense({tensor(id).numel()})), view);
@@ -338,7 +408,7 @@ void TileBuilder::commit(Rect rect, const Operand& buffer) {
         View::dense({output().rows, output().cols}).sliced(0, rect.rows).sliced(1, rect.cols);
     transfer(id, buffer, View::dense(to.shape), operand(id, cmdq::kDram), to);
   }
-  if (!in_dram(id)) {
+  if (!through_dram_[id]) {
     resident_[id].in_order.push_back(rect);
     resident_[id].by_column_then_row[rect.cols.begin][rect.rows.begin] = {rect, buffer.bank};
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "npu/cost_model.h"
@@ -35,6 +36,10 @@ class TileBuilder {
               std::vector<bool> through_dram, int64_t dram_base);
 
   void begin_layer(int index);
+  // Until `end_staging`, a tensor in DRAM is loaded in strips of rows, each when it is first read,
+  // and found in SPM afterwards.
+  void stage(TensorId id);
+  void end_staging();
   // The graph, without edges, and where each task starts. A task makes one tile of a layer's
   // output.
   std::pair<TileGraph, std::vector<int>> finish() &&;
@@ -48,7 +53,7 @@ class TileBuilder {
   bool layer_by_layer() const { return strategy_.layer_by_layer; }
   // Any command's operands fit in SPM together if none is larger than this.
   int64_t buffer_limit() const { return buffer_limit_; }
-  bool in_dram(TensorId id) const { return through_dram_[id]; }
+  bool in_dram(TensorId id) const { return through_dram_[id] && !staged_.contains(id); }
   // The tiles in SPM, as they were made, if the matrix is the whole of its tensor. Else none.
   std::vector<Rect> tiles_of(const Matrix& matrix) const;
 
@@ -61,11 +66,13 @@ class TileBuilder {
   // For what many tiles of a layer read, such as a bias: it is fetched once.
   cmdq::Operand fetch_shared(TensorId id, const View& box);
   cmdq::Operand fetch_shared(const Matrix& matrix, Rect rect);
-  // Fills the dense buffer `into`, which has the tensor's type.
+  // Fills the matrix `into`, which has the tensor's type.
   void copy(const Matrix& matrix, Rect rect, const cmdq::Operand& into);
   // The elements of a tensor in DRAM.
   cmdq::Operand dram_operand(TensorId id, const View& view) const;
 
+  // Lets fused layers run before the rest of the tile at hand.
+  void end_task() { in_task_ = false; }
   // Makes a dense buffer that part of the layer's output. Tiles that share a column have the same
   // columns.
   void commit(Rect rect, const cmdq::Operand& buffer);
@@ -87,7 +94,17 @@ class TileBuilder {
     int64_t count = 0;
   };
 
-  Overlap overlap(TensorId id, const View& box) const;
+  // A constant that several layers read, such as a recurrence's weights, and its parts in SPM.
+  struct Recurring {
+    int last_layer;
+    int64_t bytes = 0;
+    std::map<std::pair<View, Repeats>, cmdq::Operand> parts;
+  };
+
+  bool is_small(TensorId id) const { return tensor(id).bytes() <= buffer_limit_ / 16; }
+  void find_recurring_constants();
+  cmdq::Operand fetch_anew(TensorId id, const View& box, Repeats repeats);
+  Overlap overlap(TensorId id, const View& box);
   void copy_box(TensorId id, View from, const cmdq::Operand& buffer, View to);
   bool copy_wrapped_box(TensorId id, const View& from, const cmdq::Operand& buffer, const View& to);
   void load_box(TensorId id, const View& from, const cmdq::Operand& buffer, const View& to);
@@ -106,6 +123,9 @@ class TileBuilder {
   bool in_task_ = false;
   std::vector<Resident> resident_;
   std::map<std::pair<TensorId, View>, cmdq::Operand> shared_;
+  std::set<TensorId> staged_;
+  std::map<int64_t, Recurring> recurring_;  // By address.
+  int64_t recurring_bytes_ = 0;
 };
 
 // The operand seen through `view`, which counts from its first element.

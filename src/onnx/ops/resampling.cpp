@@ -6,6 +6,7 @@ namespace sluice::onnx {
 namespace {
 
 constexpr int64_t kMaxResizeTaps = int64_t{1} << 24;  // Of one axis, in all.
+constexpr int64_t kMostSpelledTaps = 4;
 
 struct Stretch {
   int axis;
@@ -79,6 +80,21 @@ Value interpolate(const Call& call, Value x, const Stretch& stretch,
     for (double& weight : std::span(weights).last(taps)) weight /= total;
   }
 
+  if (taps <= kMostSpelledTaps) {  // Each then has the layout of the result.
+    Value y;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const auto column = [&](const auto& table) {
+        std::decay_t<decltype(table)> values;
+        for (int64_t i = 0; i < stretch.to; ++i) values.push_back(table[i * taps + tap]);
+        return Tensor::of({stretch.to}, values);
+      };
+      const Value part = take(x, constant(call.graph(), column(indices)), stretch.axis);
+      const Value factors = constant(call.graph(), column(weights).cast(x.dtype()));
+      const Value term = part * broadcast_along(factors, part.shape(), stretch.axis);
+      y = y ? y + term : term;
+    }
+    return y;
+  }
   const Value picked =
       take(x, constant(call.graph(), Tensor::of({stretch.to, taps}, indices)), stretch.axis);
   Ints shape(picked.rank() - stretch.axis, 1);
