@@ -159,6 +159,15 @@ def test_writes_by_strides_and_offset(device, step):
     assert_matches_eager(lambda b, y: (op(b * 2, y + 1) + 1, op(b, y)), b, y[:4, :4])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_a_sum_is_zero_where_it_was_overwritten(device, dynamic):
+    total = compiled(lambda x, y: x.slice_scatter(y, 1, 1, 3).sum(), dynamic=dynamic)
+    for rows in (3, 5, 0):
+        x, y = (torch.ones(rows, n, device=device, requires_grad=True) for n in (4, 2))
+        total(x, y).backward()
+        assert (x.grad.tolist(), y.grad.tolist()) == ([[1, 0, 0, 1]] * rows, [[1, 1]] * rows)
+
+
 def test_a_write_through_a_broadcast_reaches_every_copy(device):
     def write(row, new):
         rows = (row * 2).expand(3, 4)

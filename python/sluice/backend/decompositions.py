@@ -70,7 +70,9 @@ def _always() -> Table:
 
 def _scatter_into_broadcast(op: Any, x: torch.Tensor, *arguments: Any, **settings: Any) -> Any:
     """Eager gives each element a place of its own. Tracing would keep the strides of zero."""
-    return op(x.contiguous(), *arguments, **settings) if is_broadcast(x) else NotImplemented
+    if not is_broadcast(x):
+        return NotImplemented
+    return op(x.clone(memory_format=torch.contiguous_format), *arguments, **settings)
 
 
 def _in_training() -> Table:

@@ -112,8 +112,8 @@ def needs_real_storage(node: Node) -> bool:
     if not _copies_storage(node):
         return False
     result = example(node)
-    has_gaps = hint(result.untyped_storage().nbytes()) > hint(result.numel()) * result.itemsize
-    return may_overlap(result) or (has_gaps and _is_restrided(node))
+    is_whole = result.untyped_storage().nbytes() == result.numel() * result.itemsize
+    return may_overlap(result) or (not statically_known_true(is_whole) and _is_restrided(node))
 
 
 def _copies_storage(node: Node) -> bool:
@@ -122,13 +122,12 @@ def _copies_storage(node: Node) -> bool:
 
 def _is_restrided(node: Node) -> bool:
     """Whether its storage, or a later copy of that, is addressed by strides and an offset."""
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
-            return True
-        heirs = (user for user in node.users if is_view(user) or _copies_storage(user))
-        pending += [heir for heir in heirs if heir.args[0] is node]
+    for op in (aten.as_strided.default, aten.as_strided_scatter.default):
+        for heir in node.graph.find_nodes(op="call_function", target=op, sort=False):
+            while heir is not node and (is_view(heir) or _copies_storage(heir)):
+                heir = heir.args[0]
+            if heir is node:
+                return True
     return False
 
 

@@ -25,7 +25,7 @@ from sluice.backend.layouts import DTYPE_NAMES
 
 # The ops that take a scalar beside halves as a float32. Eager rounds it first for any other.
 _SCALING_OPS = {"mul", "div", "true_divide", "floor_divide"}
-_OPS_WITH_WIDE_SCALARS = {"cpu": _SCALING_OPS, "cuda": {*_SCALING_OPS, "add", "sub"}}
+_WIDE_SCALAR_OPS = {"cpu": _SCALING_OPS, "cuda": {*_SCALING_OPS, "add", "sub"}}
 
 
 def promoted(cx: Context, *operands: Operand) -> list[Value]:
@@ -40,11 +40,7 @@ def promoted(cx: Context, *operands: Operand) -> list[Value]:
 
 def _stays_wide(cx: Context, position: int, x: Operand) -> bool:
     device, op = cx.region.device.type, cx.node.target.overloadpacket.__name__
-    if (
-        cx.dtype not in HALVES
-        or op not in _OPS_WITH_WIDE_SCALARS[device]
-        or _fits_half(x, cx.dtype)
-    ):
+    if cx.dtype not in HALVES or _fits_half(x, cx.dtype) or op not in _WIDE_SCALAR_OPS[device]:
         return False
     if device == "cpu":
         return position == 1
