@@ -149,5 +149,5 @@ def test_the_wheel_shares_openmp_with_pytorch(wheel, modules):
 
 
 def test_the_wheel_passes_the_pytorch_tests(wheel):
-    wheel.add("expecttest", "pytest", "pytest-timeout", "torchvision", "transformers")
+    wheel.add("expecttest", "pytest", "pytest-timeout", "timm", "torchvision", "transformers")
     wheel.check("pytest", ROOT / "tests" / "torch")
