@@ -101,13 +101,18 @@ void Gate::follow_slot() {
   const std::lock_guard lock(pinning_);
   if (address_ && pins_.back().generation != membership_.generation()) {
     const DriverScope scope = pins_.back().context->enter();
-    open_from_gpu(address_.exchange(0));
+    open_from_gpu(pins_.back(), address_.exchange(0));
     pins_.back().given_up = environment_.clock.now();
   }
   // No gate waits on an old page once the client's queues have been empty.
   std::erase_if(pins_, [&, drained = poller_.backlog().since](const Pin& pin) {
     if (drained <= pin.given_up || environment_.captures > 0) return false;
     const DriverScope scope = pin.context->enter();
+    const auto is_writing = [&](CUstream one) {
+      return driver_.cuStreamQuery(one) == CUDA_ERROR_NOT_READY;
+    };
+    if (std::ranges::any_of(pin.openers, is_writing)) return false;
+    for (CUstream stream : pin.openers) driver_.cuStreamDestroy(stream);
     driver_.cuMemHostUnregister(pin.page.data());
     return true;
   });
@@ -116,17 +121,16 @@ void Gate::follow_slot() {
 // Truncating the state file takes the pinned page out of it. Gates that are already in a queue
 // still wait on that page, and only the GPU can write to it now. A new stream may land behind a
 // gate in its hardware queue, but not all of these will.
-void Gate::open_from_gpu(CUdeviceptr word) {
+void Gate::open_from_gpu(Pin& pin, CUdeviceptr word) {
   constexpr int kMostHardwareQueues = 32;
   int least = 0, greatest = 0;
   driver_.cuCtxGetStreamPriorityRange(&least, &greatest);
-  std::array<CUstream, kMostHardwareQueues + 1> streams{};
-  for (CUstream& stream : streams) {
-    const int priority = &stream == &streams.front() ? greatest : least;
+  pin.openers.resize(kMostHardwareQueues + 1);
+  for (CUstream& stream : pin.openers) {
+    const int priority = &stream == &pin.openers.front() ? greatest : least;
     driver_.cuStreamCreateWithPriority.checked(&stream, CU_STREAM_NON_BLOCKING, priority);
     driver_.cuStreamWriteValue32.checked(stream, word, kAdmitAll, 0);
   }
-  for (CUstream stream : streams) driver_.cuStreamDestroy(stream);
 }
 
 void Gate::drop(const Context& context) {

@@ -37,11 +37,12 @@ class Gate {
     const Context* context;
     uint64_t generation;
     Nanos given_up = Clock::kNever;
+    std::vector<CUstream> openers;
   };
 
   void wait(StreamQueue& queue, WorkClass work, std::optional<WorkClass> gate);
   void hold_on_host(WorkClass work);
-  void open_from_gpu(CUdeviceptr word);
+  void open_from_gpu(Pin& pin, CUdeviceptr word);
 
   const Settings& settings_;
   Environment& environment_;
