@@ -115,13 +115,19 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuMemPoolSetAttribute);
   SLUICE_DRIVER_FUNCTION(cuMemPoolTrimTo);
 
+  SLUICE_DRIVER_FUNCTION(cuFuncGetAttribute);
+  SLUICE_DRIVER_FUNCTION(cuFuncGetModule);
   SLUICE_DRIVER_FUNCTION(cuFuncGetName);
+  SLUICE_DRIVER_FUNCTION(cuFuncSetAttribute);
   SLUICE_DRIVER_FUNCTION(cuKernelGetFunction);
+  SLUICE_DRIVER_FUNCTION(cuKernelGetLibrary);
   SLUICE_DRIVER_FUNCTION(cuKernelGetName);
   SLUICE_DRIVER_FUNCTION(cuLaunchKernel);
   SLUICE_DRIVER_FUNCTION(cuLaunchKernelEx);
+  SLUICE_DRIVER_FUNCTION(cuLibraryGetKernel);
   SLUICE_DRIVER_FUNCTION(cuModuleGetFunction);
   SLUICE_DRIVER_FUNCTION(cuModuleLoadData);
+  SLUICE_DRIVER_FUNCTION(cuModuleUnload);
   SLUICE_DRIVER_FUNCTION(cuOccupancyMaxActiveBlocksPerMultiprocessor);
 
   SLUICE_DRIVER_FUNCTION(cuStreamBeginCapture);
@@ -139,6 +145,7 @@ class Driver {
 
   SLUICE_DRIVER_FUNCTION(cuGraphAddBatchMemOpNode);
   SLUICE_DRIVER_FUNCTION(cuGraphAddDependencies);
+  SLUICE_DRIVER_FUNCTION(cuGraphAddKernelNode);
   SLUICE_DRIVER_FUNCTION(cuGraphClone);
   SLUICE_DRIVER_FUNCTION(cuGraphDestroy);
   SLUICE_DRIVER_FUNCTION(cuGraphExecBatchMemOpNodeSetParams);
@@ -148,7 +155,10 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuGraphGetEdges);
   SLUICE_DRIVER_FUNCTION(cuGraphGetNodes);
   SLUICE_DRIVER_FUNCTION(cuGraphInstantiateWithFlags);
+  SLUICE_DRIVER_FUNCTION(cuGraphKernelNodeCopyAttributes);
+  SLUICE_DRIVER_FUNCTION(cuGraphKernelNodeGetAttribute);
   SLUICE_DRIVER_FUNCTION(cuGraphKernelNodeGetParams);
+  SLUICE_DRIVER_FUNCTION(cuGraphKernelNodeSetParams);
   SLUICE_DRIVER_FUNCTION(cuGraphLaunch);
   SLUICE_DRIVER_FUNCTION(cuGraphNodeFindInClone);
   SLUICE_DRIVER_FUNCTION(cuGraphNodeGetType);

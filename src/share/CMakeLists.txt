@@ -1,5 +1,5 @@
 # What needs no CUDA. The command line uses it too.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp policy/*.cpp ipc/*.cpp profile/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp policy/*.cpp ipc/*.cpp profile/*.cpp rewrite/*.cpp)
 sluice_library(share SOURCES ${sources} USES sluice_support sluice_gpu)
 
 file(GLOB sources CONFIGURE_DEPENDS tools/*.cpp)

@@ -94,6 +94,14 @@ constexpr Option kOptions[] = {
      [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
     {"--slice", "SLUICE_SLICE", "exact", "When to cut its long work: exact, always or off",
      [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
+    {"--rewrite", "SLUICE_REWRITE", "auto",
+     "Whether to cut its own kernels by editing copies of their code: auto, on or off",
+     [](Text text, Settings& into) {
+       if (text != "auto" && text != "on" && text != "off") fail("auto, on or off");
+       into.rewriting = text == "auto" ? Rewriting::kAuto
+                        : text == "on" ? Rewriting::kOn
+                                       : Rewriting::kOff;
+     }},
     {"--confine", "SLUICE_CONFINE", "100%",
      "Under MPS, the part of the SMs for its long kernels that can't be cut",
      [](Text text, Settings& into) { into.confinement = parse_percentage(text, 100); }},

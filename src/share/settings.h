@@ -10,6 +10,7 @@
 namespace sluice::share {
 
 enum class Slicing : uint8_t { kExact, kAlways, kOff };
+enum class Rewriting : uint8_t { kAuto, kOn, kOff };
 
 // What `sluice run` was told. It reaches the library through the environment.
 struct Settings {
@@ -24,6 +25,7 @@ struct Settings {
   double min_share = 0;
   double confinement = 1;  // The part of the SMs that long kernels get.
   Slicing slicing = Slicing::kExact;
+  Rewriting rewriting = Rewriting::kAuto;
   bool wants_private_code = false;
   bool wants_mps = false;
   bool is_strict = false;

@@ -30,8 +30,11 @@ block()
 
   add_library(neighbour SHARED programs/neighbour.c)
 
+  add_executable(rewrite programs/rewrite.cpp)
+  target_link_libraries(rewrite PRIVATE sluice_share)
+
   add_executable(actor programs/actor.cpp)
   target_include_directories(actor PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(actor PRIVATE fake_libraries)
-  add_dependencies(actor sluice_preload neighbour other_release)
+  add_dependencies(actor sluice_preload neighbour other_release rewrite)
 endblock()

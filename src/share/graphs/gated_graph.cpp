@@ -1,5 +1,7 @@
 #include "share/graphs/gated_graph.h"
 
+#include <unordered_set>
+
 namespace sluice::share {
 namespace {
 
@@ -7,8 +9,7 @@ struct Node {
   CUgraphNode handle = nullptr;
   std::vector<size_t> after;
   std::vector<size_t> before;
-  // A programmatic edge joins two kernels, and can't lead into or out of a gate.
-  bool has_special_edge = false;
+  std::vector<CUgraphEdgeData> edges;  // From each of `after`.
 };
 
 std::vector<CUgraphNode> nodes_of(const Driver& driver, CUgraph graph) {
@@ -38,14 +39,40 @@ std::vector<Node> topology_of(const Driver& driver, CUgraph graph) {
     const size_t target = index.at(to[edge]);
     nodes[source].before.push_back(target);
     nodes[target].after.push_back(source);
-    nodes[target].has_special_edge |= data[edge].type || data[edge].from_port || data[edge].to_port;
+    nodes[target].edges.push_back(data[edge]);
   }
   return nodes;
 }
 
-// Nothing for a node that never waits at a gate.
-std::optional<Demand> demand_of(CUgraphNode node, Client& client) {
-  const Driver& driver = client.environment.driver;
+KernelLaunch launch_of(const CUDA_KERNEL_NODE_PARAMS& kernel) {
+  return {.function = kernel.func ? kernel.func : reinterpret_cast<CUfunction>(kernel.kern),
+          .grid = {kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ},
+          .block = {kernel.blockDimX, kernel.blockDimY, kernel.blockDimZ},
+          .shared_bytes = kernel.sharedMemBytes,
+          .parameters = kernel.kernelParams,
+          .extra = kernel.extra};
+}
+
+CUDA_KERNEL_NODE_PARAMS node_of(const KernelLaunch& launch) {
+  const auto &grid = launch.grid, &block = launch.block;
+  return {launch.function,     grid[0],          grid[1], grid[2], block[0], block[1], block[2],
+          launch.shared_bytes, launch.parameters};
+}
+
+// Those of a kernel node's attributes that could keep it whole.
+std::array<CUlaunchAttribute, 2> attributes_of(const Driver& driver, CUgraphNode node) {
+  std::array<CUlaunchAttribute, 2> attributes{
+      {{CU_LAUNCH_ATTRIBUTE_COOPERATIVE}, {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION}}};
+  for (CUlaunchAttribute& one : attributes)
+    driver.cuGraphKernelNodeGetAttribute(node, one.id, &one.value);
+  return attributes;
+}
+
+// Decides whether to cut the node, and gives the demand of it or of a slice. Nothing for a node
+// that never waits at a gate.
+std::optional<Demand> plan_node(CUgraphNode node, GatedGraph::Step& step, Client& client,
+                                const Context& context, bool cuts) {
+  const Driver& driver = context.driver;
   CUgraphNodeType type{};
   driver.cuGraphNodeGetType.checked(node, &type);
   if (type == CU_GRAPH_NODE_TYPE_GRAPH) return Demand{};
@@ -56,18 +83,25 @@ std::optional<Demand> demand_of(CUgraphNode node, Client& client) {
 
   CUDA_KERNEL_NODE_PARAMS kernel{};
   if (driver.cuGraphKernelNodeGetParams(node, &kernel) != CUDA_SUCCESS) return Demand{};
-  const KernelLaunch launch{kernel.func ? kernel.func : reinterpret_cast<CUfunction>(kernel.kern),
-                            {kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ},
-                            {kernel.blockDimX, kernel.blockDimY, kernel.blockDimZ},
-                            kernel.sharedMemBytes};
-  const Profiler::Estimate estimate = client.profiler.estimate(launch.operation(), nullptr);
-  if (estimate.kind == Kind::kCollective) return std::nullopt;
-  return estimate.demand;
+  KernelLaunch launch = launch_of(kernel);
+  auto [demand, kind, is_settled, wave] = client.profiler.estimate(launch.operation(), nullptr);
+  if (kind == Kind::kCollective) return std::nullopt;
+
+  const Nanos slice = cuts ? client.slice_length(true) : 0ns;
+  if (!gpu::is_worth_cutting(seconds(demand.duration), seconds(slice))) return demand;
+  auto attributes = attributes_of(driver, node);
+  launch.attributes = attributes;
+  step.function = launch.function;
+  step.cut = cut_grid(launch, demand.duration, wave, slice, client, context, true);
+  if (step.cut.blocks)
+    demand.duration = demand.duration * step.cut.blocks / launch.operation().blocks();
+  return demand;
 }
 
 // Spaces gates along each chain as on a stream. Where branches join, spacing starts afresh.
-std::vector<std::optional<WorkClass>> place_gates(const std::vector<Node>& nodes, Client& client) {
-  std::vector<std::optional<WorkClass>> gates(nodes.size());
+std::vector<GatedGraph::Step> make_plan(const std::vector<Node>& nodes, Client& client,
+                                        const Context& context, bool cuts) {
+  std::vector<GatedGraph::Step> plan(nodes.size());
   std::vector<GateSpacer> spacers(nodes.size());
   std::vector<size_t> unmet(nodes.size());
   std::vector<size_t> ready;
@@ -81,19 +115,16 @@ std::vector<std::optional<WorkClass>> place_gates(const std::vector<Node>& nodes
     ready.pop_back();
     const Node& node = nodes[i];
     if (node.after.size() == 1) spacers[i] = spacers[node.after.front()];
-    if (const auto demand = demand_of(node.handle, client)) {
-      const WorkClass work = classify(*demand, client.settings.sm_threshold);
-      gates[i] = spacers[i].advance(work, demand->duration, client.settings.gate_interval);
-      if (gates[i] && node.has_special_edge) {
-        gates[i].reset();
-        spacers[i].restart();  // The next node gets the gate.
-      }
+    if (const auto demand = plan_node(node.handle, plan[i], client, context, cuts)) {
+      plan[i].slice_gate = classify(*demand, client.settings.sm_threshold);
+      plan[i].gate =
+          spacers[i].advance(plan[i].slice_gate, demand->duration, client.settings.gate_interval);
     }
     for (const size_t next : node.before) {
       if (--unmet[next] == 0) ready.push_back(next);
     }
   }
-  return gates;
+  return plan;
 }
 
 struct GateNode {
@@ -111,13 +142,19 @@ struct GateNode {
 }  // namespace
 
 GatedGraph::GatedGraph(CUgraph graph, cuuint64_t flags, Client& client, const Context& context,
-                       CUdeviceptr word)
+                       CUdeviceptr word, bool cuts)
     : context_(context), word_(word), graph_(clone(graph)) {
   for (CUgraphNode node : nodes_of(driver_, graph)) {
     driver_.cuGraphNodeFindInClone.checked(&twins_[node], node, graph_.get());
   }
-  plan_ = place_gates(topology_of(driver_, graph_.get()), client);
-  gates_ = insert_gates(graph_.get());
+  const std::vector<Node> nodes = topology_of(driver_, graph_.get());
+  plan_ = make_plan(nodes, client, context, cuts);
+  std::unordered_set<CUgraphNode> cut_nodes;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (plan_[i].cut.blocks) cut_nodes.insert(nodes[i].handle);
+  }
+  std::erase_if(twins_, [&](const auto& pair) { return cut_nodes.contains(pair.second); });
+  gates_ = apply_plan(graph_.get());
   for (const auto& [node, work] : gates_) classes_ |= work;
 
   CUgraphExec exec = nullptr;
@@ -131,30 +168,67 @@ GatedGraph::Graph GatedGraph::clone(CUgraph graph) const {
   return {copy, {&context_}};
 }
 
-std::vector<std::pair<CUgraphNode, WorkClass>> GatedGraph::insert_gates(CUgraph graph) const {
+bool GatedGraph::has_cuts() const {
+  return std::ranges::any_of(plan_, [](const Step& step) { return step.cut.blocks > 0; });
+}
+
+// Gives the gates that it has added.
+std::vector<std::pair<CUgraphNode, WorkClass>> GatedGraph::apply_plan(CUgraph graph) const {
   const std::vector<Node> nodes = topology_of(driver_, graph);
   if (nodes.size() != plan_.size()) fail<Error>("the graph's shape has changed");
   std::vector<std::pair<CUgraphNode, WorkClass>> gates;
   for (size_t i = 0; i < nodes.size(); ++i) {
-    if (!plan_[i]) continue;
-    std::vector<CUgraphNode> sources;
-    for (const size_t source : nodes[i].after) {
-      sources.push_back(nodes[source].handle);
-      driver_.cuGraphRemoveDependencies.checked(graph, &sources.back(), &nodes[i].handle, nullptr,
-                                                1);
+    const auto& [gate, cut, function, slice_gate] = plan_[i];
+    if (!gate && !cut.blocks) continue;
+    // What comes in front takes over the node's edges. A programmatic one joins only kernels, so it
+    // becomes an ordinary one, which waits for more.
+    CUgraphNode node = nodes[i].handle;
+    std::vector<CUgraphNode> last;
+    for (size_t edge = 0; edge < nodes[i].after.size(); ++edge) {
+      CUgraphNode source = nodes[nodes[i].after[edge]].handle;
+      driver_.cuGraphRemoveDependencies.checked(graph, &source, &node, &nodes[i].edges[edge], 1);
+      if (!std::ranges::count(last, source)) last.push_back(source);
     }
-    CUgraphNode& gate = gates.emplace_back(nullptr, *plan_[i]).first;
-    const GateNode wait(context_.handle, word_, *plan_[i]);
-    driver_.cuGraphAddBatchMemOpNode.checked(&gate, graph, sources.data(), sources.size(),
-                                             &wait.parameters);
-    driver_.cuGraphAddDependencies.checked(graph, &gate, &nodes[i].handle, nullptr, 1);
+    const auto append = [&](const auto& add, const auto& parameters) {
+      CUgraphNode added = nullptr;
+      add.checked(&added, graph, last.data(), last.size(), &parameters);
+      return (last = {added}).front();
+    };
+    const auto append_gate = [&](WorkClass work) {
+      gates.emplace_back(append(driver_.cuGraphAddBatchMemOpNode,
+                                GateNode(context_.handle, word_, work).parameters),
+                         work);
+    };
+
+    if (gate) append_gate(*gate);
+    if (cut.blocks) {
+      CUDA_KERNEL_NODE_PARAMS kernel{};
+      driver_.cuGraphKernelNodeGetParams.checked(node, &kernel);
+      KernelLaunch launch = launch_of(kernel);
+      auto attributes = attributes_of(driver_, node);
+      launch.attributes = attributes;
+      if (launch.function != function || why_launch_stays_whole(launch))
+        fail<Error>("a kernel that was cut has changed");
+      launch.attributes = {};
+      GridSlices slices(launch, *cut.entry->copy, cut.blocks);
+      for (int64_t index = 0; index + 1 < slices.count(); ++index) {
+        driver_.cuGraphKernelNodeCopyAttributes.checked(
+            append(driver_.cuGraphAddKernelNode, node_of(slices.slice(index))), node);
+        append_gate(slice_gate);
+      }
+      // The node itself is the last slice, and so keeps the edges that leave it.
+      kernel = node_of(slices.slice(slices.count() - 1));
+      driver_.cuGraphKernelNodeSetParams.checked(node, &kernel);
+    }
+    for (CUgraphNode source : last)
+      driver_.cuGraphAddDependencies.checked(graph, &source, &node, nullptr, 1);
   }
   return gates;
 }
 
 void GatedGraph::update(CUgraph graph) {
   const Graph gated = clone(graph);
-  insert_gates(gated.get());
+  apply_plan(gated.get());
   CUgraphExecUpdateResultInfo result{};
   driver_.cuGraphExecUpdate.checked(exec(), gated.get(), &result);
 }

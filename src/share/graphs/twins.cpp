@@ -13,22 +13,32 @@ void GraphTwins::add(CUgraphExec exec, CUgraph graph, Client& client, const Cont
                           !(flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH);
   const CUdeviceptr word = needs_twin ? client.gate.address(context) : 0;
   if (!word) return;
-  try {
-    const DriverScope scope = context.enter();
-    flags &= ~cuuint64_t{CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD};
-    auto gated = std::make_unique<GatedGraph>(graph, flags, client, context, word);
-    twins_.put(exec, std::make_shared<Twin>(std::move(gated), &context));
-  } catch (const std::exception& cause) {
-    give_up(exec, cause);
+  const DriverScope scope = context.enter();
+  flags &= ~cuuint64_t{CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD};
+  const auto twin = std::make_shared<Twin>();
+  twin->context = &context;
+  for (const bool cuts : {true, false}) {
+    try {
+      if (!twin->graphs.emplace_back(graph, flags, client, context, word, cuts).has_cuts()) break;
+    } catch (const std::exception& cause) {
+      log::info("a graph gets {}: {}", cuts ? "no kernel cut" : "only one gate, in front",
+                cause.what());
+    }
   }
+  twins_.put(exec, twin);
 }
 
 void GraphTwins::mirror(CUgraphExec exec, const std::function<void(GatedGraph&)>& change) {
-  try {
-    if (const auto twin = twins_.find(exec)) change(*twin->graph);
-  } catch (const std::exception& cause) {
-    give_up(exec, cause);
-  }
+  const auto twin = twins_.find(exec);
+  if (!twin) return;
+  twin->graphs.remove_if([&](GatedGraph& graph) {
+    try {
+      return change(graph), false;
+    } catch (const std::exception& cause) {
+      log::info("a graph's twin can't follow it: {}", cause.what());
+      return true;
+    }
+  });
 }
 
 bool GraphTwins::substitute(GraphLaunch& launch, Ticket& ticket) {
@@ -43,20 +53,11 @@ bool GraphTwins::substitute(GraphLaunch& launch, Ticket& ticket) {
   }
   const CUdeviceptr word = twin->was_chosen ? client.gate.address(*twin->context) : 0;
   if (!word) return false;
-  try {
-    twin->graph->wait_on(word);
-  } catch (const std::exception& cause) {
-    give_up(launch.exec, cause);
-    return false;
-  }
-  launch.exec = twin->graph->exec();
-  ticket.record.gates = twin->graph->classes();
+  mirror(launch.exec, [&](GatedGraph& graph) { graph.wait_on(word); });
+  if (twin->graphs.empty()) return false;
+  launch.exec = twin->graphs.front().exec();
+  ticket.record.gates = twin->graphs.front().classes();
   return true;
-}
-
-void GraphTwins::give_up(CUgraphExec exec, const std::exception& cause) {
-  log::info("a graph gets only one gate, in front: {}", cause.what());
-  drop(exec);
 }
 
 }  // namespace sluice::share

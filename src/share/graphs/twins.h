@@ -5,7 +5,7 @@
 namespace sluice::share {
 
 // Which of the program's executable graphs have a gated twin. Whenever a twin can't follow its
-// graph it is dropped, and the graph gets one gate in front.
+// graph it is dropped. A graph with none gets one gate in front.
 class GraphTwins {
  public:
   // A twin is made even for a client that is alone, since a job often starts before its server.
@@ -18,13 +18,13 @@ class GraphTwins {
 
  private:
   struct Twin {
-    std::unique_ptr<GatedGraph> graph;
+    // The first is launched. One whose kernels are cut follows fewer updates, so another is behind
+    // it.
+    std::list<GatedGraph> graphs;
     const Context* context;
     CUstream last_stream = nullptr;
     bool was_chosen = false;
   };
-
-  void give_up(CUgraphExec exec, const std::exception& cause);
 
   // A graph is for one thread at a time, so only the table needs a lock.
   LockedMap<CUgraphExec, std::shared_ptr<Twin>> twins_;

@@ -1,14 +1,10 @@
-// Allocating, freeing and loading modules.
+// Allocating and freeing.
 
 #include "share/hooks/hook.h"
 #include "share/memory/ledger.h"
 
 namespace sluice::share {
 namespace {
-
-Client* own_client(std::optional<CUdevice> device = {}) {
-  return attempt([&](Process& process) { return process.own_client(device); });
-}
 
 void update_ledger(auto change, auto... args) {
   attempt([&](Process&) { std::invoke(change, immortal<Ledger>(), args...); });
@@ -19,12 +15,6 @@ CUresult charge(Client* client, size_t bytes, bool is_pooled, const Ledger::Allo
   return client ? immortal<Ledger>().charge(*client, bytes, is_pooled, allocate)
                 : allocate(unused, bytes);
 }
-
-constexpr auto may_block = [](auto next, auto... args) {
-  Client* client = own_client();
-  const Blocked blocked(client ? &client->membership : nullptr);
-  return next(args...);
-};
 
 constexpr auto allocate_pointer = [](auto next, CUdeviceptr* pointer, size_t bytes, auto... rest) {
   constexpr bool kIsPooled = (std::is_same_v<decltype(rest), CUstream> || ...);
@@ -132,18 +122,5 @@ SLUICE_HOOK(cuMemAllocHost_v2, may_block);
 SLUICE_HOOK(cuMemFreeHost, may_block);
 SLUICE_HOOK(cuMemHostRegister_v2, may_block);
 SLUICE_HOOK(cuMemHostUnregister, may_block);
-
-SLUICE_HOOK(cuModuleLoad, may_block);
-SLUICE_HOOK(cuModuleLoadData, may_block);
-SLUICE_HOOK(cuModuleLoadDataEx, may_block);
-SLUICE_HOOK(cuModuleLoadFatBinary, may_block);
-SLUICE_HOOK(cuModuleGetFunction, may_block);
-SLUICE_HOOK(cuModuleUnload, may_block);
-SLUICE_HOOK(cuLibraryLoadData, may_block);
-SLUICE_HOOK(cuLibraryLoadFromFile, may_block);
-SLUICE_HOOK(cuLibraryGetModule, may_block);
-SLUICE_HOOK(cuLibraryUnload, may_block);
-SLUICE_HOOK(cuKernelGetFunction, may_block);
-SLUICE_HOOK(cuFuncLoad, may_block);
 
 }  // namespace sluice::share

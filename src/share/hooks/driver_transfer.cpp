@@ -22,18 +22,32 @@ void read_size(Argument argument, size_t& bytes) {
 }
 
 template <class Function, class... Args>
-CUresult transfer(Kind kind, size_t bytes, Next<Function> next, Args... args) {
+CUresult transfer(Transfer whole, Next<Function> next, Args... args) {
   constexpr bool kIsAsync = (std::is_same_v<Args, CUstream> || ...);
-  CUstream stream = next.redirect(args...);
   const auto issue = [&] { return next(args...); };
-  const auto submit = [&] { return schedule(Transfer{kind, bytes, stream, std::cref(issue)}); };
-  return kIsAsync ? submit() : synchronising(submit);
+  whole.function = next.name;
+  whole.stream = next.redirect(args...);
+  whole.issue = std::cref(issue);
+  return kIsAsync ? schedule(whole) : synchronising([&] { return schedule(whole); });
 }
+
+template <class Address>
+Address advanced(Address address, size_t bytes) {
+  return std::bit_cast<Address>(std::bit_cast<uintptr_t>(address) + bytes);
+}
+
+constexpr auto copy_run = [](auto next, auto to, auto from, size_t bytes, auto... stream) {
+  const auto part = [&](size_t first, size_t count) {
+    return next(advanced(to, first), advanced(from, first), count, next.stream(stream)...);
+  };
+  return transfer({.kind = Kind::kCopy, .bytes = bytes, .issue_part = std::cref(part)}, next, to,
+                  from, bytes, stream...);
+};
 
 constexpr auto copy = [](auto next, auto... args) {
   size_t bytes = 0;
   (read_size(args, bytes), ...);
-  return transfer(Kind::kCopy, bytes, next, args...);
+  return transfer({Kind::kCopy, bytes}, next, args...);
 };
 
 // The template argument is the position of the sizes, which their count follows.
@@ -42,7 +56,7 @@ constexpr auto copy_batch = [](auto next, auto... args) {
   const std::tuple all(args...);
   const size_t* sizes = std::get<kSizes>(all);
   const size_t bytes = sizes ? std::reduce(sizes, sizes + std::get<kSizes + 1>(all)) : 0;
-  return transfer(Kind::kCopy, bytes, next, args...);
+  return transfer({Kind::kCopy, bytes}, next, args...);
 };
 
 constexpr auto copy_boxes = [](auto next, size_t count, CUDA_MEMCPY3D_BATCH_OP* boxes,
@@ -51,23 +65,28 @@ constexpr auto copy_boxes = [](auto next, size_t count, CUDA_MEMCPY3D_BATCH_OP* 
   for (const auto& box : std::span(boxes, boxes ? count : 0)) {
     bytes += box.extent.width * box.extent.height * box.extent.depth;
   }
-  return transfer(Kind::kCopy, bytes, next, count, boxes, rest...);
+  return transfer({Kind::kCopy, bytes}, next, count, boxes, rest...);
 };
 
 constexpr auto decompress = [](auto next, CUmemDecompressParams* parts, size_t count,
                                auto... rest) {
   size_t bytes = 0;
   for (const auto& part : std::span(parts, parts ? count : 0)) bytes += part.dstNumBytes;
-  return transfer(Kind::kCopy, bytes, next, parts, count, rest...);
+  return transfer({Kind::kCopy, bytes}, next, parts, count, rest...);
 };
 
 constexpr auto fill = [](auto next, CUdeviceptr to, auto value, size_t count, auto... stream) {
-  return transfer(Kind::kMemset, count * sizeof value, next, to, value, count, stream...);
+  const auto part = [&](size_t first, size_t bytes) {
+    return next(to + first, value, bytes / sizeof value, next.stream(stream)...);
+  };
+  return transfer(
+      {.kind = Kind::kMemset, .bytes = count * sizeof value, .issue_part = std::cref(part)}, next,
+      to, value, count, stream...);
 };
 
 constexpr auto fill_rows = [](auto next, CUdeviceptr to, size_t pitch, auto value, size_t width,
                               size_t height, auto... stream) {
-  return transfer(Kind::kMemset, width * height * sizeof value, next, to, pitch, value, width,
+  return transfer({Kind::kMemset, width * height * sizeof value}, next, to, pitch, value, width,
                   height, stream...);
 };
 
@@ -76,11 +95,11 @@ using FirstBoxes = std::remove_pointer_t<PFN_cuMemcpy3DBatchAsync_v12080>;
 
 }  // namespace
 
-SLUICE_HOOK_BOTH(cuMemcpy, _ptds, copy);
+SLUICE_HOOK_BOTH(cuMemcpy, _ptds, copy_run);
 SLUICE_HOOK_BOTH(cuMemcpyPeer, _ptds, copy);
-SLUICE_HOOK_BOTH(cuMemcpyHtoD_v2, _ptds, copy);
-SLUICE_HOOK_BOTH(cuMemcpyDtoH_v2, _ptds, copy);
-SLUICE_HOOK_BOTH(cuMemcpyDtoD_v2, _ptds, copy);
+SLUICE_HOOK_BOTH(cuMemcpyHtoD_v2, _ptds, copy_run);
+SLUICE_HOOK_BOTH(cuMemcpyDtoH_v2, _ptds, copy_run);
+SLUICE_HOOK_BOTH(cuMemcpyDtoD_v2, _ptds, copy_run);
 SLUICE_HOOK_BOTH(cuMemcpyDtoA_v2, _ptds, copy);
 SLUICE_HOOK_BOTH(cuMemcpyAtoD_v2, _ptds, copy);
 SLUICE_HOOK_BOTH(cuMemcpyHtoA_v2, _ptds, copy);
@@ -91,11 +110,11 @@ SLUICE_HOOK_BOTH(cuMemcpy2DUnaligned_v2, _ptds, copy);
 SLUICE_HOOK_BOTH(cuMemcpy3D_v2, _ptds, copy);
 SLUICE_HOOK_BOTH(cuMemcpy3DPeer, _ptds, copy);
 
-SLUICE_HOOK_BOTH(cuMemcpyAsync, _ptsz, copy);
+SLUICE_HOOK_BOTH(cuMemcpyAsync, _ptsz, copy_run);
 SLUICE_HOOK_BOTH(cuMemcpyPeerAsync, _ptsz, copy);
-SLUICE_HOOK_BOTH(cuMemcpyHtoDAsync_v2, _ptsz, copy);
-SLUICE_HOOK_BOTH(cuMemcpyDtoHAsync_v2, _ptsz, copy);
-SLUICE_HOOK_BOTH(cuMemcpyDtoDAsync_v2, _ptsz, copy);
+SLUICE_HOOK_BOTH(cuMemcpyHtoDAsync_v2, _ptsz, copy_run);
+SLUICE_HOOK_BOTH(cuMemcpyDtoHAsync_v2, _ptsz, copy_run);
+SLUICE_HOOK_BOTH(cuMemcpyDtoDAsync_v2, _ptsz, copy_run);
 SLUICE_HOOK_BOTH(cuMemcpyHtoAAsync_v2, _ptsz, copy);
 SLUICE_HOOK_BOTH(cuMemcpyAtoHAsync_v2, _ptsz, copy);
 SLUICE_HOOK_BOTH(cuMemcpy2DAsync_v2, _ptsz, copy);

@@ -64,6 +64,17 @@ CUresult synchronising(auto call) {
   return result;
 }
 
+inline Client* own_client(std::optional<CUdevice> device = {}) {
+  return attempt([&](Process& process) { return process.own_client(device); });
+}
+
+// The handler of a function that may wait for the whole GPU.
+constexpr auto may_block = [](auto next, auto... args) {
+  Client* client = own_client();
+  const Blocked blocked(client ? &client->membership : nullptr);
+  return next(args...);
+};
+
 // For a library's call on that stream.
 inline SliceRequest slices_wanted(CUstream stream) {
   return attempt([&](Process& process) {
@@ -95,6 +106,7 @@ struct Next {
   void* library;
   const char* name;
   bool has_per_thread_default;
+  const void* caller;
 
   auto operator()(auto... args) const { return function(args...); }
 
@@ -124,32 +136,33 @@ struct Hook<kName, Result(Args...), kHandler> {
   using Function = Result(Args...);
   static constexpr bool kIsDriver = std::is_same_v<Result, CUresult>;
 
-  static Result handle(Target target, Args... args) {
+  static Result handle(Target target, const void* caller, Args... args) {
     constexpr std::string_view kText = kName.text;
     if (!symbol.was_called.load(std::memory_order_relaxed)) note_first_call(symbol);
     // 1 is a failure in every library's terms.
     if (!target.function) return static_cast<Result>(kIsDriver ? CUDA_ERROR_NOT_SUPPORTED : 1);
     const Next<Function> next{reinterpret_cast<Function*>(target.function), target.library,
-                              kName.text, kText.ends_with("_ptsz") || kText.ends_with("_ptds")};
+                              kName.text, kText.ends_with("_ptsz") || kText.ends_with("_ptds"),
+                              caller};
     return kHandler(next, args...);
   }
 
   static Result call(Args... args) {
+    const void* caller = __builtin_return_address(0);
     if constexpr (kIsDriver) {
       void* next = symbol.next.load(std::memory_order_relaxed);
-      return handle({next ? next : find_driver_function(symbol)}, args...);
+      return handle({next ? next : find_driver_function(symbol)}, caller, args...);
     } else {
       static thread_local constinit std::pair<const void*, Target> last{};
-      const void* caller = __builtin_return_address(0);
       if (last.first != caller || !last.second.function)
         last = {caller, find_library_function(symbol, caller)};
-      return handle(last.second, args...);
+      return handle(last.second, caller, args...);
     }
   }
 
   template <size_t kIndex>
   static Result call_release(Args... args) {
-    return handle(symbol.releases[kIndex], args...);
+    return handle(symbol.releases[kIndex], nullptr, args...);
   }
 
   static constexpr std::array<Function*, 4> kEntries = [] {

@@ -65,6 +65,7 @@ void at_exit() {
   if (!process) return;
   drain_if_under_mps();
   for (Client* client : process->clients()) client->timer->stop();
+  process->environment.kernel_copies.stop();
   process->stop_scheduling();
   for (Client* client : process->clients()) client->poller.poll();
   if (file_keeper) file_keeper->stop();

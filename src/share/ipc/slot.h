@@ -73,6 +73,13 @@ struct alignas(kPageSize) Slot {
   Field<Nanos> preemption_budget;  // How long it can wait for a lower client to yield.
   Field<Mask> awaited;             // The classes of the gates in its queues, if it knows them.
 
+  // Of each of the longest.
+  struct Treatment {
+    Field<uint8_t> is_cut;
+    SharedText why_whole;
+  };
+  std::array<Treatment, 3> treatments;
+
   bool is_held() const { return busy && ((awaited ? awaited.load() : kBrief) & ~gate); }
 };
 

@@ -17,6 +17,7 @@ struct Gpu {
   CUdevice device;
   std::string uuid;  // As nvidia-smi writes it. Unlike the index, all processes agree on it.
   int sm_count = 0;
+  int architecture = 0;  // 90 for sm_90.
   bool under_mps = false;
 };
 

@@ -4,6 +4,7 @@
 #include "share/profile/trace.h"
 #include "share/runtime/context.h"
 #include "share/settings.h"
+#include "share/slicing/kernel_copies.h"
 
 namespace sluice::share {
 
@@ -21,6 +22,7 @@ struct Environment {
   std::atomic<Nanos> open_until{};
   // It is draining before it dies of a signal, so no more work may start.
   std::atomic<bool> is_dying = false;
+  KernelCopies kernel_copies{driver, clock};
   const uint64_t domain = random_id();
 };
 

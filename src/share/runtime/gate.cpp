@@ -16,7 +16,8 @@ void Gate::admit(Ticket& ticket) {
   if (!company.may_hold_us() || ticket.record.profile->kind == Kind::kCollective) return;
 
   StreamQueue& queue = *ticket.queue;
-  const Demand& demand = ticket.record.demand;
+  Demand demand = ticket.record.demand;
+  demand.duration /= ticket.slices;
   const WorkClass work = classify(demand, settings_.sm_threshold);
   const Nanos spacing =
       company.has_strict_higher ? interval() : kLenientSpacing * settings_.gate_interval;
@@ -31,7 +32,8 @@ void Gate::admit(Ticket& ticket) {
   if (gate) ticket.record.gates = *gate;
   if (holds_on_host()) {
     ticket.marker_interval = interval() / 2;
-  } else if (gpu::is_worth_cutting(seconds(demand.duration), seconds(spacing))) {
+  } else if (ticket.slices > 1 ||
+             gpu::is_worth_cutting(seconds(demand.duration), seconds(spacing))) {
     ticket.inner_gate = work;
   }
   wait(queue, work, gate);

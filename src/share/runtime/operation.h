@@ -18,7 +18,7 @@ using Dim3 = std::array<unsigned, 3>;
 // What tells one launch from another, for their durations' sake.
 struct Operation {
   Kind kind = Kind::kKernel;
-  void* handle = nullptr;  // A CUfunction, CUkernel or CUgraphExec.
+  void* handle = nullptr;  // A CUfunction, CUkernel or CUgraphExec, or a transfer's function.
   Dim3 grid{};
   unsigned threads = 0;  // Of a block.
   unsigned shared_bytes = 0;
@@ -33,6 +33,7 @@ struct Annotation {
   const char* name = nullptr;  // Null if the work is not worth a description.
   Kind kind = Kind::kLibraryCall;
   Cost cost;
+  const char* why_whole = "Sluice can't cut this call";
 };
 
 struct KernelLaunch {
@@ -86,10 +87,14 @@ struct GraphLaunch {
 struct Transfer {
   Kind kind;
   size_t bytes;
-  CUstream stream;
+  const char* function = "";
+  CUstream stream = nullptr;
   std::function<CUresult()> issue;
+  std::function<CUresult(size_t first, size_t bytes)> issue_part;  // If it is one run of bytes.
 
-  Operation operation() const { return {.kind = kind, .bytes = bytes}; }
+  Operation operation() const {
+    return {.kind = kind, .handle = const_cast<char*>(function), .bytes = bytes};
+  }
 };
 
 }  // namespace sluice::share

@@ -200,6 +200,7 @@ std::vector<CUcontext> Process::end_contexts(CUcontext named,
   for (const auto& [handle, known] : candidates) known->partition.close();
   const std::vector<Client*> all = clients();
   std::deque<std::unique_lock<std::mutex>> pauses;
+  pauses.push_back(environment.kernel_copies.pause());
   for (Client* client : all) pauses.push_back(client->poller.pause());
   if (!destroy()) return {};
 

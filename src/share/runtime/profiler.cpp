@@ -9,8 +9,12 @@
 namespace sluice::share {
 namespace {
 
-// Sizes within a factor of two take much the same time, and there are few such classes.
-size_t size_class(size_t bytes) { return std::bit_floor(bytes); }
+constexpr size_t kLargeTransfer = 1 << 20;
+
+// Small sizes within a factor of two take much the same time. Large ones may be cut by theirs.
+size_t size_class(size_t bytes) {
+  return bytes < kLargeTransfer ? std::bit_floor(bytes) : bytes & -(std::bit_floor(bytes) / 8);
+}
 
 // Tells operations apart quickly, within this process.
 uint64_t key_of(const Operation& operation, const Annotation* given) {
@@ -49,6 +53,7 @@ void describe_kernel(const Operation& kernel, const KernelFacts& facts, const Gp
                            kernel.grid[1], kernel.grid[2], kernel.threads);
   const int64_t needed = ceil_div(kernel.blocks(), facts.blocks_per_sm);
   profile.sm_needed = static_cast<int>(std::min<int64_t>(needed, gpu.sm_count));
+  profile.wave = int64_t{gpu.sm_count} * facts.blocks_per_sm;
   profile.comes_in_waves = needed > gpu.sm_count;
   // Only matmuls and attention stage that much in shared memory.
   profile.demand.bound = kernel.shared_bytes >= 32 << 10 ? Bound::kCompute : Bound::kMemory;
@@ -69,10 +74,13 @@ Profile new_profile(const Operation& operation, const Annotation* annotation, co
     profile.cost.bytes = static_cast<double>(size_class(operation.bytes));
     profile.id = fmt::format("{} of {} bytes", operation.kind == Kind::kCopy ? "copy" : "memset",
                              size_class(operation.bytes));
-    if (operation.bytes < 1 << 20) profile.sm_needed = 1;
+    if (operation.bytes < kLargeTransfer) profile.sm_needed = 1;
+    // Its direction decides its speed.
+    if (operation.bytes >= kLargeTransfer)
+      profile.id += fmt::format(" by {}", static_cast<char*>(operation.handle));
   }
   if (annotation) {
-    const auto& [name, kind, cost] = *annotation;
+    const auto& [name, kind, cost, unused] = *annotation;
     const std::string call =
         fmt::format("{}({:.0f} flops, {:.0f} bytes): ", name, cost.flops, cost.bytes);
     profile.kind = kind;
@@ -132,6 +140,8 @@ void Profiler::describe(Ticket& ticket, const Operation& operation, const Annota
   Profile& profile = is_nameless ? catalog_.unknown() : find(lock, operation, annotation);
   if (is_alone) sampler_.observe(is_nameless || profile.is_settled(), environment_.clock.now());
   ticket.record = {&profile, profile.demand};
+  if (annotation && annotation->kind == Kind::kLibraryCall)
+    profile.why_whole = annotation->why_whole;
   ticket.is_sample = profile.wants_timing() && !(is_crowded && profile.is_settled());
   ticket.is_familiar = sampler_.is_satisfied();
 }
@@ -140,7 +150,10 @@ void Profiler::measure(StreamQueue& queue, Record& record) {
   const Driver& driver = environment_.driver;
   const Nanos duration = time_between(driver, record.start, record.end);
   if (duration <= 0ns) return;
-  if (const Lock lock(mutex_); !record.is_confined) catalog_.learn(*record.profile, duration);
+  // Gates and partitions only ever lengthen it.
+  if (const Lock lock(mutex_); !record.is_reshaped || duration < record.profile->demand.duration) {
+    catalog_.learn(*record.profile, duration);
+  }
   if (!environment_.trace) return;
 
   // The GPU's clock gives the distance; having seen it finish by now bounds the drift.
@@ -157,7 +170,13 @@ Profiler::Estimate Profiler::estimate(const Operation& operation, const Annotati
   Lock lock(mutex_);
   const Profile& profile = find(lock, operation, annotation);
   return {annotation ? profile.demand : catalog_.worst_demand(profile), profile.kind,
-          profile.is_settled()};
+          profile.is_settled(), profile.wave};
+}
+
+void Profiler::explain(Profile& profile, const char* why_whole) {
+  const Lock lock(mutex_);
+  profile.why_whole = why_whole;
+  profile.is_cut = !why_whole;
 }
 
 void Profiler::forget(const Operation& operation) {
@@ -183,10 +202,17 @@ void Profiler::report(Nanos time) {
   if (time - last_report_ < timing::kIdlePoll) return;
   last_report_ = time;
 
+  const bool may_be_cut = membership_.company().has_higher;
   const Lock lock(mutex_);
   for (size_t rank = 0; rank < slot.longest.size(); ++rank) {
     const Profile* profile = catalog_.longest()[rank];
-    if (!profile || slot.longest[rank].duration.load() == profile->demand.duration) continue;
+    if (!profile) continue;
+    const bool is_long =
+        profile->demand.duration > SLUICE_SLICES_LEFT_WHOLE * timing::kGateInterval;
+    slot.treatments[rank].is_cut = profile->is_cut;
+    slot.treatments[rank].why_whole.store(
+        is_long && may_be_cut && profile->why_whole ? profile->why_whole : "");
+    if (slot.longest[rank].duration.load() == profile->demand.duration) continue;
     slot.longest[rank].name.store(profile->id);
     slot.longest[rank].duration = profile->demand.duration;
   }

@@ -15,6 +15,7 @@ class Profiler {
     Demand demand;
     Kind kind;
     bool is_settled;
+    int64_t wave;
   };
 
   Profiler(const Gpu& gpu, Environment& environment, Membership& membership)
@@ -27,6 +28,8 @@ class Profiler {
 
   // With no annotation, a kernel counts as the longest call that starts with it.
   Estimate estimate(const Operation& operation, const Annotation* annotation);
+  // For `sluice top`. Null says that it is cut.
+  void explain(Profile& profile, const char* why_whole);
   // For a handle that the driver may reuse.
   void forget(const Operation& operation);
 

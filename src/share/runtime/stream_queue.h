@@ -13,9 +13,9 @@ struct Client;
 // An operation, from its launch until it is known to have finished.
 struct Record {
   Profile* profile = nullptr;
-  Demand demand;            // As it was known at the launch.
-  Mask gates = kAdmitNone;  // The classes that it waits for.
-  bool is_confined = false;
+  Demand demand;             // As it was known at the launch.
+  Mask gates = kAdmitNone;   // The classes that it waits for.
+  bool is_reshaped = false;  // It runs in slices, or on a part of the SMs.
   Nanos issued{};
   Event start;  // If it is being timed.
   Event end;    // A marker: when it completes, so have all the records before it.
@@ -60,8 +60,9 @@ struct Ticket {
   bool made_busy = false;
   bool is_sample = false;    // Its timing is wanted for its profile.
   bool is_familiar = false;  // The profiler can do without the next ones.
+  int64_t slices = 1;
   Nanos marker_interval = timing::kMarkerInterval;
-  std::optional<WorkClass> inner_gate;  // For between the kernels of a long library call.
+  std::optional<WorkClass> inner_gate;  // For between its slices, or a long library call's kernels.
 };
 
 }  // namespace sluice::share

@@ -1,6 +1,21 @@
 #include "share/runtime/submit.h"
 
+#include "share/slicing/split.h"
+
 namespace sluice::share {
+namespace {
+
+// Nothing if not even the first was taken, so that the whole can still run.
+std::optional<CUresult> issue_slices(const Slices& slices, const Ticket& ticket) {
+  if (slices.issue(0) != CUDA_SUCCESS) return std::nullopt;
+  for (int64_t index = 1; index < slices.count; ++index) {
+    ticket.queue->client.gate.admit_next_kernel(ticket);
+    if (const CUresult failure = slices.issue(index)) return failure;
+  }
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
 
 template <class Launch>
 CUresult submit(Process& process, Launch launch) noexcept {
@@ -38,13 +53,16 @@ CUresult submit(Process& process, Launch launch) noexcept {
       client.profiler.describe(ticket, operation, annotation);
     }
 
-    // Reshape: a graph may give way to its gated twin, and a long kernel go to a part of the SMs.
-    bool gates_itself = false;
-    if constexpr (std::is_same_v<Launch, GraphLaunch>) {
+    // Reshape: long work is split into slices, or else goes to a part of the SMs, and a graph gives
+    // way to its gated twin.
+    const Slices slices = split(launch, ticket);
+    bool is_confined = false, gates_itself = false;
+    if constexpr (kIsKernel)
+      is_confined = !slices.count && launch.may_change_stream() && client.should_confine(ticket);
+    if constexpr (std::is_same_v<Launch, GraphLaunch>)
       gates_itself = process.twins().substitute(launch, ticket);
-    } else if constexpr (kIsKernel) {
-      ticket.record.is_confined = launch.may_change_stream() && client.should_confine(ticket);
-    }
+    ticket.record.is_reshaped = slices.count || is_confined;
+    ticket.slices = std::max<int64_t>(slices.count, 1);
 
     // Gate: it waits while a higher client is busy.
     if (!ticket.is_coasting) {
@@ -53,8 +71,9 @@ CUresult submit(Process& process, Launch launch) noexcept {
     }
 
     // Issue.
+    if (slices.count) result = issue_slices(slices, ticket);
     if constexpr (kIsKernel) {
-      if (ticket.record.is_confined) result = queue->partition.issue(launch);
+      if (is_confined) result = queue->partition.issue(launch);
     }
     if (!result) result = launch.issue();
 

@@ -262,7 +262,10 @@ int run_in_slices(const MatmulCall& call, const SliceRequest& request) {
   const bool is_cut = plan && plan->cut;
   for (int64_t index = 0; index < (is_cut ? plan->cut->slices : 1); ++index) {
     const Matmul piece = is_cut ? plan->cut->slice(call.matmul, index) : call.matmul;
-    const LibraryCall operation(annotate(call, piece));
+    Annotation annotation = annotate(call, piece);
+    annotation.why_whole = is_cut ? "it is a slice already, and none can be shorter"
+                                  : "no slices of it keep its bits and fill the GPU";
+    const LibraryCall operation(annotation);
     if (const int failure = run_piece(call, piece, is_cut ? plan->pinned : std::nullopt))
       return failure;
   }

@@ -43,9 +43,12 @@ void add_slot(Reports& reports, const std::string& gpu, const Slot& slot) {
   if (const double slowdown = slot.slowdown; std::isfinite(slowdown)) {
     report.slowdown = std::max(report.slowdown, slowdown);
   }
-  for (const Slot::Kernel& kernel : slot.longest) {
-    const Nanos duration = plausible(kernel.duration);
-    if (duration > 0ns) report.longest.push_back({printable(kernel.name.load()), duration});
+  for (size_t rank = 0; const auto& [name, stored] : slot.longest) {
+    const auto& [is_cut, why_whole] = slot.treatments[rank++];
+    const Nanos duration = plausible(stored);
+    if (duration > 0ns)
+      report.longest.push_back(
+          {printable(name.load()), duration, is_cut != 0, printable(why_whole.load())});
   }
   std::sort(report.longest.begin(), report.longest.end(),
             [](const auto& a, const auto& b) { return a.duration > b.duration; });

@@ -16,6 +16,8 @@ struct ClientReport {
   struct Kernel {
     std::string name;
     Nanos duration;
+    bool is_cut;
+    std::string why_whole;  // If it is long, and a higher client would have it cut.
   };
 
   std::string gpu;

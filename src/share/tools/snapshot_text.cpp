@@ -65,8 +65,12 @@ Json client_json(Report client) {
     json[metric.name] = value == std::trunc(value) ? Json(std::llround(value)) : Json(value);
   }
   Json& kernels = json["longest_kernels"] = Json::array();
-  for (const auto& [name, duration] : client.longest)
-    kernels.push_back({{"name", name}, {"seconds", seconds(duration)}});
+  for (const auto& [name, duration, is_cut, why_whole] : client.longest) {
+    kernels.push_back({{"name", name},
+                       {"seconds", seconds(duration)},
+                       {"is_cut", is_cut},
+                       {"why_whole", why_whole.empty() ? Json() : Json(why_whole)}});
+  }
   return json;
 }
 
@@ -92,6 +96,9 @@ std::string as_table(const Snapshot& snapshot) {
                         size_text(client.memory) + cap, percent(client.slowdown));
     for (const auto& kernel : client.longest) {
       text += fmt::format("    {:>9.3f} ms  {:.72}\n", 1e3 * seconds(kernel.duration), kernel.name);
+      if (kernel.is_cut) text += fmt::format("{:18}runs in slices\n", "");
+      if (!kernel.why_whole.empty())
+        text += fmt::format("{:18}not cut: {}\n", "", kernel.why_whole);
     }
   }
   return text;

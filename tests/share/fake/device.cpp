@@ -106,9 +106,10 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   const bool is_under_mps =
       fake::virtual_time() ? fake::virtual_time()->is_under_mps : mps() != nullptr;
-  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? kMultiprocessors
-           : attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED        ? is_under_mps
-                                                                 : 0;
+  *value = 0;
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = kMultiprocessors;
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = 9;
+  if (attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED) *value = is_under_mps;
   return CUDA_SUCCESS;
 }
 
@@ -225,11 +226,25 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* pointer, void* host, unsigned) {
   return *pointer = reinterpret_cast<CUdeviceptr>(host), CUDA_SUCCESS;
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
-  static auto* const functions = new std::map<std::string, CUfunc_st>;
-  const fake::Lock lock = fake::lock();
-  return *function = &functions->try_emplace(name, name).first->second, CUDA_SUCCESS;
+CUresult cuModuleLoadData(CUmodule* module, const void*) {
+  static std::atomic<bool> is_copy = false;
+  return *module = new CUmod_st{is_copy.exchange(true)}, CUDA_SUCCESS;
 }
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  static auto* const functions = new std::map<std::pair<CUmodule, std::string>, CUfunc_st>;
+  const fake::Lock lock = fake::lock();
+  return *function = &functions->try_emplace({module, name}, name, module).first->second,
+         CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetModule(CUmodule* module, CUfunction function) {
+  return *module = function->module, CUDA_SUCCESS;
+}
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction) {
+  return *value = 0, CUDA_SUCCESS;
+}
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
 
 CUresult cuFuncGetName(const char** name, CUfunction function) {
   return *name = function->name.c_str(), CUDA_SUCCESS;

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <chrono>
 #include <deque>
 #include <functional>
@@ -24,11 +25,13 @@
 struct FakeKernelArguments {
   int microseconds;
   void (*body)(const FakeKernelArguments&);  // Runs as the kernel ends. May be null.
-  long payload[16];
+  long payload[16];  // For a kernel of a loaded module, the driver sets the last two to its range.
 };
 
 // Since it was last asked.
 extern "C" [[gnu::visibility("default")]] long fake_green_launches();
+// The fills since it was last asked, or -1 if they were not one run of that many bytes from 0.
+extern "C" [[gnu::visibility("default")]] long fake_fills(size_t bytes);
 // The streams that have not been destroyed, and the pages that are pinned.
 extern "C" [[gnu::visibility("default")]] long fake_resources();
 
@@ -52,8 +55,13 @@ struct CUctx_st {
   bool is_destroyed = false;  // To use it then ends the process, as it may with the real driver.
 };
 
+struct CUmod_st {
+  bool is_copy;  // Any module but the first is taken for one of Sluice's rewritten copies.
+};
+
 struct CUfunc_st {
   std::string name;
+  CUmodule module = nullptr;
 };
 
 struct CUevent_st {
@@ -64,6 +72,8 @@ struct CUgraphNode_st {
   CUgraphNodeType type;
   fake::Task task;
   CUDA_KERNEL_NODE_PARAMS kernel{};
+  FakeKernelArguments arguments{};
+  std::array<void*, 1> parameters{};
   CUgraphNode origin = nullptr;  // In a clone or an executable.
 };
 
@@ -120,7 +130,7 @@ void synchronise(CUcontext context);
 // A call that isn't allowed during a global-mode capture: it breaks the capture and fails.
 bool breaks_capture();
 
-Task kernel_task(void** parameters);
+CUgraphNode_st kernel_node(const CUDA_KERNEL_NODE_PARAMS& launch);
 Task wait_task(CUdeviceptr address, uint32_t value, unsigned flags);
 // When a kernel that is ready now will end.
 Nanos reserve_device(Nanos duration);

@@ -42,7 +42,22 @@ CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* type) {
 }
 
 CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* parameters) {
-  return *parameters = node->kernel, CUDA_SUCCESS;
+  *parameters = node->kernel;
+  node->parameters = {&node->arguments};
+  return parameters->kernelParams = node->parameters.data(), CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  return *node = fake::kernel_node(*parameters), CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeCopyAttributes(CUgraphNode, CUgraphNode) { return CUDA_SUCCESS; }
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  *node = &graph->nodes.emplace_back(fake::kernel_node(*parameters));
+  for (size_t i = 0; i < count; ++i) graph->edges.emplace_back(after[i], *node);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuGraphClone(CUgraph* clone, CUgraph graph) {
@@ -111,7 +126,7 @@ CUresult cuGraphExecUpdate(CUgraphExec exec, CUgraph graph, CUgraphExecUpdateRes
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec exec, CUgraphNode node,
                                         const CUDA_KERNEL_NODE_PARAMS* parameters) {
-  return set_task(exec, node, fake::kernel_task(parameters->kernelParams));
+  return set_task(exec, node, fake::kernel_node(*parameters).task);
 }
 
 CUresult cuGraphExecBatchMemOpNodeSetParams(CUgraphExec exec, CUgraphNode node,

@@ -33,6 +33,8 @@ State& state() {
 fake::VirtualTime* simulation = nullptr;
 std::atomic<long> green_launches = 0;
 std::atomic<long> resources = 0;
+std::atomic<long> fills = 0;
+std::atomic<size_t> filled = 0;
 thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local CUstream per_thread_stream = nullptr;
 
@@ -199,12 +201,27 @@ bool fake::breaks_capture() {
   return broke;
 }
 
-fake::Task fake::kernel_task(void** parameters) {
-  const auto arguments = *static_cast<FakeKernelArguments*>(parameters[0]);
-  const auto run = [arguments] {
-    if (arguments.body) arguments.body(arguments);
+CUgraphNode_st fake::kernel_node(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  const auto given = *static_cast<FakeKernelArguments*>(launch.kernelParams[0]);
+  FakeKernelArguments seen = given;
+  Nanos duration = std::chrono::microseconds(given.microseconds);
+  if (launch.func && launch.func->module) {
+    // The blocks must be one run of the whole grid.
+    const long blocks = long{launch.gridDimX} * launch.gridDimY * launch.gridDimZ;
+    seen.payload[15] = blocks;
+    if (launch.func->module->is_copy) {
+      const auto* range = static_cast<const uint32_t*>(launch.kernelParams[1]);
+      const uint32_t *grid = range + 3, *first = range + 6;
+      const bool is_run = (launch.gridDimY == 1 || launch.gridDimX == grid[0]) &&
+                          (launch.gridDimZ == 1 || launch.gridDimY == grid[1]);
+      seen.payload[14] = is_run ? first[0] + grid[0] * (first[1] + long{grid[1]} * first[2]) : -1;
+      duration = duration * blocks / (long{grid[0]} * grid[1] * grid[2]);
+    }
+  }
+  const auto run = [seen] {
+    if (seen.body) seen.body(seen);
   };
-  return {run, std::chrono::microseconds(arguments.microseconds)};
+  return {CU_GRAPH_NODE_TYPE_KERNEL, {run, duration}, launch, given};
 }
 
 fake::Task fake::wait_task(CUdeviceptr address, uint32_t value, unsigned flags) {
@@ -255,9 +272,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
                         unsigned, unsigned, unsigned, CUstream stream, void** parameters, void**) {
   if (x == 0) return CUDA_ERROR_INVALID_VALUE;
   green_launches += fake::resolve(stream)->is_green;
-  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_KERNEL,
-                                 fake::kernel_task(parameters),
-                                 {function, x, y, z, threads, 1, 1}}});
+  return fake::enqueue(stream,
+                       {fake::kernel_node({function, x, y, z, threads, 1, 1, 0, parameters})});
 }
 
 extern "C" CUresult cuLaunchKernel_ptsz(CUfunction function, unsigned x, unsigned y, unsigned z,
@@ -276,6 +292,16 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 CUresult cuMemsetD8(CUdeviceptr, unsigned char, size_t) {
   return fake::enqueue(nullptr, {{CU_GRAPH_NODE_TYPE_MEMSET}});
 }
+
+// A nanosecond a byte.
+CUresult cuMemsetD32Async(CUdeviceptr start, unsigned, size_t count, CUstream stream) {
+  const auto note = [=] {
+    fills = filled.exchange(start + 4 * count) == start && fills >= 0 ? fills + 1 : -1;
+  };
+  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEMSET, {note, fake::Nanos(4 * count)}}});
+}
+
+long fake_fills(size_t bytes) { return filled.exchange(0) == bytes ? fills.exchange(0) : -1; }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr, CUdeviceptr, size_t, CUstream stream) {
   return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEMCPY}});

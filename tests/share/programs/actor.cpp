@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <sstream>
@@ -190,6 +191,48 @@ long capture_multiply(Words&) {
   return std::ssize(graph->nodes);
 }
 
+CUfunction loaded_kernel = nullptr;
+
+// The module's image is gone as soon as it has been loaded.
+long load_module(Words& words) {
+  std::stringstream image;
+  image << std::ifstream(next<std::string>(words)).rdbuf();
+  CUmodule module = nullptr;
+  cuModuleLoadData(&module, image.str().data());
+  return cuModuleGetFunction(&loaded_kernel, module, "k");
+}
+
+// Runs the loaded kernel, and gives the number of slices. They must cover its grid in order.
+long launch_grid(Words& words, bool as_graph) {
+  static std::atomic<long> next_block = 0;
+  const auto visit = [](const FakeKernelArguments& kernel) {
+    if (next_block.fetch_add(kernel.payload[15]) != kernel.payload[14]) ++disorders;
+    ++tally;
+  };
+  FakeKernelArguments kernel{next<int>(words), visit};
+  const unsigned x = next<unsigned>(words), y = next<unsigned>(words), z = next<unsigned>(words);
+  void* parameters[] = {&kernel};
+  CUstream own = nullptr;
+  if (as_graph)
+    cuStreamCreateWithPriority(&own, 0, 0),
+        cuStreamBeginCapture(own, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  cuLaunchKernel(loaded_kernel, x, y, z, 128, 1, 1, 0, own, parameters, nullptr);
+  if (as_graph)
+    cuStreamEndCapture(own, &graph), cuGraphInstantiate(&exec, graph, 0),
+        cuGraphLaunch(exec, nullptr);
+  cuCtxSynchronize();
+  if (next_block.exchange(0) != long{x} * y * z) ++disorders;
+  return tally.exchange(0);
+}
+
+long fill(Words& words) {
+  const auto count = next<size_t>(words);
+  cuMemsetD32Async(0, 7, count, stream);
+  cuCtxSynchronize();
+  const long fills = fake_fills(4 * count);
+  return disorders += fills < 0, fills;
+}
+
 // Makes, uses and destroys a green context, with its last kernels unfinished.
 long use_green_context(Words&) {
   CUgreenCtx green = nullptr;
@@ -331,6 +374,10 @@ const std::map<std::string, Action> kCommands = {
     {"multiply-wrongly", [](Words&) { return matmul::multiply_wrongly(); }},
     {"capture-multiply", capture_multiply},
     {"convolve-with", [](Words& w) { return convolution::run(24, 8, false, next<int>(w)); }},
+    {"load", load_module},
+    {"grid", [](Words& w) { return launch_grid(w, false); }},
+    {"grid-graph", [](Words& w) { return launch_grid(w, true); }},
+    {"fill", fill},
     {"green", use_green_context},
     {"resources", [](Words&) { return fake_resources(); }},
     {"bus-errors", take_over_bus_errors},
