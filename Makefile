@@ -2,7 +2,7 @@ PYTHON := .venv/bin/python
 UNITY ?= ON
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: setup build test lint format demo bench wheel test-installs test-sanitizers clean
+.PHONY: setup build test lint format demo bench wheel archive test-cluster test-aarch64 test-installs test-sanitizers clean
 
 setup: build
 
@@ -25,6 +25,15 @@ test-sanitizers: build
 
 wheel: build
 	scripts/wheel.sh
+
+archive: .venv/ready
+	scripts/archive.sh
+
+test-cluster: build
+	scripts/test-cluster.sh
+
+test-aarch64: build
+	scripts/test-portable.sh aarch64
 
 test-installs: wheel
 	$(PYTHON) -m pytest --timeout 3600 tests/packaging/installs.py

@@ -7,7 +7,6 @@ if(fmt_VERSION VERSION_LESS 10 AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQ
   add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-array-bounds;-Wno-stringop-overflow>")
 endif()
 find_package(nlohmann_json REQUIRED)
-find_package(yaml-cpp REQUIRED)
 
 if(SLUICE_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

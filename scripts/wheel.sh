@@ -6,7 +6,9 @@ PATH="$PWD/.venv/bin:$PATH"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-python -m pip wheel --quiet --no-build-isolation --no-deps . -Cbuild-dir=build -w "$work/plain"
+# Without the plugins for clusters, which would bring gRPC and OpenSSL with them.
+python -m pip wheel --quiet --no-build-isolation --no-deps . -Cbuild-dir=build \
+  -Cinstall.components="Unspecified;python" -w "$work/plain"
 
 # auditwheel renames what it bundles, and a renamed libgomp would start a second pool of threads
 # beside PyTorch's. Under its own name, the loader keeps whichever copy it meets first.

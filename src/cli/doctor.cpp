@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "cli/command.h"
+#include "gpu/loader.h"
 #include "share/ipc/state_folder.h"
 #include "share/policy/admission.h"
 #include "share/tools/launch.h"
@@ -29,6 +30,10 @@ void say_text(bool is_good, const char* topic, const std::string& finding) {
   say(is_good, topic, finding.c_str());
 }
 
+void warn(const char* topic, const std::string& finding) {
+  fmt::print("{:<8}{:<14}{}\n", "WARNING", topic, finding);
+}
+
 void check_driver_and_gpus(const share::DriverReport& driver) {
   const std::string release =
       fmt::format("CUDA {}.{}", driver.version / 1000, driver.version % 1000 / 10);
@@ -40,6 +45,22 @@ void check_driver_and_gpus(const share::DriverReport& driver) {
   }
 }
 
+// What Sluice does without a function that came after CUDA 12.0.
+void check_features() {
+  constexpr struct {
+    const char *function, *since, *loss;
+  } kFeatures[] = {
+      {"cuFuncGetName", "12.3", "kernels have no names in top, traces and profiles"},
+      {"cuGraphGetEdges_v2", "12.3", "a graph gets one gate in front, and none inside"},
+      {"cuGreenCtxStreamCreate", "12.5", "--confine does nothing"},
+  };
+  void* driver = gpu::loaded_driver();
+  for (const auto& [function, since, loss] : kFeatures) {
+    if (driver && !dlsym(driver, function))
+      warn("features", fmt::format("{}: that takes a driver of CUDA {}", loss, since));
+  }
+}
+
 // A process outside may be meant to be there, so it is no problem of the machine's.
 void check_processes(const std::filesystem::path& folder) {
   const share::Snapshot snapshot = share::take_snapshot(folder, {});
@@ -48,8 +69,7 @@ void check_processes(const std::filesystem::path& folder) {
       say_text(false, "processes", client.name + " runs unscheduled");
   }
   for (const std::string& outsider : share::describe_outsiders(snapshot)) {
-    fmt::print("{:<8}{:<14}{}, so it is neither held nor protected\n", "WARNING", "processes",
-               outsider);
+    warn("processes", outsider + ", so it is neither held nor protected");
   }
 }
 
@@ -95,6 +115,7 @@ int doctor() {
   if (std::getenv(kInsideVariable)) return check_from_inside();
   const share::DriverReport driver = share::ask_driver();
   check_driver_and_gpus(driver);
+  check_features();
   const auto control = share::find_mps_control();
   say_text(true, "MPS", control ? control->string() : "not installed; only --mps needs it");
   check_state_folder(driver);

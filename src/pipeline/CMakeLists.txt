@@ -1,6 +1,5 @@
 sluice_library(pipeline USES sluice_graph sluice_onnx sluice_loop sluice_runtime sluice_cuda
                              sluice_cpu sluice_cmdq sluice_npu)
-target_compile_definitions(sluice_pipeline PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")
 
 # The public C++ API as one shared library.
 add_library(sluice_api SHARED $<TARGET_OBJECTS:sluice_pipeline> $<TARGET_OBJECTS:sluice_support>)

@@ -5,7 +5,7 @@ sluice_library(share SOURCES ${sources} USES sluice_support sluice_gpu)
 file(GLOB sources CONFIGURE_DEPENDS tools/*.cpp)
 sluice_library(share_tools SOURCES ${sources} USES sluice_share)
 
-if(NOT SLUICE_HAVE_CUDA OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+if(NOT SLUICE_HAVE_CUDA OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
   return()
 endif()
 

@@ -1,7 +1,9 @@
 #include "share/clock.h"
 
-#include <semaphore.h>
+#include <linux/futex.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -28,7 +30,6 @@ struct SignalsBlocked {
 class ThreadTimer final : public Timer {
  public:
   ThreadTimer(const char* name, std::function<Nanos()> step) {
-    sem_init(&wakeups_, 0, 0);
     const SignalsBlocked blocked;
     thread_ = std::thread([this, name, step = std::move(step)] {
       running = this;
@@ -39,7 +40,9 @@ class ThreadTimer final : public Timer {
   }
   ~ThreadTimer() override { stop(); }
 
-  void wake() override { sem_post(&wakeups_); }
+  void wake() override {
+    if (state_.exchange(kWoken) == kAsleep) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
+  }
   void stop() override {
     is_stopping_ = true;
     wake();
@@ -50,15 +53,19 @@ class ThreadTimer final : public Timer {
   void sleep(Nanos span) {
     const Nanos until = system_clock().now() + span;
     if (span >= timing::kShortestSleep) {
-      const timespec deadline{until / 1s, (until % 1s).count()};
-      sem_clockwait(&wakeups_, CLOCK_MONOTONIC, &deadline);
+      // Before glibc 2.30, a semaphore can't wait by the monotonic clock.
+      const timespec timeout{span / 1s, (span % 1s).count()};
+      if (state_.exchange(kAsleep) != kWoken)
+        syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAsleep, &timeout);
+      state_.exchange(kAwake);
     } else {
       while (system_clock().now() < until) std::this_thread::yield();
     }
   }
 
   static inline thread_local constinit const Timer* running = nullptr;
-  sem_t wakeups_{};
+  enum State : int { kAwake, kAsleep, kWoken };
+  std::atomic<State> state_ = kAwake;
   std::atomic<bool> is_stopping_ = false;
   std::atomic<bool> is_joined_ = false;
   std::thread thread_;

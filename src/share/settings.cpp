@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 
+#include "share/assignment.h"
 #include "support/error.h"
 
 namespace sluice::share {
@@ -137,6 +138,7 @@ void Option::apply(std::string_view text, std::string_view source, Settings& int
 std::span<const Option> options() { return kOptions; }
 
 std::string_view variable(const char* name) {
+  if (const auto value = assigned(name)) return *value;
   const char* value = std::getenv(name);
   return value ? value : "";
 }
@@ -152,6 +154,7 @@ Settings settings_from_environment() {
   }
   const std::string_view client = variable(kClientVariable);
   settings.client = client.empty() ? random_id() : std::hash<std::string_view>()(client) | 1;
+  settings.labels = variable("SLUICE_LABELS");
   if (settings.name.empty()) settings.name = program_invocation_short_name;
   return settings;
 }

@@ -17,6 +17,7 @@ struct Settings {
   uint64_t client = 0;  // The same in all processes of one client.
   int priority = kLowestPriority;
   std::string name;
+  std::string labels;       // "KEY=VALUE,...", for metrics.
   uint64_t memory_cap = 0;  // Bytes on each GPU, or zero for no cap.
   std::string trace;
   std::string profile;
@@ -51,7 +52,7 @@ std::span<const Option> options();
 
 constexpr const char* kClientVariable = "SLUICE_CLIENT";
 
-// Empty if it is not set.
+// What the node has assigned to this container, or else the environment's. Empty if it is not set.
 std::string_view variable(const char* name);
 
 // Whether the environment makes this process a client, as `sluice run` does.

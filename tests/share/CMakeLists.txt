@@ -20,6 +20,13 @@ block()
   target_link_options(fake_cuda PRIVATE
     LINKER:-Bsymbolic LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/fake/exports.map)
 
+  add_library(fake_old_cuda SHARED $<TARGET_OBJECTS:fake_driver>)
+  set_target_properties(fake_old_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake/old)
+  target_link_libraries(fake_old_cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(fake_old_cuda PRIVATE
+    LINKER:-Bsymbolic LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/fake/old_exports.map)
+
   add_library(fake_libraries SHARED fake/cudnn.cpp fake/libraries.cpp)
   set_target_properties(fake_libraries PROPERTIES OUTPUT_NAME cublas SOVERSION 0)
   target_link_libraries(fake_libraries PUBLIC fake_cuda)
@@ -36,5 +43,5 @@ block()
   add_executable(actor programs/actor.cpp)
   target_include_directories(actor PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(actor PRIVATE fake_libraries)
-  add_dependencies(actor sluice_preload neighbour other_release rewrite)
+  add_dependencies(actor sluice_preload neighbour other_release rewrite fake_old_cuda)
 endblock()

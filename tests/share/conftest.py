@@ -12,6 +12,8 @@ import pytest
 
 # A sanitizer's build can stand in, with its own fake driver and library.
 BUILD = Path(os.environ.get("SLUICE_TEST_BUILD", Path(__file__).parents[2] / "build")).resolve()
+# What starts the programs of that build: an older loader, or an emulator.
+LOADER = os.environ.get("SLUICE_TEST_LOADER", "").split()
 START_CUDA = """
 import ctypes, os, signal, sys, time
 cu, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
@@ -33,7 +35,8 @@ def interruptible_children():
 
 @pytest.fixture(scope="session")
 def installation():
-    return Path(find_spec("sluice._native").origin).parent
+    named = os.environ.get("SLUICE_TEST_INSTALLATION")
+    return Path(named).resolve() if named else Path(find_spec("sluice._native").origin).parent
 
 
 @pytest.fixture(scope="session")
@@ -118,7 +121,7 @@ class Stage:
             name if name.isupper() else f"SLUICE_{name.upper()}": str(value)
             for name, value in settings.items()
         }
-        actor = Actor([*wrapper, BUILD / "fake" / "actor"], self.environment | variables)
+        actor = Actor([*wrapper, *LOADER, BUILD / "fake" / "actor"], self.environment | variables)
         self.actors.append(actor)
         return actor
 
@@ -153,6 +156,15 @@ class Stage:
         command = [self.sluice, "run", *flags, "--", sys.executable, "-c", START_CUDA + script]
         self.actors.append(Actor(command, self.environment | variables))
         return self.actors[-1]
+
+    def agent(self, *flags, **variables):
+        """A `sluice agent` that is serving, at its `address`."""
+        flags = flags if "--listen" in flags else [*flags, "--listen", "127.0.0.1:0"]
+        agent = Actor([self.sluice, "agent", *flags], self.environment | variables)
+        self.actors.append(agent)
+        host, port = [agent.process.stdout.readline() for _ in range(2)][1].split()[-1].split(":")
+        agent.address = (host, int(port))
+        return agent
 
     def top(self):
         clients = json.loads(self.run("top", "--json").stdout)["clients"]

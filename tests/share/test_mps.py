@@ -62,6 +62,30 @@ def test_the_daemon_ends_even_if_its_folder_is_deleted(stage, log):
     assert stage.eventually(lambda: log() == ["start", "quit"])
 
 
+def test_the_agents_daemon_serves_everyone_and_outlives_a_restart(stage, log):
+    agent = stage.agent("--mps")
+    client = start(stage, "echo; read line")
+    agent.process.kill()
+    agent.process.wait()
+    time.sleep(0.6)
+    agent = stage.agent("--mps")
+    client.communicate(b"\n")
+    time.sleep(0.6)
+    assert log() == ["start"]
+    agent.process.terminate()
+    agent.process.wait()
+    assert stage.eventually(lambda: log() == ["start", "quit"])
+
+
+def test_the_agent_starts_its_daemon_again(stage, log):
+    agent = stage.agent("--mps")
+    stage.run("run", "--mps", "--", "sh", "-c", "echo quit | nvidia-cuda-mps-control")
+    assert stage.eventually(lambda: sorted(log()) == ["quit", "start", "start"])
+    agent.process.terminate()
+    agent.process.wait()
+    assert stage.eventually(lambda: log().count("quit") == 2)
+
+
 def test_a_mig_instance_is_refused(stage):
     environment = stage.environment | {"FAKE_CUDA_NAME": "Simulated GPU MIG 1g.10gb"}
     result = stage.run("run", "--mps", "--", "echo", "ran", env=environment)

@@ -176,14 +176,21 @@ struct Hook<kName, Result(Args...), kHandler> {
 
 }  // namespace sluice::share
 
+#ifdef __aarch64__
+#define SLUICE_JUMP_THROUGH(pointer) \
+  "bti c\nadrp x16, " pointer "\nldr x16, [x16, :lo12:" pointer "]\nbr x16\n"
+#else
+#define SLUICE_JUMP_THROUGH(pointer) "endbr64\njmp *" pointer "(%rip)\n"
+#endif
+
 // The exported symbol is a jump to the hook, so no signature has to be written out again.
-#define SLUICE_DEFINE_HOOK(id, name, Function, handler)                              \
-  using id##_type = ::sluice::share::Hook<name, Function, handler>;                  \
-  extern "C" [[gnu::used]] constinit const auto id##_entry = id##_type::kEntries[0]; \
-  [[gnu::used, gnu::section("sluice_hooks")]] static constinit auto* id##_symbol =   \
-      &id##_type::symbol;                                                            \
-  asm(".pushsection .text\n.globl " name "\n.type " name ", @function\n" name        \
-      ":\n  endbr64\n  jmp *" #id "_entry(%rip)\n.popsection")
+#define SLUICE_DEFINE_HOOK(id, name, Function, handler)                                  \
+  using id##_type = ::sluice::share::Hook<name, Function, handler>;                      \
+  extern "C" [[gnu::used]] constinit const auto id##_entry = id##_type::kEntries[0];     \
+  [[gnu::used, gnu::section("sluice_hooks")]] static constinit auto* id##_symbol =       \
+      &id##_type::symbol;                                                                \
+  asm(".pushsection .text\n.balign 4\n.globl " name "\n.type " name ", @function\n" name \
+      ":\n" SLUICE_JUMP_THROUGH(#id "_entry") ".popsection")
 
 #define SLUICE_HOOK(name, handler) \
   SLUICE_DEFINE_HOOK(sluice_hook_##name, #name, decltype(::name), handler)

@@ -136,6 +136,24 @@ sluice_choose_dlsym(void* handle, const char* name) {
 }
 
 // dlsym looks at its return address to find its caller, so it has to be reached by a jump.
+#ifdef __aarch64__
+asm(R"(
+  .pushsection .text
+  .balign 4
+  .globl dlsym
+  .type dlsym, @function
+dlsym:
+  bti c
+  stp x29, x30, [sp, -32]!
+  stp x0, x1, [sp, 16]
+  bl sluice_choose_dlsym
+  mov x16, x0
+  ldp x0, x1, [sp, 16]
+  ldp x29, x30, [sp], 32
+  br x16
+  .popsection
+)");
+#else
 asm(R"(
   .pushsection .text
   .globl dlsym
@@ -152,5 +170,6 @@ dlsym:
   jmp *%rax
   .popsection
 )");
+#endif
 
 }  // namespace sluice::share

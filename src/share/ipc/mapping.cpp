@@ -13,6 +13,7 @@ namespace {
 
 // Each is an address plus its count of pages. Any beyond these go unguarded.
 std::array<std::atomic<uintptr_t>, 1024> guarded_ranges;
+constexpr uintptr_t kAlignment = 4096;
 
 uintptr_t range_of(void* data, size_t size) {
   return reinterpret_cast<uintptr_t>(data) + size / kPageSize;
@@ -60,8 +61,8 @@ void Mapping::replace(Mapping other) {
 
 bool Mapping::blank(const void* fault) {
   for (const uintptr_t range : guarded_ranges) {
-    const size_t size = range % kPageSize * kPageSize;
-    auto* data = reinterpret_cast<std::byte*>(range - range % kPageSize);
+    const size_t size = range % kAlignment * kPageSize;
+    auto* data = reinterpret_cast<std::byte*>(range - range % kAlignment);
     if (fault >= data && fault < data + size) return move_pages(map_shared(size, -1), size, data);
   }
   return false;

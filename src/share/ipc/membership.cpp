@@ -100,6 +100,7 @@ void Membership::keep_place(Nanos time) {
     table_.join(file_, settings_.priority);
     if (place_ == Place::kWanted) log::warn("'{}' is now scheduled", name_.load());
     place_ = Place::kTaken;
+    slot().labels.store(settings_.labels);
     last_beat_ = 0ns;
     set_busy(is_busy_, time);
     is_refused_ = false;

@@ -12,9 +12,15 @@
 // so every bit pattern must be harmless.
 namespace sluice::share {
 
+// The largest that the architecture's kernels use.
+#ifdef __aarch64__
+constexpr size_t kPageSize = 65536;
+#else
 constexpr size_t kPageSize = 4096;
+#endif
 
-class SharedText {
+template <size_t kLength>
+class SharedLetters {
  public:
   void store(std::string_view text) {
     for (size_t i = 0; i < letters_.size(); ++i) {
@@ -29,8 +35,10 @@ class SharedText {
   }
 
  private:
-  std::array<std::atomic<char>, 256> letters_;
+  std::array<std::atomic<char>, kLength> letters_;
 };
+
+using SharedText = SharedLetters<256>;
 
 // What a process, or a thread client, tells the others about itself on one GPU.
 // It is a page of its own because the driver pins it.
@@ -72,6 +80,7 @@ struct alignas(kPageSize) Slot {
 
   Field<Nanos> preemption_budget;  // How long it can wait for a lower client to yield.
   Field<Mask> awaited;             // The classes of the gates in its queues, if it knows them.
+  SharedLetters<512> labels;       // For metrics, as in SLUICE_LABELS.
 
   // Of each of the longest.
   struct Treatment {

@@ -8,12 +8,19 @@ extern "C" [[gnu::visibility("hidden")]] const char __etext[];
 
 namespace sluice::share {
 
+// The version of dlsym that every release of glibc has.
+#ifdef __aarch64__
+constexpr const char* kFirstGlibc = "GLIBC_2.17";
+#else
+constexpr const char* kFirstGlibc = "GLIBC_2.2.5";
+#endif
+
 // A sanitizer's own start-up comes through here, before it can check anything.
 [[gnu::no_sanitize("address", "thread", "undefined")]] Dlsym real_dlsym() {
   static void* found = nullptr;
   void* function = __atomic_load_n(&found, __ATOMIC_RELAXED);
   if (!function) {
-    function = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+    function = dlvsym(RTLD_NEXT, "dlsym", kFirstGlibc);
     __atomic_store_n(&found, function, __ATOMIC_RELAXED);
   }
   return reinterpret_cast<Dlsym>(function);

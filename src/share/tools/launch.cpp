@@ -77,9 +77,12 @@ int in_child_process(const std::function<int()>& body) {
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
+std::filesystem::path installation() {
+  return std::filesystem::canonical("/proc/self/exe").parent_path().parent_path();
+}
+
 std::optional<std::filesystem::path> find_preload_library() {
-  const auto prefix = std::filesystem::canonical("/proc/self/exe").parent_path().parent_path();
-  const auto library = prefix / "lib" / "libsluice.so";
+  const auto library = installation() / "lib" / "libsluice.so";
   return exists(library) ? std::optional(library) : std::nullopt;
 }
 

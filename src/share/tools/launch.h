@@ -29,6 +29,9 @@ void check_place(const std::filesystem::path& folder, const std::string& gpu, in
 // The exit status of `body`, run in a child process.
 int in_child_process(const std::function<int()>& body);
 
+// The folder above that of the running program.
+std::filesystem::path installation();
+
 // Beside the running program. Nothing if it was built without CUDA.
 std::optional<std::filesystem::path> find_preload_library();
 

@@ -17,12 +17,29 @@ namespace sluice::share {
 namespace {
 
 constexpr const char* kControl = "nvidia-cuda-mps-control";
+constexpr const char* kNodeFolder = "mps-node";
 constexpr size_t kLongestFolder = 85;  // The daemon's socket names must fit in 108 bytes.
 
 bool shell(const std::string& command) { return std::system(command.c_str()) == 0; }
 
 bool tell_daemon(const char* request) {
   return shell(fmt::format("echo {} | {} >/dev/null 2>&1", request, kControl));
+}
+
+bool is_for_node(const std::filesystem::path& folder) { return folder.filename() == kNodeFolder; }
+
+// Gives its process id, or nothing if it won't start. A daemon that serves one user at a time would
+// keep the others waiting, so its folder stays closed, and they run without MPS.
+std::optional<pid_t> ensure_daemon(const std::filesystem::path& folder) {
+  if (!tell_daemon("get_server_list")) {
+    const bool serves_all = is_for_node(folder) && geteuid() == 0 &&
+                            shell(fmt::format("{} -d -multiuser-server", kControl));
+    chmod(folder.c_str(), serves_all ? 0755 : 0700);
+    if (!serves_all && !shell(fmt::format("{} -d", kControl))) return std::nullopt;
+  }
+  pid_t daemon = 0;
+  std::ifstream(folder / fmt::format("{}.pid", kControl)) >> daemon;
+  return daemon;
 }
 
 // Leaves the terminal, the process group and every descriptor of the command behind.
@@ -33,7 +50,12 @@ void detach(int keep) {
   for (const int stream : {0, 1, 2}) dup2(null, stream);
   dup2(kept, 3);
   fcntl(3, F_SETFD, FD_CLOEXEC);
-  closefrom(4);
+  std::vector<int> others;  // closefrom came with glibc 2.34.
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd"))
+    others.push_back(std::stoi(entry.path().filename()));
+  for (const int other : others) {
+    if (other > 3) close(other);
+  }
   std::ignore = chdir("/");
   // The daemon numbers GPUs for all its clients, so it must see them all.
   unsetenv("CUDA_VISIBLE_DEVICES");
@@ -47,17 +69,23 @@ void keep_daemon(const std::filesystem::path& folder, pid_t command, Descriptor 
   const Descriptor door = open_state_file(folder / "door.lock");
   const Descriptor users = open_state_file(folder / "users.lock");
   const Descriptor last = open_state_file(folder / "last.lock");
-  pid_t daemon = 0;
+  fchmod(users.get(), 0644);
+  std::optional<pid_t> daemon;
   {
     const FileLock turn(door, timing::kDaemonStart);
     if (!turn || flock(users.get(), LOCK_SH) != 0) return;
-    if (!tell_daemon("get_server_list") && !shell(fmt::format("{} -d", kControl))) return;
-    std::ifstream(folder / fmt::format("{}.pid", kControl)) >> daemon;
+    daemon = ensure_daemon(folder);
+    if (!daemon) return;
   }
   std::ignore = write(report.get(), "!", 1);
   report = Descriptor();
 
-  while (kill(command, 0) == 0 || errno != ESRCH) system_clock().sleep(timing::kDaemonCheck);
+  constexpr int kChecksBetweenRevivals = 20;
+  for (int checks = 1; kill(command, 0) == 0 || errno != ESRCH; ++checks) {
+    system_clock().sleep(timing::kDaemonCheck);
+    if (!is_for_node(folder) || (checks %= kChecksBetweenRevivals) != 0) continue;
+    if (const FileLock turn(door, timing::kDaemonStart); turn) daemon = ensure_daemon(folder);
+  }
   if (const FileLock turn(door, timing::kDaemonStart); flock(last.get(), LOCK_EX | LOCK_NB) != 0)
     return;
   // Twice, since a process lets go for a moment as it starts another program.
@@ -68,7 +96,7 @@ void keep_daemon(const std::filesystem::path& folder, pid_t command, Descriptor 
     struct stat status{};
     const bool is_deleted = fstat(users.get(), &status) == 0 && status.st_nlink == 0;
     if (!is_deleted) tell_daemon("quit");
-    if (is_deleted && daemon > 0) kill(daemon, SIGTERM);
+    if (is_deleted && daemon > 0) kill(*daemon, SIGTERM);
     flock(last.get(), LOCK_UN);
     return;
   }
@@ -99,6 +127,23 @@ bool start_keeper(const std::filesystem::path& folder) {
   return read(answer.get(), &started, 1) == 1;
 }
 
+void start_or_join(const std::filesystem::path& folder) {
+  if (!find_mps_control()) fail("--mps needs {}, which is not on the PATH", kControl);
+  if (folder.native().size() > kLongestFolder) {
+    fail("--mps needs a state folder with a shorter path than {}", folder.parent_path().string());
+  }
+  mkdir(folder.c_str(), S_IRWXU);
+  struct stat status{};
+  if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid())
+    fail("--mps can't use {}: it is not this user's own folder", folder.string());
+
+  setenv("CUDA_MPS_PIPE_DIRECTORY", folder.c_str(), 1);
+  setenv("CUDA_MPS_LOG_DIRECTORY", folder.c_str(), 1);
+  if (!start_keeper(folder)) {
+    fail<Error>("the MPS daemon didn't start; see {}", (folder / "control.log").string());
+  }
+}
+
 }  // namespace
 
 std::optional<std::filesystem::path> find_mps_control() {
@@ -108,24 +153,29 @@ std::optional<std::filesystem::path> find_mps_control() {
   return std::nullopt;
 }
 
-void join_mps(const std::filesystem::path& state_folder, int priority) {
-  if (!find_mps_control()) fail("--mps needs {}, which is not on the PATH", kControl);
-  // A daemon serves one user at a time, and would keep another's server from starting.
-  struct stat status{};
-  const bool is_owner = stat(state_folder.c_str(), &status) == 0 && status.st_uid == geteuid();
-  const auto folder = state_folder / (is_owner ? "mps" : fmt::format("mps-{}", geteuid()));
-  if (folder.native().size() > kLongestFolder) {
-    fail("--mps needs a state folder with a shorter path than {}", state_folder.string());
-  }
-  mkdir(folder.c_str(), S_IRWXU);
+void keep_node_mps(const std::filesystem::path& state_folder) {
+  start_or_join(state_folder / kNodeFolder);
+}
 
-  setenv("CUDA_MPS_PIPE_DIRECTORY", folder.c_str(), 1);
-  setenv("CUDA_MPS_LOG_DIRECTORY", folder.c_str(), 1);
-  if (!start_keeper(folder)) {
-    fail<Error>("the MPS daemon didn't start; see {}", (folder / "control.log").string());
+std::optional<std::filesystem::path> find_node_mps(const std::filesystem::path& state_folder) {
+  const auto folder = state_folder / kNodeFolder;
+  const Descriptor users(open((folder / "users.lock").c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return users && !FileLock(users, 0ns) ? std::optional(folder) : std::nullopt;
+}
+
+// MPS has two: normal, and below it.
+const char* mps_priority(int priority) { return priority > kLowestPriority / 2 ? "1" : "0"; }
+
+void join_mps(const std::filesystem::path& state_folder, int priority) {
+  if (const auto folder = find_node_mps(state_folder)) {
+    setenv("CUDA_MPS_PIPE_DIRECTORY", folder->c_str(), 1);
+  } else {
+    // A daemon serves one user at a time, and would keep another's server from starting.
+    struct stat status{};
+    const bool is_owner = stat(state_folder.c_str(), &status) == 0 && status.st_uid == geteuid();
+    start_or_join(state_folder / (is_owner ? "mps" : fmt::format("mps-{}", geteuid())));
   }
-  // MPS has two priorities: normal, and below it.
-  setenv("CUDA_MPS_CLIENT_PRIORITY", priority > kLowestPriority / 2 ? "1" : "0", 1);
+  setenv("CUDA_MPS_CLIENT_PRIORITY", mps_priority(priority), 1);
 }
 
 }  // namespace sluice::share

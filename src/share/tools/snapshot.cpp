@@ -6,6 +6,7 @@
 
 #include "share/ipc/client_table.h"
 #include "share/ipc/notice.h"
+#include "support/text.h"
 
 namespace sluice::share {
 namespace {
@@ -25,6 +26,17 @@ ClientReport& add_process(Reports& reports, const Notice& process, ClientReport:
   return report;
 }
 
+void add_labels(ClientReport& report, const std::string& text) {
+  constexpr std::string_view kTaken[] = {"gpu", "client", "id", "rank", "kernel"};
+  for (const std::string_view pair : split_words(text, ",")) {
+    const size_t end = pair.find_first_not_of("abcdefghijklmnopqrstuvwxyz_0123456789");
+    const std::string_view key = pair.substr(0, end);
+    if (end == pair.npos || pair[end] != '=' || pair[0] < 'a' || std::ranges::count(kTaken, key))
+      continue;
+    report.labels.emplace(key, printable(std::string(pair.substr(end + 1))));
+  }
+}
+
 void add_slot(Reports& reports, const std::string& gpu, const Slot& slot) {
   using enum ClientReport::State;
   const auto state = !is_live(slot, system_clock().now()) ? kStopped
@@ -33,6 +45,7 @@ void add_slot(Reports& reports, const std::string& gpu, const Slot& slot) {
                                                           : kIdle;
   ClientReport& report =
       add_process(reports, {gpu, slot.client, slot.pid, slot.priority, slot.name.load()}, state);
+  add_labels(report, slot.labels.load());
   report.memory_cap = slot.memory_cap;
   report.memory += slot.memory;
   report.kernels += slot.kernels;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct ClientReport {
   uint64_t memory = 0, memory_cap = 0;
   double slowdown = 0;
   std::vector<Kernel> longest;
+  std::map<std::string, std::string> labels;  // Each key is a name that Prometheus takes.
 
   // Since it started.
   uint64_t kernels = 0, operations = 0, gates = 0;

@@ -50,16 +50,17 @@ std::string client_id(Report client) { return fmt::format("{:016x}", client.id);
 
 // With no control characters, a label's value is quoted as JSON is.
 std::string labels(Report client) {
-  return fmt::format("gpu={},client={},id=\"{}\"", json_text(client.gpu), json_text(client.name),
-                     client_id(client));
+  std::string text = fmt::format("gpu={},client={},id=\"{}\"", json_text(client.gpu),
+                                 json_text(client.name), client_id(client));
+  for (const auto& [key, value] : client.labels)
+    text += fmt::format(",{}={}", key, json_text(value));
+  return text;
 }
 
 Json client_json(Report client) {
-  Json json{{"gpu", client.gpu},
-            {"id", client_id(client)},
-            {"name", client.name},
-            {"state", kStateNames[client.state]},
-            {"pids", client.pids}};
+  Json json{{"gpu", client.gpu},   {"id", client_id(client)},
+            {"name", client.name}, {"state", kStateNames[client.state]},
+            {"pids", client.pids}, {"labels", client.labels}};
   for (const Metric& metric : kMetrics) {
     const double value = metric.value(client);
     json[metric.name] = value == std::trunc(value) ? Json(std::llround(value)) : Json(value);

@@ -14,11 +14,10 @@
 
 namespace {
 
-constexpr int kDevices = 2;
 constexpr int kMultiprocessors = 16;
 constexpr size_t kDeviceMemory = 16UL << 30;
 
-CUctx_st primaries[kDevices] = {{0}, {1}};
+CUctx_st primaries[] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
 thread_local CUcontext context_stack[8];
 thread_local int context_depth = 0;
 std::atomic<CUdeviceptr> next_address = 1UL << 40;
@@ -89,7 +88,11 @@ CUresult cuInit(unsigned) {
 }
 
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
-CUresult cuDeviceGetCount(int* count) { return *count = kDevices, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetCount(int* count) {
+  const char* told = std::getenv("FAKE_CUDA_COUNT");
+  return *count = told ? std::atoi(told) : 2, CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGetName(char* name, int room, CUdevice) {
   const char* told = std::getenv("FAKE_CUDA_NAME");
@@ -99,7 +102,11 @@ CUresult cuDeviceGetName(char* name, int room, CUdevice) {
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   FAKE_MAY_FAIL();
-  std::memset(uuid, 0xf0 + device, sizeof *uuid);
+  // A container's first device is the one that NVIDIA's runtime was told to show it.
+  unsigned first = 0xf0;
+  if (const char* shown = std::getenv("NVIDIA_VISIBLE_DEVICES"))
+    std::sscanf(shown, "GPU-%2x", &first);
+  std::memset(uuid, static_cast<int>(first) + device, sizeof *uuid);
   return CUDA_SUCCESS;
 }
 

@@ -15,6 +15,7 @@
 // A libcuda.so.1 with no GPU behind it, in which a kernel only takes time. That is real time, and a
 // thread runs the streams, unless a test links the driver and gives it a virtual clock.
 //
+// FAKE_CUDA_COUNT    how many devices there are, up to 8; by default 2
 // FAKE_CUDA_DEVICE   a file: processes that name the same one take turns on the device
 // FAKE_CUDA_FAIL     NAME=CODE,...: those functions fail
 // FAKE_CUDA_NEWER    a function for which cuGetProcAddress gives an unknown version

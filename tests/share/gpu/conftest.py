@@ -68,5 +68,5 @@ def programs(sluice_command):
         for process in programs.started:
             process.wait(40)
         # An MPS daemon is told to quit through this folder.
-        if (Path(state) / "mps").exists():
-            subprocess.run(["flock", Path(state) / "mps" / "users.lock", "true"], timeout=30)
+        for users in Path(state).glob("mps*/users.lock"):
+            subprocess.run(["flock", users, "true"], timeout=30)
