@@ -50,7 +50,7 @@ void check_features() {
   constexpr struct {
     const char *function, *since, *loss;
   } kFeatures[] = {
-      {"cuFuncGetName", "12.3", "kernels have no names in top, traces and profiles"},
+      {"cuFuncGetName", "12.3", "kernels have no names, and are not rewritten"},
       {"cuGraphGetEdges_v2", "12.3", "a graph gets one gate in front, and none inside"},
       {"cuGreenCtxStreamCreate", "12.5", "--confine does nothing"},
   };

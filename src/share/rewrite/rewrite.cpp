@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "share/rewrite/sass.h"
 #include "support/rounding.h"
