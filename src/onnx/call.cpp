@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "graph/builder.h"
+#include "onnx/op_table.h"
 #include "support/error.h"
 
 namespace sluice::onnx {
@@ -136,6 +137,33 @@ Shape Call::list(std::string_view name, int index) const {
 
 void Call::set(int index, Item item) {
   if (index < output_count()) outputs_[index] = std::move(item);
+}
+
+Value Call::apply(std::string_view op, const std::vector<Item>& inputs,
+                  const AttributeMap& attributes) const {
+  const NodeDef node{.name = node_.name, .op = std::string(op), .outputs = {node_.name}};
+  const OpRow* row = find_op(op);
+  SLUICE_ASSERT(row);
+  Call inner(translator_, scope_, node, attributes, inputs);
+  const Value first = row->convert(inner);
+  return first ? first : inner.outputs_.front().tensor;
+}
+
+void Call::refuse_flags(std::initializer_list<std::string_view> names) const {
+  for (const std::string_view name : names) {
+    if (flag(name)) fail<UnsupportedError>("{}={} is not supported", name, integer(name));
+  }
+}
+
+void Call::refuse_beyond(int inputs, int outputs) const {
+  for (int i = inputs; i < std::ssize(inputs_); ++i) {
+    if (optional(i))
+      fail<UnsupportedError>("its input {}, '{}', is not supported", i, node_.inputs[i]);
+  }
+  for (int i = outputs; i < output_count(); ++i) {
+    if (wants(i))
+      fail<UnsupportedError>("its output {}, '{}', is not supported", i, node_.outputs[i]);
+  }
 }
 
 std::vector<Item> Call::run(std::string_view name, const std::vector<Item>& arguments) {

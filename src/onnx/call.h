@@ -55,6 +55,17 @@ class Call {
   void set(int index, Item item);
   std::vector<Item> outputs() && { return std::move(outputs_); }
 
+  // The first output of another op, which is given this node's attributes or else `attributes`.
+  graph::Value apply(std::string_view op, const std::vector<Item>& inputs) const {
+    return apply(op, inputs, attributes_);
+  }
+  graph::Value apply(std::string_view op, const std::vector<Item>& inputs,
+                     const AttributeMap& attributes) const;
+  // An UnsupportedError if the node sets one of these attributes to other than 0, or has an input
+  // or an output past these counts.
+  void refuse_flags(std::initializer_list<std::string_view> names) const;
+  void refuse_beyond(int inputs, int outputs) const;
+
   // Translates the subgraph in the attribute `name` once more, and gives its outputs.
   std::vector<Item> run(std::string_view name, const std::vector<Item>& arguments);
   // Call it before adding nodes in proportion to a number that the file chooses.

@@ -134,7 +134,7 @@ class Survey {
   }
 
   int64_t callee_size(const NodeDef& node, int depth) {
-    if (find_op(node.op)) return 0;
+    if (find_op(model_, node.op)) return 0;
     const auto function = model_.functions.find(node.op);
     if (function == model_.functions.end()) {
       nodes_by_unsupported_op[node.op].push_back(fmt::format("'{}'", node.name));
@@ -154,9 +154,17 @@ class Survey {
 
 void check_and_order(Model& model, const std::vector<std::string>& other_unsupported) {
   std::vector<std::string> faults;
-  for (const auto& [op, nodes] : Survey(model).nodes_by_unsupported_op)
+  bool has_blocked_layout = false;
+  for (const auto& [op, nodes] : Survey(model).nodes_by_unsupported_op) {
     faults.push_back(fmt::format("{} at {}", op, first_few(nodes, ", ")));
+    has_blocked_layout |= op.starts_with("com.microsoft.nchwc.");
+  }
   if (!faults.empty()) faults.front().insert(0, "unsupported ops: ");
+  if (has_blocked_layout) {
+    faults.emplace_back(
+        "onnxruntime laid these weights out for one processor, which the file does not name: "
+        "save it at the level ORT_ENABLE_EXTENDED");
+  }
   if (!other_unsupported.empty()) faults.push_back(first_few(other_unsupported, "; "));
   if (!faults.empty()) fail<UnsupportedError>("{}", fmt::join(faults, "; "));
 

@@ -8,6 +8,7 @@
 namespace sluice::onnx {
 
 class Call;
+struct Model;
 
 // All that Sluice knows of one ONNX op. Adding an op is adding a row to a file in ops/.
 struct OpRow {
@@ -24,6 +25,8 @@ struct OpFamily {
 
 const std::vector<OpFamily>& op_families();
 const OpRow* find_op(std::string_view name);
+// Outside the default domain, a model's own function of that name comes first: then it is null.
+const OpRow* find_op(const Model& model, const std::string& name);
 
 // One for each file in ops/.
 OpFamily elementwise_ops();
@@ -39,5 +42,8 @@ OpFamily quantization_ops();
 OpFamily resampling_ops();
 OpFamily recurrent_ops();
 OpFamily control_ops();
+OpFamily contrib_fused_ops();
+OpFamily contrib_attention_ops();
+OpFamily contrib_quantized_ops();
 
 }  // namespace sluice::onnx

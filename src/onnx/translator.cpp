@@ -77,7 +77,7 @@ void Translator::translate_node(const NodeDef& node, Scope& scope) {
 std::vector<Item> Translator::apply(const NodeDef& node, const std::vector<Item>& inputs,
                                     Scope& scope) {
   AttributeMap attributes = resolve_references(node.attributes, scope.arguments);
-  if (const OpRow* row = find_op(node.op)) {
+  if (const OpRow* row = find_op(model_, node.op)) {
     Call call(*this, scope, node, attributes, inputs);
     if (const graph::Value first = row->convert(call)) call.set(0, first);
     return std::move(call).outputs();

@@ -1,18 +1,11 @@
-#include "onnx/ops/common.h"
+#include "onnx/ops/heads.h"
 
 namespace sluice::onnx {
 namespace {
 
-// [batch, tokens, heads * size] becomes [batch, heads, tokens, size].
-Value split_heads(const Call& call, int index, std::string_view heads_attribute) {
+Value input_heads(const Call& call, int index, std::string_view heads_attribute) {
   const Value x = call.ranked(index, 3, 4);
-  if (x.rank() == 4) return x;
-  const Size heads = call.integer(heads_attribute);
-  return transpose(reshape(x, {x.size(0), x.size(1), heads, floor_div(x.size(2), heads)}), 1, 2);
-}
-
-Value join_heads(Value x) {
-  return reshape(transpose(x, 1, 2), {x.size(0), x.size(2), x.size(1) * x.size(3)});
+  return x.rank() == 4 ? x : split_heads(x, call.integer(heads_attribute));
 }
 
 // Which keys each query may see by their positions alone; null if it may see all.
@@ -37,12 +30,6 @@ Value positional_mask(const Call& call, const Size& queries, const Size& keys) {
   return visible;
 }
 
-Value additive(Value mask, DType dtype) {
-  if (mask.dtype() != DType::kBool) return cast(mask, dtype);
-  const Value zero = full(mask.graph(), {dtype, {}}, 0);
-  return where(mask, zero, full_like(zero, -kInfinity));
-}
-
 // What is added to the scores, or null.
 Value attention_bias(const Call& call, Value q, Value k) {
   const Value visible = positional_mask(call, q.size(2), k.size(2));
@@ -57,11 +44,8 @@ Value attention_bias(const Call& call, Value q, Value k) {
 
 // For what the graph's Attention can't do: capped scores, and scores as an output.
 Value spelled_out_attention(Call& call, Value q, Value k, Value v, Value bias, double scale) {
-  const Value key_head = iota(call.graph(), {q.size(1)}, 0) / floor_div(q.size(1), k.size(1));
-  const auto for_each_head = [&](Value x) { return widen(take(x, key_head, 1)); };
-  const Value scores = matmul(widen(q), transpose(for_each_head(k), 2, 3)) * scale;
-  const double cap = call.real("softcap", 0);
-  const Value capped = cap > 0 ? map(Op::kTanh, scores / cap) * cap : scores;
+  const Value scores = attention_scores(q, k, scale);
+  const Value capped = soft_capped(scores, call.real("softcap", 0));
   const Value biased = bias ? capped + widen(bias) : capped;
   const Value sees_nothing = eq(reduce(Reducer::kMax, biased, {3}), -kInfinity);
   const Value weights = where(sees_nothing, full_like(biased, 0), softmax(biased, 3));
@@ -70,13 +54,13 @@ Value spelled_out_attention(Call& call, Value q, Value k, Value v, Value bias, d
   const int64_t shown = call.integer("qk_matmul_output_mode", 0);
   if (shown < 0 || shown >= std::ssize(stages)) fail("its qk_matmul_output_mode is {}", shown);
   call.set(3, cast(stages[shown], q.dtype()));
-  return cast(matmul(weights, cast(for_each_head(v), weights.dtype())), q.dtype());
+  return cast(weighted_values(weights, v), q.dtype());
 }
 
 Value convert_attention(Call& call) {
-  const Value q = split_heads(call, 0, "q_num_heads");
-  Value k = split_heads(call, 1, "kv_num_heads");
-  Value v = split_heads(call, 2, "kv_num_heads");
+  const Value q = input_heads(call, 0, "q_num_heads");
+  Value k = input_heads(call, 1, "kv_num_heads");
+  Value v = input_heads(call, 2, "kv_num_heads");
   if (call.optional(4)) {
     k = concat({call[4], k}, 2);
     v = concat({call[5], v}, 2);
@@ -93,25 +77,13 @@ Value convert_attention(Call& call) {
 }
 
 Value convert_rotary_embedding(Call& call) {
-  const Value x = split_heads(call, 0, "num_heads");
+  const Value x = input_heads(call, 0, "num_heads");
   const int64_t given_width = call.integer("rotary_embedding_dim", 0);
   const Size width = given_width ? given_width : x.size(3);
-  const Size half = floor_div(width, 2);
   const auto table = [&](int index) {
-    return unsqueeze(widen(call.optional(3) ? take(call[index], call[3], 0) : call[index]), 1);
+    return call.optional(3) ? take(call[index], call[3], 0) : call[index];
   };
-
-  const bool interleaved = call.flag("interleaved");
-  const int step = interleaved ? 2 : 1;
-  const Value real = widen(slice(x, 3, 0, half, step));
-  const Value imaginary = widen(slice(x, 3, interleaved ? 1 : half, half, step));
-  const Value cos = table(1);
-  const Value sin = table(2);
-  const Value turned =
-      stack({real * cos - imaginary * sin, real * sin + imaginary * cos}, interleaved ? 4 : 3);
-  const Value y = concat({cast(reshape(turned, with_size(x.shape(), 3, width)), x.dtype()),
-                          slice(x, 3, width, x.size(3) - width)},
-                         3);
+  const Value y = rotated(x, table(1), table(2), width, call.flag("interleaved"));
   return call[0].rank() == 3 ? join_heads(y) : y;
 }
 

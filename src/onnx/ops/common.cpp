@@ -56,6 +56,11 @@ Value per_channel(Value vector, int rank) {
   return reshape(vector, with_size(Shape(rank, 1), 1, product(vector.shape())));
 }
 
+Value scaled(Value x, double factor) {
+  if (factor == 1) return x;
+  return is_floating(x.dtype()) ? x * factor : cast(cast(x, DType::kFloat64) * factor, x.dtype());
+}
+
 Value round_into(Value real, DType dtype) {
   const Value low = maximum(map(Op::kRound, real), identity_of(Reducer::kMax, dtype));
   return cast(minimum(low, identity_of(Reducer::kMin, dtype)), dtype);

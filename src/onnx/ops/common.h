@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -41,9 +42,15 @@ Value stack(std::vector<Value> parts, int axis);
 Value move_axis(Value x, int from, int to);
 // A vector that broadcasts along axis 1 of a tensor of this rank.
 Value per_channel(Value vector, int rank);
+// x times a factor that is often 1.
+Value scaled(Value x, double factor);
+// x plus a term that may be absent.
+inline Value plus(Value x, Value term) { return term ? x + term : x; }
 // The nearest integers that `dtype` can hold.
 Value round_into(Value real, DType dtype);
 
+// x as uint8 over its own range, then the scale and the zero point.
+std::array<Value, 3> dynamically_quantized(Value x);
 // The attributes that convolutions share. `weight` gives the kernel's size.
 Window convolution_window(const Call& call, Value x, Value weight);
 // A resampling op with a file of its own.

@@ -5,11 +5,6 @@
 namespace sluice::onnx {
 namespace {
 
-Value scaled(Value x, double factor) {
-  if (factor == 1) return x;
-  return is_floating(x.dtype()) ? x * factor : cast(cast(x, DType::kFloat64) * factor, x.dtype());
-}
-
 Value convert_gemm(Call& call) {
   const auto oriented = [&](Value x, const char* transposed) {
     return call.flag(transposed) && x.rank() > 1 ? transpose(x, -2, -1) : x;

@@ -37,15 +37,10 @@ Value convert_dequantize(Call& call) {
 }
 
 Value convert_dynamic_quantize(Call& call) {
-  const Value x = call[0];
-  const std::vector<int> all = axis_range(0, x.rank());
-  const Value low = minimum(reduce(Reducer::kMin, x, all, false), 0);
-  const Value high = maximum(reduce(Reducer::kMax, x, all, false), 0);
-  const Value scale = where(eq(low, high), full_like(low, 1), (high - low) / 255);
-  const Value zero_point = round_into(-low / scale, DType::kUInt8);
+  const auto [q, scale, zero_point] = dynamically_quantized(call[0]);
   call.set(1, scale);
   call.set(2, zero_point);
-  return quantize(x, scale, zero_point, {});
+  return q;
 }
 
 // A scale or a zero point of x, ready to broadcast. A vector runs along `axis`.
@@ -97,6 +92,15 @@ Value convert_qlinear_conv(Call& call) {
 }
 
 }  // namespace
+
+std::array<Value, 3> dynamically_quantized(Value x) {
+  const std::vector<int> all = axis_range(0, x.rank());
+  const Value low = minimum(reduce(Reducer::kMin, x, all, false), 0);
+  const Value high = maximum(reduce(Reducer::kMax, x, all, false), 0);
+  const Value scale = where(eq(low, high), full_like(low, 1), (high - low) / 255);
+  const Value zero_point = round_into(-low / scale, DType::kUInt8);
+  return {quantize(x, scale, zero_point, {}), scale, zero_point};
+}
 
 OpFamily quantization_ops() {
   constexpr auto kSlow = "Exact, but in plain loops.";
