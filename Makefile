@@ -2,7 +2,7 @@ PYTHON := .venv/bin/python
 UNITY ?= ON
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: setup build test lint format demo bench wheel archive test-cluster test-aarch64 test-installs test-sanitizers clean
+.PHONY: setup build test lint format demo bench wheel archive test-cluster test-archive test-installs test-sanitizers clean
 
 setup: build
 
@@ -32,8 +32,9 @@ archive: .venv/ready
 test-cluster: build
 	scripts/test-cluster.sh
 
-test-aarch64: build
-	scripts/test-portable.sh aarch64
+test-archive: build
+	scripts/test-archive.sh x86_64
+	scripts/test-archive.sh aarch64
 
 test-installs: wheel
 	$(PYTHON) -m pytest --timeout 3600 tests/packaging/installs.py

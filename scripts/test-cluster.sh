@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # scripts/test-cluster.sh [PYTEST ARGUMENTS...]
-# Runs tests/cluster/ with a real kubelet and a real Slurm, on the archive and the fake driver. It
-# needs root. They run in namespaces that have no route out, and that end with the tests.
+# Runs tests/cluster/ with a real kubelet and a real Slurm, on the fake driver. It needs root.
+# They run in namespaces that have no route out, and that end with the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -10,7 +10,6 @@ if [ $$ != 1 ]; then
     munge openssl slurm-client slurmctld slurmd
   scripts/conda-install.sh "$PWD/build/tools/cluster" \
     kubernetes-{server,node,client}=1.34 kubernetes-helm=4 etcd
-  scripts/test-portable.sh "$(uname -m)"
   exec unshare --net --mount --pid --uts --ipc --fork --mount-proc --kill-child \
     scripts/test-cluster.sh "$@"
 fi
@@ -34,6 +33,8 @@ done
 mount -t cgroup2 -o ro none /sys/fs/cgroup
 
 # The shell stays as process 1, to reap orphans.
+settings=()
+for name in "${!SLUICE_TEST_@}"; do settings+=("$name=${!name}"); done
 env -i PATH="$PWD/build/tools/cluster/bin:/usr/sbin:/usr/bin" HOME=/run SLUICE_TEST_ISOLATED=1 \
-  SLUICE_TEST_BUILD="${SLUICE_TEST_BUILD:-build}" .venv/bin/python -m pytest "$@" tests/cluster
+  "${settings[@]}" .venv/bin/python -m pytest "$@" tests/cluster
 exit

@@ -69,6 +69,10 @@ constexpr Nanos kDormantAfter = 2s;    // A server's front end, idle while its w
 constexpr Nanos kTableCheck = 100ms;   // Between looks for a deleted table, or for a free place.
 constexpr Nanos kThreadGrace = 2s;     // A server may be a thread client anew for each request.
 
+// Ranks that meet before a collective.
+constexpr Nanos kMeetingPoll = 100us;  // About what a collective of a few megabytes takes.
+constexpr Nanos kRankPatience = 1s;    // A rank that stalls for longer may be waiting for us.
+
 // Signals and the end of a process.
 constexpr Nanos kTimeToReact = 2s;        // Of open gates, for a job to reach its own handler.
 constexpr Nanos kLongestDrain = 30s;      // As long as Kubernetes and Slurm wait before they kill.

@@ -5,22 +5,20 @@ import hashlib
 import json
 import platform
 import re
-import shutil
-import tarfile
+from pathlib import Path
 
-from tests.cluster.node import ARCHIVE, BUILD, PORTABLE, ROOT, WORK, run
+from tests.cluster.node import BUILD, INSTALLATION, ROOT, SYSROOT, WORK, copy, install, run
 
-OLD_SYSTEM = ROOT / "build/tools/{0}/{0}-conda-linux-gnu/sysroot".format(platform.machine())
 MPS_CONTROL = """#!/bin/sh
 cd "$CUDA_MPS_PIPE_DIRECTORY"
 if [ "$1" = -d ]; then echo "$@" > started; else [ -e started ]; fi
 """
 
 
-def copy(files, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in files:
-        shutil.copy(file, folder)
+def copy_libraries(programs, root):
+    for library in set(re.findall(r"(/\S+) \(", run("ldd", *programs))):
+        if not library.startswith(str(BUILD)):
+            copy([library], (root / library[1:]).parent)
 
 
 def with_shell(name):
@@ -55,24 +53,24 @@ def load(root, **config):
 def load_all():
     load(with_shell("pause"), Cmd=["sleep", "9999"])
 
-    # Somebody else's image: glibc 2.28, and nothing of Sluice's.
-    root = with_shell("old")
-    patterns = ["ld-linux*", "lib[cm].so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"]
-    copy([file for each in patterns for file in OLD_SYSTEM.glob(f"lib64/{each}")], root / "lib64")
-    (root / "lib").symlink_to("lib64")
-    copy(PORTABLE.glob("fake/lib*.so*"), root / "driver")
-    copy([PORTABLE / "fake/actor"], root / "bin")
+    # Somebody else's image, with nothing of Sluice's.
+    root, actor = with_shell("program"), BUILD / "fake/actor"
+    if SYSROOT:
+        for pattern in ["ld-linux*", "lib[cm].so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"]:
+            copy(Path(SYSROOT).glob(f"lib64/{pattern}"), root / "lib64")
+        (root / "lib").symlink_to("lib64")
+    else:
+        copy_libraries([actor, INSTALLATION / "lib/libsluice.so"], root)
+    copy(BUILD.glob("fake/libcu*.so.*"), root / "driver")
+    copy([actor], root / "bin")
     load(root)
 
     # As deploy/Dockerfile lays it out.
-    root = with_shell("agent")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(root / "opt", filter="data")
-    plugin = BUILD / "libexec/sluice-kubernetes"
+    root, plugin = with_shell("agent"), ROOT / "build/libexec/sluice-kubernetes"
+    install(root / "opt/sluice")
     copy([plugin], root / "opt/sluice/libexec")
-    for library in set(re.findall(r"(/\S+) \(", run("ldd", plugin, PORTABLE / "bin/sluice"))):
-        copy([library], (root / library[1:]).parent)
-    copy([PORTABLE / "fake/libnvidia-ml.so.1"], root / "driver")
+    copy_libraries([plugin, INSTALLATION / "bin/sluice"], root)
+    copy([BUILD / "fake/libnvidia-ml.so.1"], root / "driver")
     (root / "bin/nvidia-cuda-mps-control").write_text(MPS_CONTROL)
     (root / "bin/nvidia-cuda-mps-control").chmod(0o755)
     load(root, Entrypoint=["sluice"])

@@ -115,11 +115,11 @@ class Kubernetes:
 class Pod(Progress):
     """In the namespace `team`, which Pod Security holds to its `restricted` level."""
 
-    def __init__(self, name, resource, script, count=1, user=1000, image="old", **variables):
+    def __init__(self, name, resource, script, count=1, user=1000, **variables):
         self.name = name
         container = {
             "name": "main",
-            "image": f"localhost/{image}:1",
+            "image": "localhost/program:1",
             "imagePullPolicy": "Never",
             "command": ["sh", "-c", script],
             "env": [{"name": key, "value": value} for key, value in variables.items()],

@@ -1,7 +1,7 @@
 """What the tests of both kinds of cluster need."""
 
 import os
-import platform
+import shutil
 import subprocess
 import time
 from http.client import HTTPConnection
@@ -10,9 +10,10 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
-BUILD = Path(os.environ["SLUICE_TEST_BUILD"]).resolve()
-PORTABLE = ROOT / "build" / f"portable-{platform.machine()}"
-ARCHIVE = ROOT / "dist" / f"sluice-linux-{platform.machine()}.tar.gz"
+# By default the main build. `scripts/test-archive.sh` names the archive's, and its glibc.
+BUILD = Path(os.environ.get("SLUICE_TEST_BUILD", ROOT / "build"))
+INSTALLATION = Path(os.environ.get("SLUICE_TEST_INSTALLATION", BUILD))
+SYSROOT = os.environ.get("SLUICE_TEST_SYSROOT")
 WORK = Path("/run/test")
 
 # Shell commands that keep a GPU busy, and print how many kernels have finished so far.
@@ -31,6 +32,17 @@ def start(*command, **options):
     WORK.mkdir(exist_ok=True)
     with (WORK / f"{Path(command[0]).name}.log").open("a") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, cwd=WORK, **options)
+
+
+def copy(files, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        shutil.copy(file, folder)
+
+
+def install(prefix):
+    copy([INSTALLATION / "bin/sluice"], prefix / "bin")
+    copy([INSTALLATION / "lib/libsluice.so"], prefix / "lib")
 
 
 def wait_for(condition, seconds=45):

@@ -1,4 +1,4 @@
-"""The SPANK plugin on a real Slurm node, with the archive installed and one simulated GPU."""
+"""The SPANK plugin on a real Slurm node, with one simulated GPU."""
 
 import os
 import pwd
@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.node import (
-    ARCHIVE,
+    BUILD,
     JOB,
-    PORTABLE,
+    ROOT,
     SERVER,
     WORK,
     Progress,
+    install,
     run,
     scrape,
     start,
@@ -77,13 +78,12 @@ def servers():
     for folder in (OUTPUT, WORK / "slurmctld", WORK / "slurmd", Path("/run/munge")):
         folder.mkdir(parents=True)
     OUTPUT.chmod(0o1777)
-    shutil.copytree(PORTABLE / "fake", WORK / "fake")
+    shutil.copytree(BUILD / "fake", WORK / "fake")
     os.mkfifo(WORK / "nvidia0")
     for name, text in CONFIGURATION.items():
         (WORK / name).write_text(text)
-    # As the manual says to install it.
-    run("tar", "-C", WORK, "-xzf", ARCHIVE)
-    source, plugin = PREFIX / "share/sluice/spank_sluice.c", PREFIX / "lib/spank_sluice.so"
+    install(PREFIX)
+    source, plugin = ROOT / "src/slurm/spank_sluice.c", PREFIX / "lib/spank_sluice.so"
     run("cc", "-shared", "-fPIC", source, "-o", plugin)
 
     run("mungekey", "-c", "-k", WORK / "munge.key")

@@ -27,7 +27,7 @@ block()
   target_link_options(fake_old_cuda PRIVATE
     LINKER:-Bsymbolic LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/fake/old_exports.map)
 
-  add_library(fake_libraries SHARED fake/cudnn.cpp fake/libraries.cpp)
+  add_library(fake_libraries SHARED fake/cudnn.cpp fake/libraries.cpp fake/nccl.cpp)
   set_target_properties(fake_libraries PROPERTIES OUTPUT_NAME cublas SOVERSION 0)
   target_link_libraries(fake_libraries PUBLIC fake_cuda)
 

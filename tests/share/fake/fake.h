@@ -50,6 +50,9 @@ struct Task {
 
 }  // namespace fake
 
+// For what a fake library's kernel does beyond taking time.
+extern "C" [[gnu::visibility("default")]] void fake_enqueue(CUstream stream, fake::Task task);
+
 struct CUctx_st {
   int device;
   int references = 0;

@@ -1,9 +1,7 @@
-// Just enough of cuBLAS, cuBLASLt and NCCL to launch kernels through the driver, as the real ones
-// do.
+// Just enough of cuBLAS and cuBLASLt to launch kernels through the driver, as the real ones do.
 
 #include <cublasLt.h>
 #include <cublas_v2.h>
-#include <nccl.h>
 
 #include <bit>
 #include <cstring>
@@ -213,10 +211,4 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
        reinterpret_cast<float*>(value_of(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER)),
        value_of(operation, CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE)},
       stream);
-}
-
-ncclResult_t ncclAllReduce(const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t,
-                           cudaStream_t stream) {
-  fake::launch("all_reduce", 4, 1, stream, {.microseconds = 100});
-  return ncclSuccess;
 }

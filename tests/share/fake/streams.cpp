@@ -180,6 +180,10 @@ CUresult fake::enqueue(CUstream given, std::vector<CUgraphNode_st> nodes) {
   return CUDA_SUCCESS;
 }
 
+void fake_enqueue(CUstream stream, fake::Task task) {
+  fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_HOST, std::move(task)}});
+}
+
 void fake::synchronise(CUcontext context) {
   Lock held = lock();
   for (size_t i = 0; i < state().streams.size(); ++i) {

@@ -2,7 +2,6 @@
 // input, one answer a line on standard output.
 
 #include <dlfcn.h>
-#include <nccl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +16,7 @@
 #include "../fake/fake.h"
 #include "convolve.h"
 #include "multiply.h"
+#include "ranks.h"
 #include "sluice/share.h"
 
 namespace {
@@ -389,10 +389,16 @@ const std::map<std::string, Action> kCommands = {
        return convolution::run(images, next(w));
      }},
     {"convolve-overridden", [](Words&) { return convolution::run(24, 8, true); }},
-    {"all-reduce",
-     [](Words&) -> long {
-       return ncclAllReduce(nullptr, nullptr, 256, ncclFloat, ncclSum, nullptr, stream);
-     }},
+    {"all-reduce", [](Words& w) { return ranks::all_reduce(next(w), stream); }},
+    {"broadcast", [](Words& w) { return ranks::broadcast(next(w), stream); }},
+    {"join", ranks::join},
+    {"join-all", ranks::join_all},
+    {"split", ranks::split},
+    {"abort-ranks", ranks::abort},
+    {"group", [](Words&) -> long { return ncclGroupStart(); }},
+    {"end-group", [](Words&) -> long { return ncclGroupEnd(); }},
+    {"spinning", [](Words&) { return fake_spinning_collectives(); }},
+    {"collectives", [](Words&) { return fake_finished_collectives(); }},
     {"fork", fork_child},
     {"report-crashes", report_crashes},
     {"handle-interrupts", handle_interrupts},

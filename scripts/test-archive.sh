@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# scripts/test-portable.sh x86_64|aarch64 [PYTEST ARGUMENTS...]
+# scripts/test-archive.sh x86_64|aarch64 [PYTEST ARGUMENTS...]
 # Builds the archive, and runs its library's tests on the fake driver under the loader of glibc 2.28.
-# Another architecture's run under qemu.
+# Another architecture's run under qemu. This machine's own also goes through the cluster tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,5 +17,7 @@ if [ "$architecture" != "$(uname -m)" ]; then
   scripts/apt-install.sh qemu-user
   loader="qemu-$architecture $loader"
 fi
-SLUICE_TEST_BUILD=$build SLUICE_TEST_LOADER=$loader SLUICE_TEST_INSTALLATION=$build/sluice \
-  .venv/bin/python -m pytest --quiet "$@" tests/share/test_{scheduling,memory,signals}.py
+export SLUICE_TEST_BUILD=$build SLUICE_TEST_INSTALLATION=$build/sluice SLUICE_TEST_SYSROOT=$root
+SLUICE_TEST_LOADER=$loader .venv/bin/python -m pytest --quiet "$@" \
+  tests/share/test_{scheduling,memory,signals,ranks}.py
+[ "$architecture" != "$(uname -m)" ] || scripts/test-cluster.sh --quiet
