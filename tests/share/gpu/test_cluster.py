@@ -1,7 +1,9 @@
-"""The agent, and several ranks, on a real GPU."""
+"""The agent, several ranks, and a program of CUDA 12, on a real GPU."""
 
+import os
 import re
 import shutil
+import statistics
 import subprocess
 import time
 from http.client import HTTPConnection
@@ -9,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.timeout(90),
-    pytest.mark.skipif(not shutil.which("nvidia-cuda-mps-control"), reason="needs MPS"),
-]
+from tests.share.conftest import eventually
+from tests.share.gpu.test_programs import operations
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(60)]
+MPS_CONTROL = shutil.which("nvidia-cuda-mps-control")
+CUDA_12 = os.environ.get("SLUICE_TEST_CUDART_12")
 
 
 def start_agent(programs):
@@ -31,6 +34,7 @@ def samples(agent, name):
     return sorted(map(float, re.findall(rf"^sluice_{name}{{.*}} (\S+)$", text, re.MULTILINE)))
 
 
+@pytest.mark.skipif(not MPS_CONTROL, reason="needs MPS")
 def test_two_clients_share_the_agents_daemon_through_its_restart(programs, capfd):
     agent = start_agent(programs)
     flags = ["--mps", "--name", "job"]
@@ -53,17 +57,38 @@ def test_two_clients_share_the_agents_daemon_through_its_restart(programs, capfd
         print(file=client.stdin, flush=True)
         assert programs.finish(client) > 0
 
+    agent.terminate()
+    at_daemon = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(state / "mps-node")}
+    ask = {"input": b"get_server_list\n", "capture_output": True, "timeout": 10, "env": at_daemon}
+    assert eventually(lambda: subprocess.run([MPS_CONTROL], **ask).returncode != 0)
 
-def test_two_ranks_sum_rightly_beside_a_server(programs, tmp_path, capfd):
-    programs.serving("--mps")
-    settings = {"SLUICE_CLIENT": "job", "SLUICE_LOG_LEVEL": "debug"}
+
+def test_a_rank_waits_for_a_late_one_outside_the_collective(programs, tmp_path, capfd):
+    settings = {"SLUICE_CLIENT": "job", "SLUICE_LOG_LEVEL": "info"}
+    traces = [tmp_path / f"{rank}.json" for rank in (0, 1)]
     ranks = [
-        programs.start("ranks:train", i, tmp_path, flags=["--mps"], **settings) for i in (0, 1)
+        programs.start("ranks:train", rank, tmp_path, flags=["--trace", trace], **settings)
+        for rank, trace in enumerate(traces)
     ]
-    results = [programs.finish(rank, timeout=60) for rank in ranks]
-    assert [each["sums"] for each in results] == [[3 * step for step in range(100)]] * 2
-    log = capfd.readouterr().err
-    print([each["seconds"] for each in results], log.count("a rank is late"), "timeouts")
-    assert log.count("intercepted ncclCommInitRank") == 2
+    programs.serving()
+    time.sleep(0.1)
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    results = [programs.finish(rank, timeout=40) for rank in ranks]
+    assert results == [[3 * step for step in range(20)]] * 2
+
+    spans = [each["dur"] / 1000 for each in operations(traces[0]) if each["cat"] == "collective"]
+    late = capfd.readouterr().err.count("a rank is late")
+    print("Rank 0's collectives, in ms:", [round(span, 1) for span in spans], "given up:", late)
     # While one starts up, the other may give up on it.
-    assert log.count("a rank is late") < 5
+    assert len(spans) >= 20 and statistics.median(spans) < 25 and late <= 2
+
+
+@pytest.mark.skipif(not CUDA_12, reason="SLUICE_TEST_CUDART_12 names no libcudart.so.12")
+def test_a_program_of_cuda_12_is_scheduled_and_capped(programs, tmp_path):
+    programs.serving()
+    trace = tmp_path / "trace.json"
+    result = programs.run("cuda12:count", CUDA_12, flags=["--trace", trace, "--memory", "1G"])
+    assert result == {"release": 12, "threads": 11 * 128, "is_capped": True}
+    kinds = [event["cat"] for event in operations(trace)]
+    assert (kinds.count("kernel"), kinds.count("graph")) == (5, 3)
