@@ -2,6 +2,7 @@
 
 speed    cycles over the roofline, DRAM traffic and compile time
 exact    whole models with fp32, against onnxruntime
+whole    a detector, a U-Net, Whisper and Gemma with fp32, against onnxruntime
 quality  pretrained models once quantized (downloads them)
 scaling  compile time against the number of layers
 systolic each layer's cycles on the systolic presets, against SCALE-Sim (pip install scalesim)
@@ -13,13 +14,14 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.npu import accuracy, models, speed, systolic, traffic
+from bench.npu import accuracy, models, speed, systolic, traffic, whole
 
 
 def main() -> int:
     suites = {
         "speed": lambda: speed.speed(args.models, args.names, args.levels or [1, 2]),
         "exact": lambda: accuracy.exactness(args.models, args.names),
+        "whole": lambda: whole.compare(args.models, args.names),
         "quality": lambda: accuracy.quality(args.models, args.names),
         "scaling": speed.scaling,
         "systolic": systolic.compare,

@@ -180,7 +180,9 @@ def reference_outputs(model, inputs: dict[str, np.ndarray]) -> dict[str, np.ndar
     return dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def reference_generation(model, prompt, count: int, forced=()) -> tuple[list[int], np.ndarray]:
+def reference_generation(
+    model, prompt, count: int, forced=(), others=None
+) -> tuple[list[int], np.ndarray]:
     """Greedy tokens and their logits. While `forced` lasts, it is fed back in their place."""
     session = reference_session(model)
     ports = {port.name: port.shape for port in session.get_inputs()}
@@ -196,7 +198,8 @@ def reference_generation(model, prompt, count: int, forced=()) -> tuple[list[int
             "attention_mask": np.ones((1, seen + len(fed)), np.int64),
             "position_ids": np.arange(seen, seen + len(fed))[None],
         }
-        logits, *present = session.run(None, {k: v for k, v in inputs.items() if k in ports} | past)
+        inputs = {key: x for key, x in inputs.items() if key in ports} | past | (others or {})
+        logits, *present = session.run(None, inputs)
         past, seen = dict(zip(past, present, strict=True)), seen + len(fed)
         rows.append(logits[0, -1])
         tokens.append(int(rows[-1].argmax()))

@@ -51,6 +51,8 @@ struct CompileOptions {
   // For -O2.
   uint64_t seed = 0;
   double search_seconds = 24;
+
+  bool host = true;  // Whether the host may run what the NPU can't. If not, that is refused.
 };
 
 // A compiled model. Each stage is JSON, as `sluice compile --dump` writes it. Copies share it.

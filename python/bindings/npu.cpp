@@ -32,6 +32,7 @@ const Submodule npu_module("npu", [](nb::module_& module) {
       .def_rw("prefill", &CompileOptions::prefill, nb::arg().none())
       .def_rw("seed", &CompileOptions::seed)
       .def_rw("search_seconds", &CompileOptions::search_seconds)
+      .def_rw("host", &CompileOptions::host)
       .def("set_arrays",
            [](CompileOptions& options, const NpyFiles& calibration, const NpyFiles& constants) {
              options.calibration = parse_npy_files(calibration);

@@ -10,11 +10,12 @@
 #include "cmdq/simulator/machine.h"
 #include "module.h"
 #include "npy_files.h"
+#include "pipeline/npu_host.h"
 
 namespace sluice::python {
 namespace {
 
-using Tokens = std::vector<int64_t>;
+using Prompts = std::vector<cmdq::Tokens>;
 
 // A program that has passed the checker.
 struct Simulator {
@@ -24,16 +25,16 @@ struct Simulator {
     cmdq::check(program);
   }
 
-  cmdq::Workload workload(const std::optional<Tokens>& prompt, int64_t new_tokens) const {
+  cmdq::Workload workload(const std::optional<Prompts>& prompt, int64_t new_tokens) const {
     return prompt ? cmdq::Workload(program, *prompt, new_tokens) : cmdq::Workload(program);
   }
 
-  std::string figures(const std::optional<Tokens>& prompt, int64_t new_tokens) const {
+  std::string figures(const std::optional<Prompts>& prompt, int64_t new_tokens) const {
     const cmdq::Workload work = workload(prompt, new_tokens);
     return cmdq::summary_json(cmdq::summarize(work), work);
   }
 
-  std::string report(const std::optional<Tokens>& prompt, int64_t new_tokens) const {
+  std::string report(const std::optional<Prompts>& prompt, int64_t new_tokens) const {
     const cmdq::Workload work = workload(prompt, new_tokens);
     return cmdq::report_html(work, cmdq::summarize(work));
   }
@@ -42,7 +43,8 @@ struct Simulator {
     cmdq::NamedTensors tensors = parse_npy_files(files);
     {
       const nb::gil_scoped_release unlocked;
-      tensors = cmdq::Machine(program, shuffle).run(tensors);
+      cmdq::Machine machine(program, shuffle);
+      tensors = npu::run_model(program, machine, tensors);
     }
     NpyFiles outputs;
     for (const auto& [name, tensor] : tensors) {
@@ -52,15 +54,18 @@ struct Simulator {
     return outputs;
   }
 
-  nb::tuple generate(const Tokens& prompt, int64_t new_tokens, const Tokens& forced,
-                     std::optional<uint64_t> shuffle) const {
-    cmdq::Generation made;
+  nb::list generate(const Prompts& prompts, int64_t new_tokens, const Prompts& forced,
+                    const NpyFiles& inputs, std::optional<uint64_t> shuffle) const {
+    const cmdq::GenerateOptions options{true, forced, parse_npy_files(inputs)};
+    std::vector<cmdq::Generation> all;
     {
       const nb::gil_scoped_release unlocked;
-      made = cmdq::Machine(program, shuffle).generate(prompt, new_tokens, {true, forced});
+      all = cmdq::Machine(program, shuffle).generate(prompts, new_tokens, options);
     }
-    return nb::make_tuple(made.tokens,
-                          nb::bytes(made.logits.data(), made.logits.size() * sizeof(float)));
+    nb::list pairs;
+    for (const auto& [tokens, logits] : all)
+      pairs.append(nb::make_tuple(tokens, nb::bytes(logits.data(), logits.size() * sizeof(float))));
+    return pairs;
   }
 
   cmdq::Program program;
@@ -74,7 +79,8 @@ const Submodule kSimulator("simulator", [](nb::module_& module) {
       .def("figures", &Simulator::figures, nb::arg().none(), nb::arg(), Unlocked())
       .def("report", &Simulator::report, nb::arg().none(), nb::arg(), Unlocked())
       .def("run", &Simulator::run, nb::arg(), nb::arg().none())
-      .def("generate", &Simulator::generate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("generate", &Simulator::generate, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none());
 });
 
 }  // namespace

@@ -70,17 +70,18 @@ class OfflineCompiler:
         prefill: int | None = None,
         seed: int = 0,
         search_seconds: float | None = None,
+        host: bool = True,
     ) -> CmdqArtifact:
         """`model` is a path, a ModelProto or its bytes.
 
         Each config is a preset's name, a path, or a file's contents as a dict. The other arguments
-        are the flags of `sluice compile`.
+        are the flags of `sluice compile`; `host=False` is --no-host.
         """
         options = _native.CompileOptions()
         options.set_arrays(as_npy_files(calibration or {}), as_npy_files(constants or {}))
         options.shapes = {name: list(shape) for name, shape in (shapes or {}).items()}
         options.dims = dict(dims or {})
-        options.optimization = optimization
+        options.optimization, options.host = optimization, host
         options.context, options.prefill, options.seed = context, prefill, seed
         if profile is not None:
             options.profile = profile

@@ -31,13 +31,13 @@ class Simulator:
         self, prompt: Iterable[int] | None = None, max_new_tokens: int = 20
     ) -> dict[str, Any]:
         """What `--json` prints, for the main queue or for a generation. Computes no values."""
-        figures = json.loads(self._native.figures(_ids(prompt), max_new_tokens))
+        figures = json.loads(self._native.figures(_alone(prompt), max_new_tokens))
         figures.pop("generated_tokens", None)
         return figures
 
     def report(self, prompt: Iterable[int] | None = None, max_new_tokens: int = 20) -> str:
         """The page that `--report` writes."""
-        return self._native.report(_ids(prompt), max_new_tokens)
+        return self._native.report(_alone(prompt), max_new_tokens)
 
     def run(
         self, inputs: Mapping[str, ArrayLike], shuffle: int | None = None
@@ -52,11 +52,35 @@ class Simulator:
         max_new_tokens: int = 20,
         forced: Iterable[int] = (),
         shuffle: int | None = None,
+        inputs: Mapping[str, ArrayLike] | None = None,
     ) -> Generation:
-        """Greedy tokens. While `forced` lasts, it is fed back in place of the tokens made."""
-        tokens, logits = self._native.generate(_ids(prompt), max_new_tokens, _ids(forced), shuffle)
-        return Generation(tokens, np.frombuffer(logits, np.float32).reshape(len(tokens), -1).copy())
+        """Greedy tokens. While `forced` lasts, it is fed back in place of the tokens made.
+
+        `inputs` are those besides the tokens, such as an encoder's output.
+        """
+        return self.generate_batch([prompt], max_new_tokens, [forced], shuffle, inputs)[0]
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Iterable[int]],
+        max_new_tokens: int = 20,
+        forced: Iterable[Iterable[int]] = (),
+        shuffle: int | None = None,
+        inputs: Mapping[str, ArrayLike] | None = None,
+    ) -> list[Generation]:
+        """The same for prompts of one length, up to the batch that the decoder was compiled for."""
+        made = self._native.generate(
+            _ids(prompts), max_new_tokens, _ids(forced), as_npy_files(inputs or {}), shuffle
+        )
+        return [
+            Generation(tokens, np.frombuffer(logits, np.float32).reshape(len(tokens), -1).copy())
+            for tokens, logits in made
+        ]
 
 
-def _ids(tokens: Iterable[int] | None) -> list[int] | None:
-    return None if tokens is None else [int(token) for token in tokens]
+def _ids(sequences: Iterable[Iterable[int]]) -> list[list[int]]:
+    return [[int(token) for token in tokens] for tokens in sequences]
+
+
+def _alone(prompt: Iterable[int] | None) -> list[list[int]] | None:
+    return None if prompt is None else _ids([prompt])

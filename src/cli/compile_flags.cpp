@@ -82,6 +82,8 @@ void CompileFlags::declare(Flags& flags) {
   flags.optional("--context", context, "The tokens that a decoder's KV cache holds (1024)");
   flags.optional("--prefill", prefill,
                  "The tokens that a run of a decoder's prefill queue takes (128)");
+  flags.toggle("--no-host", no_host,
+               "Refuse what the NPU can't run, in place of leaving it to the host");
   flags.optional("--seed", seed, "The seed of -O2's search (0)");
   flags.optional("--search-seconds", search_seconds, "The most time that -O2 searches for");
 }
@@ -97,7 +99,8 @@ npu::CompileOptions CompileFlags::options() const {
       .context = context,
       .prefill = prefill,
       .seed = static_cast<uint64_t>(seed.value_or(0)),
-      .search_seconds = search_seconds};
+      .search_seconds = search_seconds,
+      .host = !no_host};
 
   options.calibration = read_tensors("--calibrate", calibration);
   return options;

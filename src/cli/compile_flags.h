@@ -11,6 +11,7 @@ struct CompileFlags {
   std::vector<std::string> calibration, shapes, dims, constants;
   std::optional<int64_t> context, prefill, seed;
   double search_seconds = npu::CompileOptions().search_seconds;
+  bool no_host = false;
 
   void declare(Flags& flags);
   // Reads the files that the flags name.

@@ -7,6 +7,7 @@
 #include "cmdq/reports/summary_text.h"
 #include "cmdq/reports/trace.h"
 #include "cmdq/simulator/machine.h"
+#include "pipeline/npu_host.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/log.h"
@@ -26,15 +27,20 @@ struct SimulateOptions {
 
 constexpr int64_t kDefaultNewTokens = 20;
 
-// Ids apart by commas or spaces, perhaps in brackets as Python prints them.
-std::vector<int64_t> parse_prompt(std::string_view text) {
-  std::vector<int64_t> ids;
-  for (const std::string_view word : split_words(text, ", \t\r\n[]")) {
-    const std::optional<int64_t> id = parse_number<int64_t>(word);
-    if (!id) fail("--prompt takes token ids such as 464,2068,7586, not '{:.40}'", word);
-    ids.push_back(*id);
+// Ids apart by commas or spaces, perhaps in brackets as Python prints them. A semicolon or a
+// closing bracket ends a prompt.
+std::vector<cmdq::Tokens> parse_prompts(std::string_view text) {
+  std::vector<cmdq::Tokens> prompts;
+  for (const std::string_view prompt : split_words(text, ";]")) {
+    cmdq::Tokens ids;
+    for (const std::string_view word : split_words(prompt, ", \t\r\n[")) {
+      const std::optional<int64_t> id = parse_number<int64_t>(word);
+      if (!id) fail("--prompt takes token ids such as 464,2068,7586, not '{:.40}'", word);
+      ids.push_back(*id);
+    }
+    if (!ids.empty()) prompts.push_back(std::move(ids));
   }
-  return ids;
+  return prompts;
 }
 
 cmdq::Program load_simulated(const SimulateOptions& options) {
@@ -53,42 +59,53 @@ cmdq::TraceFormat trace_format_of(const SimulateOptions& options) {
 }
 
 // The tokens, if the program can compute them. With --output their logits are written too.
-std::optional<std::vector<int64_t>> generate_tokens(const cmdq::Program& program,
-                                                    const SimulateOptions& options,
-                                                    const std::vector<int64_t>& prompt) {
+std::vector<cmdq::Tokens> generate_tokens(const cmdq::Program& program,
+                                          const SimulateOptions& options,
+                                          const std::vector<cmdq::Tokens>& prompts) {
   if (!program.why_no_values.empty() && options.output.empty()) {
     log::warn("timing only, with no tokens: {}", program.why_no_values);
-    return std::nullopt;
+    return {};
   }
   const int64_t count = options.new_tokens.value_or(kDefaultNewTokens);
-  cmdq::Generation made = cmdq::Machine(program, options.shuffle)
-                              .generate(prompt, count, {.keep_logits = !options.output.empty()});
-  if (!options.output.empty()) {
-    write_tensors(options.output,
-                  {{"tokens", Tensor::of({count}, made.tokens)},
-                   {"logits", Tensor::of({count, program.decoder->vocabulary}, made.logits)}});
+  const cmdq::GenerateOptions wanted{.keep_logits = !options.output.empty(),
+                                     .inputs = read_tensors("--input", options.inputs)};
+  if (wanted.inputs.contains(program.decoder->token_ids))
+    fail("--prompt takes the place of --input {}: give one of them", program.decoder->token_ids);
+  std::vector<cmdq::Tokens> tokens;
+  cmdq::Generation all;
+  for (const cmdq::Generation& made :
+       cmdq::Machine(program, options.shuffle).generate(prompts, count, wanted)) {
+    tokens.push_back(made.tokens);
+    all.tokens.insert(all.tokens.end(), made.tokens.begin(), made.tokens.end());
+    all.logits.insert(all.logits.end(), made.logits.begin(), made.logits.end());
   }
-  return std::move(made.tokens);
+  if (wanted.keep_logits) {
+    Tensor::Dims shape{count};
+    if (prompts.size() > 1) shape.insert(shape.begin(), std::ssize(prompts));
+    const Tensor ids = Tensor::of(shape, all.tokens);
+    shape.push_back(program.decoder->vocabulary);
+    write_tensors(options.output, {{"tokens", ids}, {"logits", Tensor::of(shape, all.logits)}});
+  }
+  return tokens;
 }
 
 int simulate(const SimulateOptions& options) {
   const bool generates = !options.prompt.empty() || options.new_tokens;
   if (generates && options.prompt.empty()) fail("--max-new-tokens needs a --prompt of token ids");
-  if (generates && !options.inputs.empty())
-    fail("--prompt takes the place of --input: give one of them");
-  const std::vector<int64_t> prompt = parse_prompt(options.prompt);
+  const std::vector<cmdq::Tokens> prompts = parse_prompts(options.prompt);
   const cmdq::Program program = load_simulated(options);
 
   const cmdq::Workload workload =
-      generates ? cmdq::Workload(program, prompt, options.new_tokens.value_or(kDefaultNewTokens))
+      generates ? cmdq::Workload(program, prompts, options.new_tokens.value_or(kDefaultNewTokens))
                 : cmdq::Workload(program);
-  std::optional<std::vector<int64_t>> tokens;
+  std::vector<cmdq::Tokens> tokens;
   if (generates) {
-    tokens = generate_tokens(program, options, prompt);
+    tokens = generate_tokens(program, options, prompts);
   } else if (options.wants_values()) {
     cmdq::Machine machine(program, options.shuffle);
     if (options.output.empty()) fail("--input needs --output, the folder for the results");
-    write_tensors(options.output, machine.run(read_tensors("--input", options.inputs)));
+    write_tensors(options.output,
+                  npu::run_model(program, machine, read_tensors("--input", options.inputs)));
   }
 
   const cmdq::Summary summary = cmdq::summarize(workload);
@@ -101,7 +118,8 @@ int simulate(const SimulateOptions& options) {
     write_file_atomically(options.report, cmdq::report_html(workload, summary));
   fmt::print("{}", options.json ? cmdq::summary_json(summary, workload, tokens)
                                 : cmdq::summary_text(summary, workload));
-  if (tokens && !options.json) fmt::print("{:<12} {}\n", "tokens", fmt::join(*tokens, ","));
+  for (const cmdq::Tokens& made : tokens)
+    if (!options.json) fmt::print("{:<12} {}\n", "tokens", fmt::join(made, ","));
   return 0;
 }
 
@@ -122,8 +140,9 @@ const Command kSimulate(
                    "one object");
       flags.optional("--shuffle", options->shuffle,
                      "Execute in a random order, from this seed, that the dependencies allow");
-      flags.optional("--prompt", options->prompt,
-                     "Token ids, apart by commas, for a decoder to continue");
+      flags.optional(
+          "--prompt", options->prompt,
+          "Token ids, apart by commas, for a decoder to continue; ';' starts the next of a batch");
       flags.optional("--max-new-tokens", options->new_tokens, "How many tokens to generate (20)");
       flags.optional("--report", options->report, "Write a self-contained HTML report");
       return [options] { return simulate(*options); };

@@ -6,6 +6,7 @@
 
 #include "cmdq/simulator/timing.h"
 #include "npu/dump.h"
+#include "npu/import/positions.h"
 #include "npu/ir_builder.h"
 #include "npu/quantization_annotator.h"
 #include "npu/search.h"
@@ -19,7 +20,8 @@ namespace {
 int64_t place_caches(Ir& ir, int64_t address, int64_t alignment) {
   for (Layer& layer : ir.layers) {
     std::vector<CachedHead>& heads = layer.attention.cache;
-    const auto place = [&](int input, Format CachedHead::* format, int64_t CachedHead::* base) {
+    const auto place = [&](int input, Format CachedHead::* format, int64_t CachedHead::* base,
+                           int64_t CachedHead::* step) {
       const int64_t elements = cache_rows(ir.cache_tokens) * layer.inputs[input].view.shape[3];
       int64_t widest = 0;
       for (const CachedHead& head : heads)
@@ -27,12 +29,13 @@ int64_t place_caches(Ir& ir, int64_t address, int64_t alignment) {
       address = round_up(address, alignment);
       for (int64_t index = 0; index < std::ssize(heads); ++index) {
         heads[index].*base = address + index * (widest - (heads[index].*format).bytes(elements));
+        heads[index].*step = std::ssize(heads) * widest;
       }
-      address += std::ssize(heads) * widest;
+      address += layer.inputs[input].view.shape[0] * std::ssize(heads) * widest;
     };
     if (heads.empty()) continue;
-    place(1, &CachedHead::key, &CachedHead::key_base);
-    place(2, &CachedHead::value, &CachedHead::value_base);
+    place(1, &CachedHead::key, &CachedHead::key_base, &CachedHead::key_step);
+    place(2, &CachedHead::value, &CachedHead::value_base, &CachedHead::value_step);
   }
   return address;
 }
@@ -91,10 +94,24 @@ Plan optimize(const BackEnd& back_end, const Effort& effort, double seconds) {
   return best;
 }
 
+// Charges for handing the host what its epilogue reads, once all else is done.
+void call_epilogue(cmdq::Phase& phase, const std::vector<std::string>& names) {
+  cmdq::HostCall call{.function = std::string(cmdq::HostCall::kEpilogue)};
+  std::ranges::copy_if(phase.outputs, std::back_inserter(call.inputs), [&](const cmdq::Port& port) {
+    return std::ranges::count(names, port.name) > 0;
+  });
+  std::deque<cmdq::Entry>& entries = phase.queue.entries;
+  entries.back().opcode = cmdq::Opcode::kHostCall;
+  entries.back().command = std::move(call);
+  entries.push_back({.opcode = cmdq::Opcode::kEnd, .deps = {cmdq::EntryId(entries.size() - 1)}});
+}
+
 std::string ask_for_calibration(const Workload& workload) {
   std::vector<std::string> flags;
   for (const graph::Value input : workload.graph.inputs()) {
-    if (workload.decoding && input->name != workload.decoding->ports.token_ids) continue;
+    if (workload.decoding &&
+        (input->name == kLastIndexPort || is_position_input(input, workload.decoding->ports)))
+      continue;
     flags.push_back(fmt::format("--calibrate {}=samples.npy", input->name));
   }
   return fmt::format(
@@ -113,7 +130,8 @@ Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
   Compilation result{.program = {.hardware = hardware}};
   cmdq::Program& program = result.program;
 
-  const IrBuilder builder(decoding ? decoding->cache_tokens : 0);
+  const IrBuilder builder =
+      decoding ? IrBuilder(decoding->cache_tokens, decoding->traits) : IrBuilder();
   result.stages.push_back({builder.run(workload.graph, workload.name)});
   if (decoding) result.stages.push_back({builder.run(decoding->step, workload.name)});
 
@@ -146,6 +164,8 @@ Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
   }
 
   program.main = std::move(phases[0]);
+  program.epilogue = workload.epilogue;
+  if (program.epilogue) call_epilogue(program.main, workload.epilogue_inputs);
   if (decoding) {
     const cmdq::Port& logits = program.main.outputs[0];
     program.decoder = {.decode = std::move(phases[1]),
@@ -154,7 +174,8 @@ Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
                        .token_ids = decoding->ports.token_ids,
                        .position_ids = decoding->ports.position_ids,
                        .last_index = kLastIndexPort,
-                       .logits = logits.name};
+                       .logits = logits.name,
+                       .batch = logits.shape.front()};
   }
   return result;
 }

@@ -19,12 +19,15 @@ struct Workload {
     graph::Graph step;  // For one token.
     DecoderPorts ports;
     int64_t cache_tokens;
+    TraitsByName traits;
   };
 
   std::string name;
   graph::Graph graph;  // Of a decoder, the prefill.
   std::optional<Decoding> decoding;
   Calibration calibration;
+  std::optional<cmdq::Epilogue> epilogue;
+  std::vector<std::string> epilogue_inputs;
 };
 
 struct Effort {

@@ -76,6 +76,9 @@ Json describe_attributes(const Layer& layer) {
   add_whole("scales", layer.scales, kNoTensor);
   add_whole("zero_points", layer.zero_points, kNoTensor);
   add_whole("cache_tokens", layer.attention.cache_tokens, 0);
+  add_whole("window", layer.attention.traits.window, 0);
+  add_real("cap", layer.attention.traits.cap, 0);
+  if (layer.kind == Layer::Kind::kHost) members["function"] = layer.host.function;
   if (layer.attention.causal) members["causal"] = true;
   if (const cmdq::Window& w = layer.window;
       layer.kind == Layer::Kind::kConv || layer.kind == Layer::Kind::kWindow) {

@@ -14,7 +14,8 @@ void add_attention_demand(const Layer& layer, cmdq::Layer& demand) {
   }
   demand.macs_per_token = macs_per_token;
   for (const CachedHead& head : layer.attention.cache) {
-    demand.kv_bytes_per_token += (key_size * head.key.bits() + value_size * head.value.bits()) / 8.;
+    demand.kv_bytes_per_token +=
+        query.shape[0] * (key_size * head.key.bits() + value_size * head.value.bits()) / 8.;
   }
 }
 

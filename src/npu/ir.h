@@ -77,13 +77,22 @@ struct Ref {
 struct CachedHead {
   Format key, value;
   int64_t key_base = 0, value_base = 0;  // As cmdq::CacheTransfer counts them.
+  int64_t key_step = 0, value_step = 0;  // From one sequence of a batch to the next.
 };
 
 // The tokens that a head has room for, so that each head starts on a byte at any width.
 inline int64_t cache_rows(int64_t tokens) { return round_up(tokens, 4); }
 
+// What a decoder's attention does beyond the graph IR's.
+struct AttentionTraits {
+  float cap = 0;       // If not 0, scores become cap * tanh(score / cap).
+  int64_t window = 0;  // If not 0, a query sees this many keys, its own the last.
+  bool operator==(const AttentionTraits&) const = default;
+};
+
 struct Attention {
   bool causal = false;
+  AttentionTraits traits;
   int64_t cache_tokens = 0;  // If not 0, the keys and values are appended to a cache this long.
   Format scores;
   std::vector<Format> probabilities;  // For each query head.
@@ -101,6 +110,7 @@ struct Layer {
     kVector,  // Inputs of one shape, whose last `column_axes` make a row  -> as cmdq::Vector says
     kCopy,    // Parts side by side, each a matrix of `column_axes` -> the same, row-major
     kGather,  // table [R, ...], indices [I...]                            -> I x the rest
+    kHost,    // Dense inputs in DRAM, as `host` describes them      -> the same
   };
 
   std::string name;  // Unique.
@@ -116,6 +126,7 @@ struct Layer {
   cmdq::Window window;  // Over one whole image.
   int64_t out_h = 1, out_w = 1, groups = 1;
   Attention attention;
+  cmdq::HostCall host;    // Without its ports' places.
   std::string statistic;  // The key of its node in a Calibration.
 
   // From QuantizationAnnotator, which also replaces the weights by their packed matrix.

@@ -1,7 +1,5 @@
 #include "npu/ir_builder.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -69,11 +67,21 @@ std::optional<float> number_of(graph::Value value) {
   return scalar->real() ? static_cast<float>(*scalar->real()) : scalar->integer()->value();
 }
 
+bool has_commands(const graph::Node& node) {
+  const graph::OpInfo& info = graph::info(node.op);
+  if (info.domain == graph::Domain::kBits) return node.type.dtype == DType::kBool;
+  if (node.op == Op::kReduce) return node.get<graph::Reducing>().reducer != graph::Reducer::kProd;
+  constexpr Op kOthers[] = {Op::kInput, Op::kCast, Op::kNeg, Op::kConcat};
+  return kVectorOps.contains(node.op) || graph::is_view(node.op) || graph::is_composite(node.op) ||
+         std::ranges::count(kOthers, node.op) > 0;
+}
+
 class GraphWalk {
  public:
-  GraphWalk(const graph::Graph& graph, int64_t cache_tokens, Ir& ir)
+  GraphWalk(const graph::Graph& graph, int64_t cache_tokens, const TraitsByName& traits, Ir& ir)
       : graph_(graph),
         cache_tokens_(cache_tokens),
+        traits_(traits),
         ir_(ir),
         writer_(ir),
         constants_(ir),
@@ -86,23 +94,15 @@ class GraphWalk {
 
   void run() {
     const std::vector<bool> needed = needed_nodes();
-    std::vector<std::string> unsupported;
     for (const graph::Value node : graph_.nodes()) {
       if (is_constant_[node->id] || !needed[node->id]) continue;
-      if (!is_supported(*node)) {
-        unsupported.push_back(fmt::format("{} (node '{}')", node->op, node->name));
-      }
-      const bool is_empty = product(shape_of(node)) == 0;
-      if (!unsupported.empty() || (is_empty && node->op != Op::kInput)) continue;
+      if (product(shape_of(node)) == 0 && node->op != Op::kInput) continue;
       writer_.begin_node(node->name, keys_[node->id], !is_floating(node.dtype()));
       const size_t tensors = ir_.tensors.size();
       const Ref ref = lower(node);
       refs_[node->id] = {ref.tensor, ref.view, keys_[node->id]};
       exclusive_[node->id] = uses_[node->id] == 1 && (std::cmp_greater_equal(ref.tensor, tensors) ||
                                                       exclusive_[main_operand(node)->id]);
-    }
-    if (!unsupported.empty()) {
-      fail<UnsupportedError>("the NPU can't run {}", fmt::join(unsupported, ", "));
     }
     for (const graph::Output& output : graph_.outputs()) add_output(output);
   }
@@ -129,15 +129,6 @@ class GraphWalk {
     return needed;
   }
 
-  static bool is_supported(const graph::Node& node) {
-    const graph::OpInfo& info = graph::info(node.op);
-    if (info.domain == graph::Domain::kBits) return node.type.dtype == DType::kBool;
-    if (node.op == Op::kReduce) return node.get<graph::Reducing>().reducer != graph::Reducer::kProd;
-    constexpr Op kOthers[] = {Op::kInput, Op::kCast, Op::kNeg, Op::kConcat};
-    return kVectorOps.contains(node.op) || graph::is_view(node.op) ||
-           graph::is_composite(node.op) || std::ranges::count(kOthers, node.op) > 0;
-  }
-
   Ref ref_of(graph::Value node) {
     if (product(shape_of(node)) == 0) {
       fail<UnsupportedError>("'{}' has no elements, and the NPU has no empty tensors", node->name);
@@ -151,6 +142,7 @@ class GraphWalk {
 
   Ref lower(graph::Value node) {
     if (node->op == Op::kInput) return lower_input(node);
+    if (!has_commands(*node)) return lower_host_call(node);
     if (graph::is_view(node->op)) return lower_view(node);
     const auto in = [&](size_t index) { return operand(node, index); };
     const auto windowed = [&](Opcode opcode) {
@@ -202,6 +194,30 @@ class GraphWalk {
     }
     writer_.begin_node(node->name + "#channels_last", keys_[node->id], !is_floating(node.dtype()));
     return writer_.copy_with_last(input, {axis, axis + 1});
+  }
+
+  Ref lower_host_call(graph::Value node) {
+    cmdq::HostCall call{.function = std::string(graph::info(node->op).name)};
+    if (const auto* reducing = std::get_if<graph::Reducing>(&node->attributes)) {
+      call.reducer = format_as(reducing->reducer);
+      call.axes = reducing->axes;
+    } else if (const auto* indexing = std::get_if<graph::Indexing>(&node->attributes)) {
+      if (indexing->combine) call.reducer = format_as(*indexing->combine);
+      call.axes = indexing->follows;
+    }
+    const auto port_of = [](graph::Value value) {
+      return cmdq::Port{value->name, std::string(name_of(value.dtype())), shape_of(value)};
+    };
+    std::vector<Ref> inputs;
+    for (const graph::Value input : node->operands) {
+      const Ref ref = ref_of(input);
+      writer_.begin_node(node->name + "#for_host", ref.statistic, !is_floating(input.dtype()));
+      inputs.push_back(ref.view.is_dense() ? ref : writer_.dense_copy(ref));
+      call.inputs.push_back(port_of(input));
+    }
+    call.outputs = {port_of(node)};
+    writer_.begin_node(node->name, keys_[node->id], !is_floating(node.dtype()));
+    return writer_.host_call(std::move(call), std::move(inputs));
   }
 
   Ref lower_view(graph::Value node) {
@@ -280,7 +296,13 @@ class GraphWalk {
       const Ref mask = operand(node, 3);
       inputs.push_back(mask.with(broadcast_view(mask.view, scores)));
     }
-    return writer_.attention(std::move(inputs), node->get<graph::Attending>(), cache_tokens_);
+    const auto& [scale, causal] = node->get<graph::Attending>();
+    const auto traits = traits_.find(node->name);
+    return writer_.attention(
+        std::move(inputs), static_cast<float>(scale),
+        {.causal = causal,
+         .traits = traits == traits_.end() ? AttentionTraits() : traits->second,
+         .cache_tokens = causal ? cache_tokens_ : 0});
   }
 
   bool is_all_zeros(graph::Value node) {
@@ -310,7 +332,7 @@ class GraphWalk {
     using enum Layer::Kind;
     const cmdq::Form form = cmdq::info(producer->opcode).form;
     if (producer->kind == kAttention || producer->kind == kCopy || producer->kind == kGather ||
-        form == cmdq::Form::kReduce || form == cmdq::Form::kSoftmax) {
+        producer->kind == kHost || form == cmdq::Form::kReduce || form == cmdq::Form::kSoftmax) {
       return false;
     }
     for (float* limit : {&producer->clamp.low, &producer->clamp.high}) {
@@ -358,6 +380,7 @@ class GraphWalk {
 
   const graph::Graph& graph_;
   int64_t cache_tokens_;
+  const TraitsByName& traits_;
   Ir& ir_;
   LayerWriter writer_;
   ConstantImporter constants_;
@@ -372,9 +395,18 @@ class GraphWalk {
 
 }  // namespace
 
+std::vector<graph::Value> host_nodes(const graph::Graph& graph) {
+  const std::vector<bool> is_constant = constant_nodes(graph);
+  std::vector<graph::Value> nodes;
+  std::ranges::copy_if(graph.nodes(), std::back_inserter(nodes), [&](graph::Value node) {
+    return !is_constant[node->id] && !has_commands(*node);
+  });
+  return nodes;
+}
+
 Ir IrBuilder::run(const graph::Graph& graph, std::string name) const {
   Ir ir{.name = std::move(name), .cache_tokens = cache_tokens_};
-  GraphWalk(graph, cache_tokens_, ir).run();
+  GraphWalk(graph, cache_tokens_, traits_, ir).run();
   for (const Layer& layer : ir.layers) {
     if (layer.attention.cache_tokens > 0) ir.tokens = layer.inputs[0].view.shape[2];
   }

@@ -98,7 +98,8 @@ void QuantizationAnnotator::run(Ir& ir) {
                   fmt::format("the input of layer '{}'", layer.name));
     }
     if (ir.weights_of(layer)) pack_weights(ir, layer, smoothing);
-    if (layer.kind == Layer::Kind::kAttention) annotate_attention(ir, layer, caches++);
+    if (layer.kind == Layer::Kind::kAttention) annotate_attention(ir, layer, caches);
+    caches += layer.attention.cache_tokens > 0;
     scale_output(ir, layer);
     ir.layers.push_back(std::move(layer));
   }

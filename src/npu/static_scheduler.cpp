@@ -13,7 +13,7 @@ namespace {
 using cmdq::Engine;
 using cmdq::EntryId;
 
-constexpr size_t kEngineKinds = static_cast<size_t>(Engine::kMove) + 1;
+constexpr size_t kEngineKinds = static_cast<size_t>(Engine::kHost) + 1;
 
 template <class T>
 using MinHeap = std::priority_queue<T, std::vector<T>, std::greater<>>;

@@ -22,6 +22,7 @@ void lower_layer(TileBuilder& builder) {
     case Layer::Kind::kVector: return lower_vector(builder);
     case Layer::Kind::kCopy: return lower_copy(builder);
     case Layer::Kind::kGather: return lower_gather(builder);
+    case Layer::Kind::kHost: return lower_host_call(builder);
   }
 }
 
@@ -60,7 +61,8 @@ std::vector<TensorId> worth_staging(const Ir& ir, std::span<const Layer> layers,
   for (const Layer& layer : layers) {
     for (const Ref& input : layer.inputs) {
       const IrTensor& tensor = ir.tensors[input.tensor];
-      if (!through_dram[input.tensor] || tensor.is_constant()) continue;
+      if (!through_dram[input.tensor] || tensor.is_constant() || layer.kind == Layer::Kind::kHost)
+        continue;
       const int64_t window = &input == layer.inputs.data() ? bytes_under_window(ir, layer) : 0;
       auto& [count, in_order] = passes.try_emplace(input.tensor, 0, true).first->second;
       count += (window > 0 ? 2. : 1.) * input.view.numel() / tensor.numel();
@@ -191,6 +193,7 @@ std::vector<bool> TilingPlanner::tensors_through_dram(const Ir& ir,
   const auto consumers = ir.consumers();
   for (int index = 0; index < std::ssize(ir.layers); ++index) {
     const TensorId output = ir.layers[index].output;
+    if (ir.layers[index].kind == Layer::Kind::kHost) through_dram[output] = true;
     const bool large = ir.tensors[output].bytes() > most_resident_bytes();
     for (const int reader : consumers[output]) {
       const Layer& consumer = ir.layers[reader];
@@ -198,7 +201,8 @@ std::vector<bool> TilingPlanner::tensors_through_dram(const Ir& ir,
                            reads_in_order(ir, consumer, output, most_resident_bytes());
       const bool is_table =
           consumer.kind == Layer::Kind::kGather && consumer.inputs[0].tensor == output;
-      if (is_table || (large && !streams)) through_dram[output] = true;
+      if (is_table || consumer.kind == Layer::Kind::kHost || (large && !streams))
+        through_dram[output] = true;
     }
   }
   return through_dram;

@@ -39,6 +39,15 @@ bool mentions_symbols(const Node& node) {
 
 }  // namespace
 
+bool KnownValues::is_fixed(Value value) {
+  for (const Value node : graph_.nodes().subspan(is_fixed_.size())) {
+    is_fixed_.push_back(
+        node->op != Op::kInput && all_fixed(node.shape()) && !mentions_symbols(*node) &&
+        std::ranges::all_of(node->operands, [&](Value x) { return is_fixed_[x->id]; }));
+  }
+  return is_fixed_[value->id];
+}
+
 Tensor KnownValues::tensor(Value value) {
   catch_up();
   std::map<int, Value> missing;  // By id, so that operands come first.

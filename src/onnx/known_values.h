@@ -12,6 +12,8 @@ class KnownValues {
  public:
   explicit KnownValues(graph::Graph& graph) : graph_(graph) {}
 
+  // Whether it depends on no input and no symbol.
+  bool is_fixed(graph::Value value);
   // The elements, however many. ValuesNeeded if they depend on inputs; an InputError if on symbols.
   Tensor tensor(graph::Value value);
   // The elements of an integer tensor, which may depend on symbols.
@@ -37,6 +39,7 @@ class KnownValues {
 
   graph::Graph& graph_;
   size_t nodes_seen_ = 0;
+  std::vector<bool> is_fixed_;  // By node id.
   // By node id. A node is in one of these at most.
   std::unordered_map<int, Tensor> tensors_;
   std::unordered_map<int, graph::Shape> symbolic_;

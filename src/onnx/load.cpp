@@ -110,6 +110,8 @@ class ModelReader {
       model.functions[qualified_op(function.domain(), function.name(), function.overload())] =
           read_function(function, model.opset);
     }
+    model.serialized = file_.bytes;
+    model.storage = file_.owner;
     read_ports(model);
     check_and_order(model, unsupported_);
     return model;

@@ -88,6 +88,8 @@ struct Model {
   Body body;                          // Its `outputs` are the model's.
   std::map<std::string, Function> functions;
   int opset = 0;
+  std::string_view serialized;  // The file's bytes, which `storage` keeps alive.
+  std::shared_ptr<const void> storage;
 
   // An InputError that lists the inputs if there is none of this name.
   const Port& input(const std::string& name) const;

@@ -35,6 +35,7 @@ class Translator {
 
   // Gives the outputs of `scope.body`, whose inputs are in `scope.items`.
   std::vector<Item> translate(Scope& scope);
+  void translate_node(const NodeDef& node, Scope& scope);
   // Counts toward the limit on nodes, which is how unrolling ends.
   void spend(int64_t steps);
 
@@ -44,7 +45,6 @@ class Translator {
   std::optional<std::vector<Item>> inputs_at_fault;
 
  private:
-  void translate_node(const NodeDef& node, Scope& scope);
   std::vector<Item> apply(const NodeDef& node, const std::vector<Item>& inputs, Scope& scope);
   Item look_up(const std::string& name, Scope& scope);
 

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "graph/transform.h"
 #include "npu/import/legalize.h"
@@ -19,7 +18,7 @@ namespace {
 
 constexpr int64_t kDefaultContext = 1024, kDefaultPrefill = 128, kLongestContext = 1 << 20;
 
-constexpr int64_t kShortestGuess = 16;
+constexpr int64_t kShortestGuess = 16, kLargestBatch = 1 << 16;
 
 class DecoderModel {
  public:
@@ -31,7 +30,9 @@ class DecoderModel {
       };
       const size_t rank = port.shape ? port.shape->size() : 0;
       // Whatever a past is called, it comes back longer as an output.
-      if (token_axis(port) && (mentions("past") || mentions("cache") || returns_pasts())) {
+      if (mentions("encoder") || mentions("cross")) {
+        others_.push_back(port.name);
+      } else if (token_axis(port) && (mentions("past") || mentions("cache") || returns_pasts())) {
         ports_.past.push_back(port.name);
       } else if (rank == 2 && mentions("mask")) {
         mask_ = port.name;
@@ -39,7 +40,7 @@ class DecoderModel {
         ports_.position_ids = port.name;
       } else if (rank == 2 && is_integer(port.dtype) && ports_.token_ids.empty()) {
         ports_.token_ids = port.name;
-      } else if (!options.constants.contains(port.name)) {
+      } else {
         others_.push_back(port.name);
       }
     }
@@ -47,20 +48,14 @@ class DecoderModel {
 
   explicit operator bool() const { return !ports_.past.empty() && !ports_.token_ids.empty(); }
 
-  Workload load(std::string name) const {
-    if (!others_.empty()) {
-      fail(
-          "a decoder takes only tokens, positions, a mask and its past: fix '{0}' with --const "
-          "{0}=VALUE",
-          others_[0]);
-    }
+  Workload load(std::string name) {
     const Lengths wanted = lengths();
     auto [decode, context] = decode_step(wanted);
     Workload workload{.name = std::move(name),
                       .graph = step(std::min(wanted.prefill, context), context)};
     DecoderPorts ports = ports_;
     if (ports.position_ids.empty()) ports.position_ids = kPositionPort;
-    workload.decoding.emplace(std::move(decode), ports, context);
+    workload.decoding.emplace(std::move(decode), ports, context, traits_);
     if (!options_.calibration.empty()) workload.calibration = calibrate_on_tokens(context);
     return workload;
   }
@@ -89,7 +84,7 @@ class DecoderModel {
 
   // The graph for one token, and the context. A model's tables and masks may be too short for the
   // one wanted.
-  std::pair<graph::Graph, int64_t> decode_step(const Lengths& wanted) const {
+  std::pair<graph::Graph, int64_t> decode_step(const Lengths& wanted) {
     for (int64_t context = wanted.context;; context /= 2) {
       try {
         graph::Graph graph = step(1, context);
@@ -115,10 +110,47 @@ class DecoderModel {
     return dim == options_.dims.end() ? std::nullopt : std::optional(dim->second);
   }
 
-  Lengths lengths() const {
-    if (given_size(ports_.token_ids, 0).value_or(1) != 1) {
-      fail<UnsupportedError>("a decoder's cache holds one sequence, so its batch must be 1");
+  int64_t batch() const {
+    const std::optional<int64_t> fixed = (*model_.input(ports_.token_ids).shape)[0].value;
+    const int64_t size = fixed.value_or(given_size(ports_.token_ids, 0).value_or(1));
+    if (size < 1 || size > kLargestBatch)
+      fail("a decoder's batch must be from 1 to {}, not {}", kLargestBatch, size);
+    return size;
+  }
+
+  int64_t size_of_axis(const std::string& input, size_t axis) const {
+    const onnx::Dim& dim = (*model_.input(input).shape)[axis];
+    if (const auto known = dim.value ? dim.value : given_size(input, axis)) return *known;
+    fail("input '{}' has the open size '{}': give it with --dim or --shape", input, dim.name);
+  }
+
+  // An input that stays the same from step to step, such as an encoder's output.
+  void bind_other(const std::string& name, onnx::Bindings& bindings) const {
+    const auto constant = bindings.constants.find(name);
+    const bool is_constant = constant != bindings.constants.end();
+    const auto& dims = model_.input(name).shape;
+    if (!dims || (is_constant && constant->second.numel() != 1)) return;
+    const std::string& along_tokens = (*model_.input(ports_.token_ids).shape)[1].name;
+    Ints shape;
+    for (size_t axis = 0; axis < dims->size(); ++axis) {
+      const onnx::Dim& dim = (*dims)[axis];
+      if (!dim.value && !dim.name.empty() && dim.name == along_tokens) {
+        if (!is_constant)
+          fail("a decoder takes no other value for each token: fix '{0}' with --const {0}=VALUE",
+               name);
+        shape.push_back(bindings.shapes.at(ports_.token_ids)[1]);
+      } else {
+        shape.push_back(axis == 0 && !dim.value ? given_size(name, 0).value_or(batch())
+                                                : size_of_axis(name, axis));
+      }
     }
+    bindings.shapes[name] = shape;
+    if (is_constant)
+      constant->second =
+          take_samples(constant->second.reshape({1}), 0, checked_numel(shape), shape);
+  }
+
+  Lengths lengths() const {
     const std::optional<int64_t> fixed = (*model_.input(ports_.token_ids).shape)[1].value;
     const int64_t tokens = fixed.value_or(given_size(ports_.token_ids, 1).value_or(0));
     const int64_t past = given_size(ports_.past[0], *token_axis(model_.input(ports_.past[0])))
@@ -138,46 +170,43 @@ class DecoderModel {
   }
 
   // `tokens` new ones at the end of the context.
-  graph::Graph step(int64_t tokens, int64_t context) const {
+  graph::Graph step(int64_t tokens, int64_t context) {
     const int64_t past = std::max<int64_t>(context - tokens, 2);
     onnx::Bindings bindings{.dims = options_.dims, .constants = options_.constants};
     onnx::InputAxes varying;
     for (const std::string& name : ports_.past) {
       const std::vector<onnx::Dim>& dims = *model_.input(name).shape;
-      const auto size = [&](size_t axis) {
-        if (const auto known = dims[axis].value ? dims[axis].value : given_size(name, axis))
-          return *known;
-        fail("input '{}' has the open size '{}': give it with --dim or --shape", name,
-             dims[axis].name);
-      };
-      const size_t along = *token_axis(model_.input(name)), batch = dims.size() - 4;
+      const size_t along = *token_axis(model_.input(name)), across = dims.size() - 4;
       Ints shape;
       for (size_t axis = 0; axis < dims.size(); ++axis)
-        shape.push_back(axis == along ? past : axis == batch ? 1 : size(axis));
+        shape.push_back(axis == along ? past : axis == across ? batch() : size_of_axis(name, axis));
       bindings.shapes[name] = shape;
       varying.emplace(name, along);
     }
-    bindings.shapes[ports_.token_ids] = {1, tokens};
-    if (!ports_.position_ids.empty()) bindings.shapes[ports_.position_ids] = {1, tokens};
+    bindings.shapes[ports_.token_ids] = {batch(), tokens};
+    for (const std::string& name : others_) bind_other(name, bindings);
+    if (!ports_.position_ids.empty()) bindings.shapes[ports_.position_ids] = {batch(), tokens};
     if (!mask_.empty()) {
       bindings.constants.erase(mask_);
-      bindings.shapes[mask_] = {1, past + tokens};
+      bindings.shapes[mask_] = {batch(), past + tokens};
       varying.emplace(mask_, 1);
     }
     // A model may count positions from the length of its past, even if it takes them as an input
     // too. So that length is a symbol at first.
     const graph::Graph general = onnx::import_general_graph(model_, bindings, varying).graph;
-    const graph::Graph fixed = harden_masks(expose_positions(general, ports_, mask_, past));
+    const graph::Graph fixed =
+        lift_score_caps(harden_masks(expose_positions(general, ports_, mask_, past)), traits_);
     return legalize(
-        detach_cache(graph::eliminate_dead_code(onnx::recognize_layers(fixed)), ports_));
+        detach_cache(graph::eliminate_dead_code(onnx::recognize_layers(fixed)), ports_, traits_));
   }
 
-  Calibration calibrate_on_tokens(int64_t context) const {
+  Calibration calibrate_on_tokens(int64_t context) {
     const std::string& name = ports_.token_ids;
     if (!options_.calibration.contains(name))
       fail("a decoder calibrates on token ids: give --calibrate {}=samples.npy", name);
     const Tensor& given = options_.calibration.at(name);
-    check_samples(name, given, DType::kInt64);
+    for (const auto& [input, samples] : options_.calibration)
+      check_samples(input, samples, model_.input(input).dtype);
     if (given.rank() < 2 || given.shape().back() > context) {
       fail("the calibration data for '{}' has shape {}, but must be samples of up to {} tokens",
            name, given.shape(), context);
@@ -187,14 +216,16 @@ class DecoderModel {
     const graph::Graph graph = step(tokens, context);
     const Tensor ids = given.reshape({given.numel() / tokens, tokens});
     Calibration calibration;
-    for (int64_t sample = 0; sample < ids.shape()[0]; ++sample) {
-      Ints positions(tokens);
-      std::iota(positions.begin(), positions.end(), sample * tokens % given.shape().back());
+    for (int64_t sample = 0; sample < ids.shape()[0]; sample += batch()) {
       std::vector<Tensor> inputs;
       for (const graph::Value input : graph.inputs()) {
-        const Tensor values = input->name == name ? take_samples(ids, sample, 1, {1, tokens})
+        const Tensor values = input->name == name
+                                  ? take_samples(ids, sample, batch(), {batch(), tokens})
                               : input->name == kLastIndexPort ? Tensor::of({1}, Ints{tokens - 1})
-                                                              : Tensor::of({1, tokens}, positions);
+                              : is_position_input(input, ports_)
+                                  ? positions_from(sample * tokens % given.shape().back(), input)
+                                  : sample_for(input, options_.calibration,
+                                               sample * tokens / given.shape().back() / batch());
         inputs.push_back(values.cast(input.dtype()));
       }
       calibration.observe(graph, inputs);
@@ -207,13 +238,14 @@ class DecoderModel {
   DecoderPorts ports_;
   std::string mask_;
   std::vector<std::string> others_;
+  TraitsByName traits_;
 };
 
 }  // namespace
 
 std::optional<Workload> load_decoder(const onnx::Model& model, const std::string& name,
                                      const CompileOptions& options) {
-  const DecoderModel decoder(model, options);
+  DecoderModel decoder(model, options);
   if (!decoder) return std::nullopt;
   return decoder.load(name);
 }

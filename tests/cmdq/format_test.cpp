@@ -27,6 +27,7 @@ Queue every_field() {
   Vector vector{{2, 3, 4}, some(), some(), some(), some(), some(), some(), 2, -INFINITY, 3, {0, 1}};
   vector.window = window;
   vector.causal_offset = 0;
+  vector.causal_window = 5;
   vector.at_position = vector.first = vector.interleaved = true;
   const Transfer gather{Role::kEmbedding, {2, 3}, dram, some(), some(Type::kInt32), 9, 8};
   const CacheTransfer store{Role::kV, 1, 2, 3, 4, 5, 6, 7, some(), true, 8};
@@ -37,6 +38,8 @@ Queue every_field() {
       {Opcode::kQkt, /*layer=*/1, /*unit=*/1, {}, product, /*tile=*/5, -1, /*chunk_start=*/0},
       entry_of(Opcode::kDepthwise, vector),
       entry_of(Opcode::kIm2col, Move{{1, 2, 3}, some(), some(), window, 0.3f}),
+      entry_of(Opcode::kHostCall,
+               HostCall{"scatter", "sum", {-1, 1}, {{"x", "int64", {2}}}, {{"y", "bool", {}}}}),
   });
   queue.graph_name = "a \"model\"\n";
   queue.layers = {{"unused"}, {"</script>é", "GEMM", 1, 2, 3, 0.5, 4, 16, 0.25, 0.125}};
@@ -106,6 +109,8 @@ class Folder : public testing::Test {
     program_.constants = {std::byte{1}, std::byte{0}};
     program_.dram_bytes = int64_t{1} << 40;
     program_.why_no_values = "no calibration";
+    program_.epilogue = Epilogue{"a model", {"y"}};
+    program_.decoder->batch = 2;
     save_program(program_, folder_, {{"ir.json", "{}"}});
   }
   ~Folder() override { fs::remove_all(folder_); }
@@ -120,6 +125,7 @@ TEST_F(Folder, RoundTrips) { EXPECT_EQ(load_program(folder_), program_); }
 TEST_F(Folder, DropsAnEarlierProgramsFilesAndKeepsTheUsers) {
   write_file_atomically(folder_ / "notes.txt", "mine");
   program_.decoder.reset();
+  program_.epilogue.reset();
   save_program(program_, folder_);
   std::vector<std::string> names;
   for (const auto& file : fs::directory_iterator(folder_)) names.push_back(file.path().filename());

@@ -241,7 +241,7 @@ def test_every_unsupported_node_is_listed():
     x = net.input("x", [4])
     model = net.model(y=net.Acos(net.Atan(x, name="first"), name="second"))
     with pytest.raises(sluice.UnsupportedError) as caught:
-        OfflineCompiler.compile(model)
+        OfflineCompiler.compile(model, host=False)
     assert re.findall(r"'(\w+)'", str(caught.value)) == ["first", "second"]
 
 

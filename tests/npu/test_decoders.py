@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import sluice
@@ -106,6 +107,56 @@ def test_a_step_stores_before_it_loads_and_attends(tmp_path):
         assert store["id"] in load["deps_before"]
 
 
+@pytest.mark.parametrize("window", [1, 8, 300])
+def test_a_window_slides_over_chunks(compiled, window):
+    model, prompt = llama(window=window), np.random.default_rng(1).integers(VOCABULARY, size=400)
+    made = compiled(model, TINY_SPM, "fp32", context=420, prefill=48).generate(prompt, 3)
+    assert relative_error(made.logits, reference_generation(model, prompt, 3)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("takes_positions", [True, False])
+def test_each_sequence_of_a_batch_has_its_own_cache(compiled, takes_positions):
+    model, prompts = llama(takes_positions), [PROMPT, PROMPT[::-1], sorted(PROMPT)]
+    options = {"qconfig": "fp32", "context": 32, "prefill": 4}
+    npu = compiled(model, dims={"batch": 3}, **options)
+    for prompt, made in zip(prompts, npu.generate_batch(prompts, 6, shuffle=1), strict=True):
+        assert relative_error(made.logits, reference_generation(model, prompt, 6)[1]) < 1e-4
+    three, one = (each.figures(PROMPT, 6) for each in (npu, compiled(model, **options)))
+    assert three["kv_cache"]["bytes_read"] == 3 * one["kv_cache"]["bytes_read"]
+    assert three["tokens_per_second"] > 1.5 * one["tokens_per_second"]
+    with pytest.raises(sluice.InputError, match="one length"):
+        npu.generate_batch([PROMPT, PROMPT[1:]])
+
+
+def test_a_quantized_batch_runs_from_the_command_line(cli, tmp_path):
+    options = {"dims": {"batch": 2}, "context": 16, "calibration": {"input_ids": [PROMPT] * 3}}
+    OfflineCompiler.compile(llama(), **options).save(tmp_path)
+    flags = ["--prompt", "3,41,7; 7,19,0", "--max-new-tokens", "1", "--output", tmp_path, "--json"]
+    tokens = json.loads(cli("simulate", tmp_path, *flags, check=True).stdout)["generated_tokens"]
+    assert np.load(tmp_path / "tokens.npy").tolist() == tokens
+    for prompt, logits in zip(
+        (PROMPT[:3], PROMPT[3:6]), np.load(tmp_path / "logits.npy"), strict=True
+    ):
+        assert cosine(logits, reference_generation(llama(), prompt, 1)[1]) > 0.99
+
+
+def test_another_input_is_given_at_run_time_or_filled_with_a_number(compiled):
+    model = llama()
+    gain = onnx.helper.make_tensor_value_info("gain", onnx.TensorProto.FLOAT, ["batch", 1, 50])
+    model.graph.input.append(gain)
+    end = next(node for node in model.graph.node if node.output[0] == "logits")
+    end.op_type = "Mul"
+    end.input.append("gain")
+    others = {"gain": np.full((1, 1, 50), 0.5, np.float32)}
+    logits = reference_generation(model, PROMPT, 2, others=others)[1]
+    filled = compiled(model, qconfig="fp32", context=16, constants={"gain": 0.5})
+    assert relative_error(filled.generate(PROMPT, 2).logits, logits) < 1e-4
+    npu = compiled(model, context=16, calibration={"input_ids": [PROMPT]} | others)
+    assert cosine(npu.generate(PROMPT, 1, inputs=others).logits, logits[:1]) > 0.99
+    with pytest.raises(sluice.InputError, match="'gain' is missing"):
+        npu.generate(PROMPT, 2)
+
+
 def test_sizes_may_come_from_dims(compiled):
     npu = compiled(llama(), qconfig="fp32", dims={"batch": 1, "sequence": 4, "past": 12})
     assert len(npu.generate(PROMPT, 5).tokens) == 5
@@ -116,8 +167,7 @@ def test_sizes_may_come_from_dims(compiled):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        ({"window": 8}, {"context": 32}, "not plainly causal"),
-        ({}, {"dims": {"batch": 2}}, "batch must be 1"),
+        ({}, {"dims": {"batch": 0}}, "batch must be from 1"),
         ({}, {"context": 8, "prefill": 9}, "--prefill"),
         ({}, {"context": 0}, "--context"),
     ],

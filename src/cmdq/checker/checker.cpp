@@ -12,7 +12,7 @@
 namespace sluice::cmdq {
 namespace {
 
-constexpr int64_t kMaxCacheTokens = 1 << 24;
+constexpr int64_t kMaxCacheTokens = 1 << 24, kMaxBatch = 1 << 16;
 
 struct Race {
   Hazard hazard;
@@ -76,7 +76,8 @@ void check_phase(const Phase& phase, const Program& program) {
   for (const auto* ports : {&phase.inputs, &phase.outputs})
     for (const Port& port : *ports) check_port(port, dram_bytes);
   for (EntryId id = 0; id < std::ssize(queue.entries); ++id) {
-    if (engine_of(queue.entries[id].opcode) != Engine::kDma) continue;
+    const Engine engine = engine_of(queue.entries[id].opcode);
+    if (engine != Engine::kDma && engine != Engine::kHost) continue;
     const auto* cache = std::get_if<CacheTransfer>(&queue.entries[id].command);
     if (cache && cache->at_position && cache->t_max < tokens)
       fail("{} has room for {} of the decoder's {} tokens", entry_label(queue, id), cache->t_max,
@@ -111,6 +112,8 @@ void check(const Program& program) {
     fail("the constants are larger than the program's {} bytes of DRAM", program.dram_bytes);
   check_phase(program.main, program);
   if (!program.decoder) return;
+  if (program.decoder->batch < 1 || program.decoder->batch > kMaxBatch)
+    fail("the decoder's batch is {}, not 1 to {}", program.decoder->batch, kMaxBatch);
   try {
     check_phase(program.decoder->decode, program);
   } catch (const InputError& mistake) {

@@ -118,6 +118,7 @@ struct CommandRules {
     need_shape(vector.shape);
     need_operand("in", vector.in);
     need_operand("out", vector.out);
+    need_natural("causal_window", vector.causal_window);
     const Form form = info(entry.opcode).form;
     if (form == Form::kWindow) check_window(vector.window, vector.shape);
     if (form == Form::kTernary || form == Form::kRotary) need_operand("in3", vector.in3);
@@ -133,6 +134,12 @@ struct CommandRules {
     need_operand("in", move.in);
     need_same_type(move.in, move.out);
     if (entry.opcode == Opcode::kIm2col) check_window(move.window, move.shape);
+  }
+
+  void operator()(const HostCall& call) const {
+    const size_t wanted = call.function == HostCall::kEpilogue ? 0 : 1;
+    if (call.outputs.size() != wanted)
+      fail("it has {} outputs, not {}", call.outputs.size(), wanted);
   }
 };
 
@@ -183,8 +190,8 @@ bool share_a_byte(const Access& a, const Access& b) {
 void check_output(const Entry& entry, const Access& output, const std::vector<Access>& accesses) {
   if (bytes_of(output.operand.type, output.shape.product()) > output.end() - output.operand.offset)
     fail("{} writes some elements twice", output.name);
-  // A vector command may work in place, and a product may add to its own output.
-  if (engine_of(entry.opcode) == Engine::kVector) return;
+  // A vector command or the host may work in place, and a product may add to its own output.
+  if (engine_of(entry.opcode) == Engine::kVector || entry.opcode == Opcode::kHostCall) return;
   for (const Access& input : accesses) {
     if (!input.writes && std::string_view(input.name) != "partial" && share_a_byte(input, output))
       fail("{} overlaps {} in bank {}", output.name, input.name, output.operand.bank);

@@ -69,6 +69,11 @@ class AccessList {
     add("out", move.out, {shape[0], shape[1], window.kernel_h, window.kernel_w, shape[2]}, true);
   }
 
+  void operator()(const HostCall& call) {
+    for (const Port& port : call.inputs) add("dram", port.data, layout_of(port));
+    for (const Port& port : call.outputs) add("dram", port.data, layout_of(port), true);
+  }
+
  private:
   void add(const char* name, const Operand& operand, const Dims& shape, bool writes = false) {
     if (!operand) return;

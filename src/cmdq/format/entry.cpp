@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "sluice/tensor.h"
+
 namespace sluice::cmdq {
 namespace {
 
@@ -51,8 +53,14 @@ Command blank_command(Opcode opcode) {
     case Form::kCache: return CacheTransfer{};
     case Form::kProduct: return Product{};
     case Form::kMove: return Move{};
+    case Form::kHost: return HostCall{};
     default: return Vector{};
   }
+}
+
+Dims layout_of(const Port& port) {
+  if (!port.data.strides.empty()) return Dims(port.shape);
+  return {checked_numel(port.shape)};
 }
 
 Dims weight_strides(const Product& product, Opcode opcode) {

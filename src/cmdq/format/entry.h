@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -140,6 +141,7 @@ struct Vector {
   // Softmax keeps element j of row i (the last axis but one) only if j <= i + causal_offset, plus
   // the position if `at_position`.
   std::optional<int32_t> causal_offset;
+  int32_t causal_window = 0;  // If not 0, it keeps only the last this many of those.
   bool at_position = false;
   bool first = false;  // `state` is not read: it starts from max = -infinity and sum = 0.
   bool interleaved = false;
@@ -159,7 +161,31 @@ struct Move {
   bool operator==(const Move&) const = default;
 };
 
-using Command = std::variant<Control, Transfer, CacheTransfer, Product, Vector, Move>;
+// A tensor that the host writes to DRAM or reads from it, converting as `data` says.
+struct Port {
+  std::string name;
+  std::string dtype;  // The host's, as NumPy names it: "float32", "int64", "bool"...
+  std::vector<int64_t> shape;
+  Operand data{.bank = kDram};  // Without strides the rank is free.
+  bool operator==(const Port&) const = default;
+};
+
+// The shape that goes with the strides of a port: its own, or one axis if it has none.
+Dims layout_of(const Port& port);
+
+// An op that the NPU lacks. The host reads the inputs, computes, and writes the output.
+struct HostCall {
+  // The program's epilogue takes the inputs. It has no output in DRAM.
+  static constexpr std::string_view kEpilogue = "epilogue";
+
+  std::string function;       // An op of the graph IR.
+  std::string reducer;        // Of a reduction or scan, or how a scatter combines.
+  std::vector<int32_t> axes;  // Of the first two. For a gather or scatter, what each axis follows.
+  std::vector<Port> inputs, outputs;
+  bool operator==(const HostCall&) const = default;
+};
+
+using Command = std::variant<Control, Transfer, CacheTransfer, Product, Vector, Move, HostCall>;
 
 // The kind of command that goes with an opcode.
 Command blank_command(Opcode opcode);

@@ -193,6 +193,7 @@ void describe_command(auto& io, auto& entry, Is<Vector> auto& vector) {
   describe_clamp(io, vector.clamp);
   if (info(entry.opcode).form == Form::kWindow) describe_window(io, vector.window);
   io.optional("causal_offset", vector.causal_offset);
+  io.optional("causal_window", vector.causal_window);
   io.optional("at_position", vector.at_position);
   io.optional("first", vector.first);
   io.optional("interleaved", vector.interleaved);
@@ -205,6 +206,14 @@ void describe_command(auto& io, auto& entry, Is<Move> auto& move) {
   if (entry.opcode != Opcode::kFill) spm_operand(io, SLUICE_KEYS("in"), move.in, move.out.type);
   if (entry.opcode == Opcode::kIm2col) describe_window(io, move.window);
   io.optional("value", move.value);
+}
+
+void describe_command(auto& io, auto&, Is<HostCall> auto& call) {
+  io.required("function", call.function);
+  io.optional("reducer", call.reducer);
+  io.optional("axes", call.axes);
+  describe_ports(io, "inputs", call.inputs);
+  describe_ports(io, "outputs", call.outputs);
 }
 
 void describe_entry(auto& io, auto& entry) {

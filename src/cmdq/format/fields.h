@@ -56,6 +56,15 @@ class FieldWriter {
     members_.emplace_back(key, std::move(object));
   }
 
+  void records(std::string_view key, const auto& items, const auto& describe) {
+    Json list = Json::array();
+    for (const auto& item : items) {
+      FieldWriter inner(list.emplace_back(Json::object()));
+      describe(inner, item);
+    }
+    members_.emplace_back(key, std::move(list));
+  }
+
   // One of the format's `qbits` fields. Gives the type that operands have unless they name another.
   Type width(std::string_view key, Type type) {
     required(key, bits_of(type));
@@ -111,6 +120,13 @@ class FieldReader {
     describe(inner);
   }
 
+  void records(std::string_view key, auto& items, const auto& describe) const {
+    for (const Value& item : object_[key].items()) {
+      FieldReader inner(item);
+      describe(inner, items.emplace_back());
+    }
+  }
+
   Type width(std::string_view key, Type) const;
   bool has(const OperandKeys& keys, const Operand&) const { return bool(object_[keys.bank]); }
 
@@ -148,6 +164,16 @@ void describe_operand(auto& io, const OperandKeys& keys, auto& operand, Type usu
   io.optional(keys.scale, operand.scale, 1);
   io.optional(keys.zero_point, operand.zero_point);
   io.optional(keys.skip, operand.skip);
+}
+
+void describe_ports(auto& outer, std::string_view key, auto& ports) {
+  static const OperandKeys keys("dram");
+  outer.records(key, ports, [](auto& io, auto& port) {
+    io.required("name", port.name);
+    io.required("dtype", port.dtype);
+    io.required("shape", port.shape);
+    describe_operand(io, keys, port.data, Type::kFloat32);
+  });
 }
 
 }  // namespace sluice::cmdq

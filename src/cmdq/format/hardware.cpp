@@ -35,7 +35,7 @@ constexpr double kSlowestRate = 1. / 1024;
 
 // Every key of a hardware file, bound to its member.
 std::vector<Setting> settings_of(Hardware& hardware) {
-  auto& [name, num_te, num_ve, num_dma, clock_mhz, spm, dma, te, ve, widths, energy, area] =
+  auto& [name, num_te, num_ve, num_dma, clock_mhz, spm, dma, te, ve, widths, host, energy, area] =
       hardware;
   return {
       {"npu", "num_te", &num_te, 1, 1024},
@@ -82,6 +82,8 @@ std::vector<Setting> settings_of(Hardware& hardware) {
       {"widths", "weight", &widths.weight},
       {"widths", "activation", &widths.activation},
       {"widths", "kv", &widths.kv},
+      {"host", "host_latency_cycles", &host.host_latency_cycles, 0, 1 << 30},
+      {"host", "host_bytes_per_cycle", &host.host_bytes_per_cycle, kSlowestRate},
       {"energy", "multiply_pj", &energy.multiply_pj},
       {"energy", "accumulate_pj", &energy.accumulate_pj},
       {"energy", "float_mac_pj", &energy.float_mac_pj},

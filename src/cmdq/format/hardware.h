@@ -83,6 +83,13 @@ struct Hardware {
     bool operator==(const Widths&) const = default;
   } widths;
 
+  // What a host call takes. Its arithmetic is not timed.
+  struct Host {
+    int64_t host_latency_cycles = 20000;
+    double host_bytes_per_cycle = 8;
+    bool operator==(const Host&) const = default;
+  } host;
+
   // At 45 nm. docs/cmdq-hardware.md gives the sources.
   struct Energy {
     double multiply_pj = 0.2;  // Of 8 by 8 bits. It grows with the product of the widths.

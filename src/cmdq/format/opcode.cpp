@@ -23,6 +23,7 @@ Engine engine_of(Opcode opcode) {
     case Form::kCache: return Engine::kDma;
     case Form::kProduct: return Engine::kTensor;
     case Form::kMove: return Engine::kMove;
+    case Form::kHost: return Engine::kHost;
     default: return Engine::kVector;
   }
 }
@@ -40,7 +41,7 @@ std::optional<Opcode> find_opcode(std::string_view name) {
 }
 
 std::string_view name_of(Engine engine) {
-  constexpr std::string_view kNames[] = {"CONTROL", "DMA", "TE", "VE", "MOVE"};
+  constexpr std::string_view kNames[] = {"CONTROL", "DMA", "TE", "VE", "MOVE", "HOST"};
   return kNames[int(engine)];
 }
 

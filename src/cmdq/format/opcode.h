@@ -6,7 +6,7 @@
 
 namespace sluice::cmdq {
 
-enum class Engine : uint8_t { kControl, kDma, kTensor, kVector, kMove };
+enum class Engine : uint8_t { kControl, kDma, kTensor, kVector, kMove, kHost };
 
 // What a command's operands look like. entry.h says what each form computes.
 enum class Form : uint8_t {
@@ -15,6 +15,7 @@ enum class Form : uint8_t {
   kCache,
   kProduct,
   kMove,
+  kHost,
   kUnary,
   kBinary,
   kTernary,
@@ -46,6 +47,7 @@ enum class Sfu : uint8_t { kNone, kExp, kRsqrt, kGelu };
   X(kCopy, "SPM_COPY_TILE", kMove, 0, 0, kNone)                                      \
   X(kFill, "SPM_FILL_TILE", kMove, 0, 0, kNone)                                      \
   X(kIm2col, "SPM_IM2COL_TILE", kMove, 0, 0, kNone)                                  \
+  X(kHostCall, "HOST_CALL", kHost, 0, 0, kNone)                                      \
   X(kConvert, "VE_CONVERT_TILE", kUnary, 1, 0, kNone) /* alpha * x + beta */         \
   X(kRelu, "VE_RELU_TILE", kUnary, 1, 0, kNone)                                      \
   X(kLeakyRelu, "VE_LEAKY_RELU_TILE", kUnary, 1, 0, kNone) /* alpha * x below 0 */   \
@@ -114,6 +116,6 @@ struct OpcodeInfo {
 const OpcodeInfo& info(Opcode opcode);
 Engine engine_of(Opcode opcode);
 std::optional<Opcode> find_opcode(std::string_view name);
-std::string_view name_of(Engine engine);  // "DMA", "TE", "VE", "MOVE" or "CONTROL".
+std::string_view name_of(Engine engine);  // "DMA", "TE", "VE", "MOVE", "HOST" or "CONTROL".
 
 }  // namespace sluice::cmdq

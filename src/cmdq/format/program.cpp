@@ -5,7 +5,6 @@
 
 #include "cmdq/format/fields.h"
 #include "cmdq/format/stamp.h"
-#include "sluice/tensor.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/log.h"
@@ -20,17 +19,11 @@ constexpr int64_t kFolderVersion = 2;
 constexpr const char* kManifest = "program.json";
 constexpr const char* kHardwareFile = "hardware.json";
 constexpr const char* kConstantsFile = "constants.bin";
-
-void describe_port(auto& io, auto& port) {
-  static const OperandKeys keys("dram");
-  io.required("name", port.name);
-  io.required("dtype", port.dtype);
-  io.required("shape", port.shape);
-  describe_operand(io, keys, port.data, Type::kFloat32);
-}
+constexpr const char* kEpilogueFile = "host.onnx";
 
 void describe_decoder(auto& io, auto& decoder) {
   io.required("max_tokens", decoder.max_tokens);
+  io.optional("batch", decoder.batch, 1);
   io.required("vocabulary", decoder.vocabulary);
   io.required("token_ids", decoder.token_ids);
   io.optional("position_ids", decoder.position_ids);
@@ -38,37 +31,24 @@ void describe_decoder(auto& io, auto& decoder) {
   io.required("logits", decoder.logits);
 }
 
-void write_ports(Json& object, const Phase& phase) {
-  for (const auto& [key, ports] :
-       {std::pair("inputs", &phase.inputs), {"outputs", &phase.outputs}}) {
-    Json& list = object[key] = Json::array();
-    for (const Port& port : *ports) {
-      FieldWriter io(list.emplace_back(Json::object()));
-      describe_port(io, port);
-    }
-  }
-}
-
-std::vector<Port> read_ports(const Value& list) {
-  std::vector<Port> ports;
-  for (const Value& item : list.items()) {
-    FieldReader io(item);
-    describe_port(io, ports.emplace_back());
-  }
-  return ports;
+void describe_phase(auto& io, auto& phase) {
+  describe_ports(io, "inputs", phase.inputs);
+  describe_ports(io, "outputs", phase.outputs);
 }
 
 Json manifest_of(const Program& program) {
   Json manifest{{"version", kFolderVersion},
                 {"dram_bytes", program.dram_bytes},
                 {"constant_bytes", program.constants.size()}};
-  FieldWriter(manifest).optional("why_no_values", program.why_no_values);
-  write_ports(manifest, program.main);
+  FieldWriter fields(manifest);
+  fields.optional("why_no_values", program.why_no_values);
+  describe_phase(fields, program.main);
+  if (program.epilogue) fields.required("model_outputs", program.epilogue->outputs);
   if (program.decoder) {
     Json& decoder = manifest["decoder"] = Json::object();
     FieldWriter io(decoder);
     describe_decoder(io, *program.decoder);
-    write_ports(decoder, program.decoder->decode);
+    describe_phase(io, program.decoder->decode);
   }
   return manifest;
 }
@@ -95,6 +75,11 @@ void set_aside(const fs::path& file) {
   log::warn("{} is not from a compilation, so it is now {}", file.string(), kept.string());
 }
 
+// Protobuf's field 6, which an ONNX model may end with.
+std::string as_doc_string(std::string_view stamp) {
+  return fmt::format("\x32{}{}", char(stamp.size()), stamp);
+}
+
 // Gives the stamps of the files, by name.
 Json add_stamped_files(const Program& program, OutputFolder& output) {
   Json stamps;
@@ -117,6 +102,12 @@ Json add_stamped_files(const Program& program, OutputFolder& output) {
     sink(image);
     sink(stamp);
   });
+
+  if (program.epilogue) {
+    const std::string own = Stamp().add(program.epilogue->model).text();
+    stamps[kEpilogueFile] = own;
+    output.add(kEpilogueFile, program.epilogue->model + as_doc_string(own));
+  }
   return stamps;
 }
 
@@ -127,9 +118,11 @@ class FolderReader {
 
   Phase phase(const Value& ports, const char* name) const {
     std::string stamp;
-    Queue queue = read_queue(folder_ / name, &stamp);
+    Phase phase{read_queue(folder_ / name, &stamp)};
     check_stamp(name, stamp);
-    return {std::move(queue), read_ports(ports["inputs"]), read_ports(ports["outputs"])};
+    FieldReader io(ports);
+    describe_phase(io, phase);
+    return phase;
   }
 
   // One without a stamp is the user's own choice.
@@ -158,6 +151,14 @@ class FolderReader {
     return image;
   }
 
+  std::string epilogue() const {
+    std::string model = read_file(folder_ / kEpilogueFile, std::numeric_limits<int32_t>::max());
+    const std::string ending = as_doc_string(stamp_of(kEpilogueFile));
+    if (!model.ends_with(ending)) refuse_mix(kEpilogueFile);
+    model.resize(model.size() - ending.size());
+    return model;
+  }
+
  private:
   std::string_view stamp_of(const char* name) const {
     const Value stamp = manifest_["stamps"][name];
@@ -165,7 +166,10 @@ class FolderReader {
   }
 
   void check_stamp(const char* name, std::string_view found) const {
-    if (found == stamp_of(name)) return;
+    if (found != stamp_of(name)) refuse_mix(name);
+  }
+
+  [[noreturn]] void refuse_mix(const char* name) const {
     fail("{} mixes two programs: its {} is not from the compilation that wrote its {}",
          (folder_ / "").string(), name, kManifest);
   }
@@ -190,16 +194,15 @@ Program read_program(const fs::path& folder, Constants constants) {
     FieldReader fields(decoder);
     describe_decoder(fields, *program.decoder);
   }
+  if (root["model_outputs"]) {
+    program.epilogue = Epilogue{files.epilogue()};
+    io.required("model_outputs", program.epilogue->outputs);
+  }
   if (constants == Constants::kLoad) program.constants = files.constants();
   return program;
 }
 
 }  // namespace
-
-Dims layout_of(const Port& port) {
-  if (!port.data.strides.empty()) return Dims(port.shape);
-  return {checked_numel(port.shape)};
-}
 
 void save_program(const Program& program, const fs::path& folder,
                   const std::map<std::string, std::string>& extra) {

@@ -13,18 +13,6 @@
 // A compiled model: all that the simulator needs, in memory and as a folder.
 namespace sluice::cmdq {
 
-// A tensor that the host writes to DRAM before a run or reads after it, converting as `data` says.
-struct Port {
-  std::string name;
-  std::string dtype;  // The host's, as NumPy names it: "float32", "int64", "bool"...
-  std::vector<int64_t> shape;
-  Operand data{.bank = kDram};  // Without strides the rank is free.
-  bool operator==(const Port&) const = default;
-};
-
-// The shape that goes with the strides of a port: its own, or one axis if it has none.
-Dims layout_of(const Port& port);
-
 // A queue with its inputs and outputs.
 struct Phase {
   Queue queue;
@@ -44,7 +32,16 @@ struct Decoder {
   std::string position_ids;  // The position, the position + 1, ...; padding repeats the last.
   std::string last_index;    // One element: which token of this run is the last real one.
   std::string logits;        // An output: a row for each token, or for the last real one alone.
+  int64_t batch = 1;         // Sequences, which advance together.
   bool operator==(const Decoder&) const = default;
+};
+
+// The end of a model whose shapes depend on its values, as after NonMaxSuppression. The host runs
+// it on the main queue's inputs and outputs.
+struct Epilogue {
+  std::string model;                 // A serialized ONNX model.
+  std::vector<std::string> outputs;  // Of the whole model: its own, and some of the queue's.
+  bool operator==(const Epilogue&) const = default;
 };
 
 struct Program {
@@ -55,11 +52,13 @@ struct Program {
   int64_t dram_bytes = 0;            // All that the queues address.
   // Empty if the program computes values. Otherwise the message for whoever asks for them.
   std::string why_no_values;
+  std::optional<Epilogue> epilogue;
   bool operator==(const Program&) const = default;
 };
 
-// Writes cmdq.json, program.json, hardware.json, constants.bin, decode.json for a decoder, and the
-// `extra` files by name, all at once. A failure leaves an earlier program in the folder whole.
+// Writes cmdq.json, program.json, hardware.json, constants.bin, decode.json and host.onnx if need
+// be, and the `extra` files by name, all at once. A failure leaves an earlier program in the folder
+// whole.
 void save_program(const Program& program, const std::filesystem::path& folder,
                   const std::map<std::string, std::string>& extra = {});
 

@@ -40,11 +40,9 @@ Json metadata_json(const Queue& queue) {
   Json metadata{{"version", "1.0"}, {"generated_by", "sluice"}};
   FieldWriter io(metadata);
   describe_metadata(io, queue);
-  if (!queue.has_roofline) return metadata;
-  Json& records = metadata["roofline_layers"] = Json::array();
-  for (const Layer& layer : queue.layers) {
-    FieldWriter fields(records.emplace_back(Json::object()));
-    describe_layer(fields, layer);
+  if (queue.has_roofline) {
+    io.records("roofline_layers", queue.layers,
+               [](FieldWriter& fields, const Layer& layer) { describe_layer(fields, layer); });
   }
   return metadata;
 }

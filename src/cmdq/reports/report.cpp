@@ -33,7 +33,8 @@ struct Bar {
 
 using Tracks = std::map<std::pair<int, int32_t>, std::vector<Bar>>;  // By engine and lane.
 
-constexpr Engine kTrackOrder[] = {Engine::kTensor, Engine::kVector, Engine::kMove, Engine::kDma};
+constexpr Engine kTrackOrder[] = {Engine::kTensor, Engine::kVector, Engine::kMove, Engine::kDma,
+                                  Engine::kHost};
 
 Tracks tracks_of(const TimedRun& run) {
   const Hardware& hardware = *run.hardware;

@@ -57,7 +57,7 @@ function showHeader() {
   ];
   for (const [value, label] of tiles.filter(Boolean))
     $("tiles").append(element("div", {className: "tile"}, element("b", {}, value), label));
-  for (const bound of ["TE", "VE", "MOVE", "DRAM", "latency"])
+  for (const bound of ["TE", "VE", "MOVE", "DRAM", "HOST", "latency"])
     $("legend").append(element("span", {}, dot(bound), bound));
 }
 

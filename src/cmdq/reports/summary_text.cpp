@@ -10,7 +10,8 @@ namespace {
 double fraction(double part, double whole) { return whole > 0 ? part / whole : 0; }
 
 double tokens_per_second(const Summary& summary, const Hardware& hardware) {
-  return fraction(1e3 * summary.decode_steps, hardware.milliseconds(summary.decode.cycles));
+  return fraction(1e3 * summary.decode_steps * summary.batch,
+                  hardware.milliseconds(summary.decode.cycles));
 }
 
 Json totals_json(const Totals& totals) {
@@ -92,6 +93,9 @@ Json summary_fields(const Summary& summary, const Workload& workload) {
   fields["area"] = {{"te_mm2", area.te}, {"ve_mm2", area.ve}, {"spm_mm2", area.spm}};
   fields["bound"] = total.bound(hardware);
   fields["bank_conflict_cycles"] = summary.bank_conflict_cycles;
+  fields["host"] = {{"calls", total.host_calls},
+                    {"bytes", total.host_bytes},
+                    {"active_cycles", total.host_cycles}};
   fields["dma"] = {{"utilization", fraction(summary.dma_cycles, total.cycles)},
                    {"bandwidth_utilization", fraction(total.dram_cycles, total.cycles)},
                    {"max_concurrent_transfers", summary.max_concurrent_transfers}};
@@ -103,9 +107,12 @@ Json summary_fields(const Summary& summary, const Workload& workload) {
 }
 
 std::string summary_json(const Summary& summary, const Workload& workload,
-                         const std::optional<std::vector<int64_t>>& tokens) {
+                         const std::vector<Tokens>& tokens) {
   Json fields = summary_fields(summary, workload);
-  if (workload.generates()) fields["generated_tokens"] = json_or_null(tokens);
+  if (workload.generates())
+    fields["generated_tokens"] = tokens.empty()       ? Json()
+                                 : tokens.size() == 1 ? Json(tokens[0])
+                                                      : Json(tokens);
   fields["layers"] = layers_figures(summary, workload.hardware());
   return json_text(fields) + "\n";
 }
@@ -135,6 +142,11 @@ std::string summary_text(const Summary& summary, const Workload& workload) {
        fmt::format("{:.5g} uJ: TE {:.1f}%, VE {:.1f}%, SPM {:.1f}%, DRAM {:.1f}%", energy.total(),
                    share(energy.te), share(energy.ve), share(energy.spm), share(energy.dram)));
   line("area", fmt::format("{:.4g} mm2", area_of(hardware).total()));
+  if (total.host_calls) {
+    line("host", fmt::format("{} calls move {} bytes in {} cycles; their arithmetic is not timed",
+                             total.host_calls, with_commas(total.host_bytes),
+                             with_commas(total.host_cycles)));
+  }
   if (total.kv_bytes_read || total.kv_bytes_written) {
     line("KV cache", fmt::format("{} bytes read, {} written", with_commas(total.kv_bytes_read),
                                  with_commas(total.kv_bytes_written)));

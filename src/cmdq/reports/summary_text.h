@@ -12,10 +12,10 @@ namespace sluice::cmdq {
 
 // The `summary_metrics` of a trace.
 Json summary_fields(const Summary& summary, const Workload& workload);
-// `sluice simulate --json`: the same, and each layer's. `tokens` are those generated, if they were
-// computed.
+// `sluice simulate --json`: the same, and each layer's. `tokens` are those generated for each
+// prompt, if they were computed.
 std::string summary_json(const Summary& summary, const Workload& workload,
-                         const std::optional<std::vector<int64_t>>& tokens = {});
+                         const std::vector<Tokens>& tokens = {});
 // For a person to read.
 std::string summary_text(const Summary& summary, const Workload& workload);
 

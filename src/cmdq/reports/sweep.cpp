@@ -59,7 +59,7 @@ void SweepPoint::measure(const Program& program) {
   if (!program.decoder || program.decoder->max_tokens < 2) return;
   const std::vector<int64_t> prompt(
       std::clamp<int64_t>(program.main.queue.tokens, 1, program.decoder->max_tokens - 1));
-  decode = summarize(Workload(program, prompt, 2)).decode;
+  decode = summarize(Workload(program, {prompt}, 2)).decode;
 }
 
 Sweep::Sweep(const std::vector<std::string>& assignments) : points(1) {

@@ -40,6 +40,7 @@ class PerfettoTrace {
     name_tracks(Engine::kTensor, hardware.num_te);
     name_tracks(Engine::kVector, hardware.num_ve);
     name_tracks(Engine::kMove, 1);
+    name_tracks(Engine::kHost, 1);
     name_tracks(Engine::kDma, hardware.transfers_in_flight());
     if (workload_.generates()) write_name("thread_name", kTokenTrack, "tokens");
     workload_.for_each_run([&](const TimedRun& run) { write_run(run); });

@@ -1,4 +1,4 @@
-sluice_library(cmdq_simulator USES sluice_cmdq_format)
+sluice_library(cmdq_simulator USES sluice_cmdq_format sluice_graph)
 
 # The executor's kernels. Without traps or errno, rounding and square roots vectorize.
 set_source_files_properties(execute_product.cpp execute_vector.cpp PROPERTIES

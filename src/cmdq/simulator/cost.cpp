@@ -82,6 +82,15 @@ Cost vector_cost(Opcode opcode, const Vector& vector, const Hardware& hardware) 
           .vector_bits = bits};
 }
 
+Cost host_cost(const Entry& entry, const Hardware::Host& host) {
+  int64_t bytes = 0;
+  for (const Access& access : accesses_of(entry))
+    bytes += bytes_of(access.operand.type, access.shape.product());
+  return {.cycles = host.host_latency_cycles + cycles_at_rate(bytes, host.host_bytes_per_cycle),
+          .bytes = bytes,
+          .aligned_bytes = bytes};
+}
+
 int64_t sfu_latency(Sfu sfu, const Hardware::Ve& ve) {
   switch (sfu) {
     case Sfu::kExp: return ve.sfu_latency_exp;
@@ -203,6 +212,7 @@ Cost cost_of(const Entry& entry, const Hardware& hardware) {
       const int64_t bytes = bytes_of(move.out.type, move.shape.product() * taps);
       return {.cycles = move_cycles(bytes, hardware), .bytes = bytes};
     }
+    case Form::kHost: return host_cost(entry, hardware.host);
     default: return vector_cost(entry.opcode, entry.as<Vector>(), hardware);
   }
 }

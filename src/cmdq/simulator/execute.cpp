@@ -99,6 +99,7 @@ void execute(const Entry& entry, Memory& memory) {
       return execute_transfer(as_transfer(entry), opcode == Opcode::kKvStore, memory);
     case Form::kMove: return execute_move(entry.as<Move>(), opcode, memory);
     case Form::kProduct: return execute_product(entry.as<Product>(), opcode, memory);
+    case Form::kHost: return execute_host_call(entry.as<HostCall>(), memory);
     default: return execute_vector(entry.as<Vector>(), opcode, memory);
   }
 }

@@ -10,6 +10,7 @@ namespace sluice::cmdq {
 void execute(const Entry& entry, Memory& memory);
 
 void execute_product(const Product& product, Opcode opcode, Memory& memory);
+void execute_host_call(const HostCall& call, Memory& memory);
 void execute_vector(const Vector& vector, Opcode opcode, Memory& memory);
 
 }  // namespace sluice::cmdq

@@ -141,17 +141,19 @@ void softmax_rows(const Vector& vector, Inputs<float>& data, Memory& memory) {
   std::vector<float> states;
   for (int64_t r = 0; r < data.rows; ++r) {
     const std::span<float> row = data.row(r);
-    const int64_t visible =
-        vector.causal_offset
-            ? std::clamp<int64_t>(r % period + *vector.causal_offset + 1, 0, data.length)
-            : data.length;
-    for (int64_t j = 0; j < visible; ++j)
+    const int64_t past =
+        vector.causal_offset ? r % period + *vector.causal_offset + 1 : data.length;
+    const int64_t visible = std::clamp<int64_t>(past, 0, data.length);
+    const int64_t hidden =
+        vector.causal_window ? std::clamp<int64_t>(past - vector.causal_window, 0, visible) : 0;
+    for (int64_t j = hidden; j < visible; ++j)
       row[j] = vector.alpha * row[j] + (data.in2 ? data.in2[r * data.length + j] : 0);
+    std::ranges::fill(row.first(hidden), 0);
     std::ranges::fill(row.subspan(visible), 0);
 
     SoftmaxState state =
         earlier ? SoftmaxState{earlier[3 * r], earlier[3 * r + 1]} : SoftmaxState{};
-    exponentiate(row.first(visible), state);
+    exponentiate(row.subspan(hidden, visible - hidden), state);
     if (vector.state) {
       states.insert(states.end(), {state.max, state.sum, state.rescale});
     } else if (state.sum != 0) {

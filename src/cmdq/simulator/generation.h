@@ -1,11 +1,12 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "cmdq/format/program.h"
 
 namespace sluice::cmdq {
+
+using Tokens = std::vector<int64_t>;
 
 // One pass through a queue.
 struct Run {
@@ -17,8 +18,9 @@ struct Run {
 
 // The runs that take a prompt and then make tokens. The first token comes from the last run of the
 // prompt, and each later one from a run of the decode queue.
-// An InputError if the program is no decoder, or the tokens don't fit its vocabulary or its cache.
-std::vector<Run> plan_generation(const Program& program, std::span<const int64_t> prompt,
+// An InputError if the program is no decoder, or the tokens don't fit its vocabulary, its batch or
+// its cache.
+std::vector<Run> plan_generation(const Program& program, const std::vector<Tokens>& prompts,
                                  int64_t new_tokens);
 
 }  // namespace sluice::cmdq

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cmdq/format/program.h"
+#include "cmdq/simulator/generation.h"
 #include "cmdq/simulator/memory.h"
 #include "sluice/tensor.h"
 
@@ -14,15 +15,17 @@ namespace sluice::cmdq {
 
 using NamedTensors = std::map<std::string, Tensor>;
 
+// Of one sequence.
 struct Generation {
-  std::vector<int64_t> tokens;  // The most likely at each step.
-  std::vector<float> logits;    // [tokens, vocabulary], if asked for.
+  Tokens tokens;              // The most likely at each step.
+  std::vector<float> logits;  // [tokens, vocabulary], if asked for.
 };
 
 struct GenerateOptions {
   bool keep_logits = false;
-  // Fed back in place of the tokens made, for as long as it lasts.
-  std::span<const int64_t> forced;
+  // For each prompt, if any: fed back in place of the tokens made, for as long as it lasts.
+  std::vector<Tokens> forced;
+  NamedTensors inputs;  // Those besides the tokens, such as an encoder's output.
 };
 
 // An NPU with a program in its DRAM. The program must have passed `check`, and outlive the machine.
@@ -35,14 +38,16 @@ class Machine {
   // Runs the main queue. Inputs may be of any real type; outputs have their ports'.
   NamedTensors run(const NamedTensors& inputs);
 
-  // Greedy generation, from an empty cache.
-  Generation generate(std::span<const int64_t> prompt, int64_t new_tokens,
-                      const GenerateOptions& options = {});
+  // Greedy generation, from an empty cache, for prompts of one length. If there are fewer than the
+  // batch, the last one fills it.
+  std::vector<Generation> generate(const std::vector<Tokens>& prompts, int64_t new_tokens,
+                                   const GenerateOptions& options = {});
 
  private:
   void run_queue(const Queue& queue, Step step);
-  void write_step_inputs(const Phase& phase, Step step, std::span<const int64_t> tokens);
-  std::vector<float> read_logits(const Phase& phase, Step step) const;
+  void write_step_inputs(const Phase& phase, Step step, const std::vector<Tokens>& texts,
+                         const NamedTensors& others);
+  std::vector<float> read_logits(const Phase& phase, Step step, int64_t sequence) const;
 
   const Program& program_;
   std::optional<uint64_t> shuffle_;

@@ -7,12 +7,6 @@
 namespace sluice::cmdq {
 namespace {
 
-DType host_dtype(const Port& port) {
-  const std::optional<DType> dtype = parse_dtype(port.dtype);
-  if (!dtype) fail("'{}' has the unknown type {}", port.name, port.dtype);
-  return *dtype;
-}
-
 // Saturation suits activations. An index that changed on its way in would give a wrong answer.
 void check_integers(const Port& port, const std::vector<double>& values) {
   const Operand& data = port.data;
@@ -22,11 +16,17 @@ void check_integers(const Port& port, const std::vector<double>& values) {
     if (value != std::trunc(value))
       fail("input '{}' is {}, but holds {}", port.name, port.dtype, value);
     if (exact && (level < lowest(data.type) || level > highest(data.type)))
-      fail("input '{}' holds {}, beyond the NPU's {}", port.name, value, name_of(data.type));
+      fail("'{}' holds {}, beyond the NPU's {}", port.name, value, name_of(data.type));
   }
 }
 
 }  // namespace
+
+DType host_dtype(const Port& port) {
+  const std::optional<DType> dtype = parse_dtype(port.dtype);
+  if (!dtype) fail("'{}' has the unknown type {}", port.name, port.dtype);
+  return *dtype;
+}
 
 void write_port(const Port& port, const Tensor& given, Memory& memory) {
   if (given.shape() != port.shape) {

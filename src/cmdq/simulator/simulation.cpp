@@ -51,8 +51,8 @@ std::vector<EntryId> critical_path(const Queue& queue, const Timeline& timeline)
 Workload::Workload(const Program& program)
     : program_(program), runs_{{&program.main.queue, program.main.queue.first_step()}} {}
 
-Workload::Workload(const Program& program, std::span<const int64_t> prompt, int64_t new_tokens)
-    : program_(program), runs_(plan_generation(program, prompt, new_tokens)), generates_(true) {}
+Workload::Workload(const Program& program, const std::vector<Tokens>& prompts, int64_t new_tokens)
+    : program_(program), runs_(plan_generation(program, prompts, new_tokens)), generates_(true) {}
 
 TimedRun Workload::time(const Run& run, int64_t start) const {
   return {run, &hardware(), time_queue(*run.queue, hardware(), run.step), start};

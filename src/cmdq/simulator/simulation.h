@@ -47,8 +47,8 @@ class Workload {
  public:
   // The main queue, once.
   explicit Workload(const Program& program);
-  // A prompt and the tokens made from it. Their values don't change the timing.
-  Workload(const Program& program, std::span<const int64_t> prompt, int64_t new_tokens);
+  // Prompts and the tokens made from them. Their values don't change the timing.
+  Workload(const Program& program, const std::vector<Tokens>& prompts, int64_t new_tokens);
 
   const Program& program() const { return program_; }
   const Hardware& hardware() const { return program_.hardware; }

@@ -43,6 +43,11 @@ void Totals::add(const Event& event, const Hardware& hardware) {
   if (event.engine() == Engine::kTensor) te_cycles += event.cycles();
   if (event.engine() == Engine::kVector) ve_cycles += event.cycles();
   if (event.engine() == Engine::kMove) move_cycles += event.cycles();
+  if (event.engine() == Engine::kHost) {
+    ++host_calls;
+    host_bytes += event.cost.bytes;
+    host_cycles += event.cycles();
+  }
   if (event.engine() != Engine::kDma) return;
   dram_cycles += event.cost.cycles - event.cost.setup_cycles;
   dram_bytes_aligned += event.cost.aligned_bytes;
@@ -56,7 +61,7 @@ Totals& Totals::operator+=(const Totals& other) {
        {&Totals::cycles, &Totals::commands, &Totals::macs, &Totals::dram_bytes_read,
         &Totals::dram_bytes_write, &Totals::dram_bytes_aligned, &Totals::kv_bytes_read,
         &Totals::kv_bytes_written, &Totals::te_cycles, &Totals::ve_cycles, &Totals::move_cycles,
-        &Totals::dram_cycles})
+        &Totals::dram_cycles, &Totals::host_calls, &Totals::host_bytes, &Totals::host_cycles})
     this->*member += other.*member;
   energy += other.energy;
   if (!other.roofline_cycles) roofline_cycles.reset();
@@ -68,7 +73,8 @@ std::pair<int64_t, std::string_view> Totals::busiest(const Hardware& hardware) c
   return std::max<std::pair<int64_t, std::string_view>>({{te_cycles / hardware.num_te, "TE"},
                                                          {ve_cycles / hardware.num_ve, "VE"},
                                                          {move_cycles, "MOVE"},
-                                                         {dram_cycles, "DRAM"}});
+                                                         {dram_cycles, "DRAM"},
+                                                         {host_cycles, "HOST"}});
 }
 
 std::string_view Totals::bound(const Hardware& hardware) const {
@@ -103,6 +109,7 @@ std::vector<Totals> layer_totals(const TimedRun& run,
 Summary summarize(const Workload& workload) {
   Summary summary{.te_cycles = std::vector<int64_t>(workload.hardware().num_te),
                   .ve_cycles = std::vector<int64_t>(workload.hardware().num_ve)};
+  if (const auto& decoder = workload.program().decoder) summary.batch = decoder->batch;
   EngineMeter meter(summary);
   std::map<std::optional<std::string_view>, size_t> places;  // In summary.layers, by name.
   workload.for_each_run([&](const TimedRun& run) {

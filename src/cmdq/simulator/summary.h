@@ -19,13 +19,15 @@ struct Totals {
   int64_t kv_bytes_read = 0, kv_bytes_written = 0;
   // Summed over the engines of a kind. DRAM is busy while data streams, not during a set-up.
   int64_t te_cycles = 0, ve_cycles = 0, move_cycles = 0, dram_cycles = 0;
+  int64_t host_calls = 0, host_bytes = 0, host_cycles = 0;
   Energy energy;
 
   void add(const Event& event, const Hardware& hardware);
   Totals& operator+=(const Totals& other);
   // The cycles of the busiest kind of engine, for each engine, and its name.
   std::pair<int64_t, std::string_view> busiest(const Hardware& hardware) const;
-  // "TE", "VE", "MOVE" or "DRAM", whichever is busiest; "latency" if even that idles half the time.
+  // "TE", "VE", "MOVE", "DRAM" or "HOST", whichever is busiest; "latency" if even that idles half
+  // the time.
   std::string_view bound(const Hardware& hardware) const;
 };
 
@@ -43,7 +45,8 @@ struct Summary {
   Totals total;
   std::vector<OfLayer> layers;  // Over all runs. A decoder's two queues share names.
   Totals prefill, decode;       // Before the first new token, and after.
-  int64_t prompt_tokens = 0, decode_steps = 0;
+  int64_t prompt_tokens = 0, decode_steps = 0;  // Of each sequence.
+  int64_t batch = 1;
   std::vector<int64_t> te_cycles, ve_cycles;  // For each engine.
   int64_t dma_cycles = 0;                     // With any transfer in flight.
   int64_t max_concurrent_transfers = 0;

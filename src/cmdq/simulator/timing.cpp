@@ -120,7 +120,7 @@ class EventLoop {
         step_(step),
         graph_(queue),
         waiting_(graph_.size()),
-        units_(hardware.num_te + hardware.num_ve + 1),
+        units_(hardware.num_te + hardware.num_ve + 2),
         dram_(hardware),
         banks_(hardware) {
     timeline_.entries.resize(queue.entries.size());
@@ -148,7 +148,7 @@ class EventLoop {
   }
 
  private:
-  // A TE, a VE or the move engine.
+  // A TE, a VE, the move engine or the host.
   struct Unit {
     MinHeap<EntryId> ready;
     bool busy = false;
@@ -157,7 +157,8 @@ class EventLoop {
 
   Unit& unit_of(const Entry& entry) {
     const Engine engine = engine_of(entry.opcode);
-    if (engine == Engine::kMove) return units_.back();
+    if (engine == Engine::kMove) return units_.end()[-2];
+    if (engine == Engine::kHost) return units_.back();
     return units_.at(entry.unit + (engine == Engine::kVector ? hardware_.num_te : 0));
   }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <random>
 #include <set>
 
@@ -72,23 +71,50 @@ bool repeats_heads(graph::Value seen, graph::Value cache, int token_axis) {
   return true;
 }
 
-// As x[:, -1] or x[:, -1:] does, where x is [1, tokens, size].
+// As x[:, -1] or x[:, -1:] does, where x is [batch, tokens, size].
 bool picks_last_token(graph::Value node, int64_t tokens) {
   if (node->op != Op::kSlice && node->op != Op::kTake) return false;
   const graph::Value x = node->operands[0];
-  if (x.rank() != 3 || x.size(1) != tokens || graph::product(node.shape()) != x.size(2))
+  if (x.rank() != 3 || x.size(1) != tokens || graph::product(node.shape()) != x.size(0) * x.size(2))
     return false;
   if (node->op == Op::kSlice) return node->get<graph::Slicing>().starts[1] == tokens - 1;
   const auto index = graph::uniform_value(node->operands[1]);
   return index == graph::Scalar(-1) || index == graph::Scalar(tokens - 1);
 }
 
+std::optional<double> factor_of(graph::Value product) {
+  for (const graph::Value operand : product->operands)
+    if (const auto value = graph::uniform_value(operand);
+        value && value->real() && *value->real() > 0)
+      return *value->real();
+  return std::nullopt;
+}
+
+// The product with the values, if nothing but masks and a softmax lie between it and the scores.
+graph::Value product_after_softmax(graph::Value x,
+                                   const std::vector<std::vector<graph::Value>>& users) {
+  for (bool normalized = false; !users[x->id].empty();) {
+    x = users[x->id].back();  // A guard against NaN has two, and its Where comes last.
+    if (x->op == Op::kMatMul) return normalized ? x : graph::Value();
+    if (x->op != Op::kAdd && x->op != Op::kWhere && x->op != Op::kSoftmax) break;
+    normalized |= x->op == Op::kSoftmax;
+  }
+  return {};
+}
+
 class CacheDetacher {
  public:
-  CacheDetacher(const graph::Graph& graph, const DecoderPorts& ports)
-      : from_(graph), ports_(ports), copies_(graph.nodes().size()) {
-    for (const graph::Value input : graph.inputs())
-      if (input->name == ports.token_ids) tokens_ = input.size(1).value();
+  CacheDetacher(const graph::Graph& graph, const DecoderPorts& ports, TraitsByName& traits)
+      : from_(graph), ports_(ports), traits_(traits), copies_(graph.nodes().size()) {
+    for (const graph::Value node : graph.nodes()) {
+      const bool is_tokens = node->op == Op::kInput && node->name == ports.token_ids;
+      if (is_tokens)
+        std::tie(batch_, tokens_) = std::pair(node.size(0).value(), node.size(1).value());
+      follows_tokens_.push_back(is_tokens || is_past(node) || is_position_input(node, ports) ||
+                                std::ranges::any_of(node->operands, [&](graph::Value x) {
+                                  return follows_tokens_[x->id];
+                                }));
+    }
     if (tokens_ == 1) return;
     for (const graph::Value lookup : position_lookups(graph, ports)) lookups_.insert(lookup->id);
   }
@@ -96,12 +122,20 @@ class CacheDetacher {
   graph::Graph run() && {
     const graph::Output& logits = find_logits();
     last_ = into_.add_input(kLastIndexPort, {DType::kInt64, {1}});
-    must_find_last_ = tokens_ > 1 && graph::product(logits.value.shape()) == logits.value.size(-1);
+    must_find_last_ =
+        tokens_ > 1 && graph::product(logits.value.shape()) == logits.value.size(-1) * batch_;
     for (const graph::Value node : from_.nodes()) copy(node);
     if (must_find_last_ && !found_last_) {
       fail<UnsupportedError>(
           "the decoder gives the logits of one token, picked in a way that padding would upset: "
           "compile it with --prefill 1");
+    }
+    for (const auto& [name, traits] : traits_) {
+      if (attentions_[name] > 1)
+        fail<UnsupportedError>("several attention nodes are named '{}': give each its own name",
+                               name);
+      if (attentions_[name] == 0)
+        fail<UnsupportedError>("the capped scores before node '{}' make no plain attention", name);
     }
     into_.add_output(of_one_token(copies_[logits.value->id], last_), logits.name);
     return without_past(graph::eliminate_dead_code(into_));
@@ -136,11 +170,12 @@ class CacheDetacher {
     into_.set_scope(node->name);
     std::vector<graph::Value> operands;
     for (const graph::Value operand : node->operands) operands.push_back(copies_[operand->id]);
+    if (node->op == Op::kAttention) ++attentions_[node->name];
     if (node->op == Op::kInput) {
       copies_[node->id] = into_.add_input(node->name, node.type());
-    } else if (node->op == Op::kAttention) {
+    } else if (node->op == Op::kAttention && attends_to_tokens(node)) {
       const graph::Value keys = new_tokens(node, 1), values = new_tokens(node, 2);
-      check_causal(node);
+      if (const int64_t window = causal_window(node)) traits_[node->name].window = window;
       copies_[node->id] = graph::attention(operands[0], keys, values, {},
                                            {node->get<graph::Attending>().scale, true});
     } else if (must_find_last_ && picks_last_token(node, tokens_)) {
@@ -171,45 +206,62 @@ class CacheDetacher {
     return axis == 2 ? added : graph::transpose(added, 1, 2);
   }
 
-  // The graph has the longest past that the cache allows, so a sliding window shows.
-  void check_causal(graph::Value attention) {
-    const int64_t queries = attention.size(2).value();
-    const int64_t keys = attention->operands[1].size(2).value(), past = keys - queries;
-    const bool masked = attention->operands.size() > 3;
-    if (masked && !checked_masks_.insert(attention->operands[3]->id).second) return;
-    bool causal = !attention->get<graph::Attending>().causal && (masked || queries == 1);
-    if (masked) {
-      bind_positions(past, queries);
-      const Tensor mask = evaluate_(attention->operands[3]);
-      const std::vector<float> values = mask.to_vector<float>();
-      const Ints shape{1, mask.shape()[1], queries, keys};
-      const View view = broadcast_view(View::dense(mask.shape()), shape);
-      for (int64_t row = 0; row < shape[1] * queries; ++row) {
-        const float* first = values.data() + view.locate(row * keys);
-        for (int64_t key = 0; key < keys; ++key) {
-          const float value = first[key * view.strides[3]];
-          const bool visible = key <= past + row % queries;
-          causal &= mask.dtype() == DType::kBool ? visible == (value != 0)
-                    : visible                    ? value == 0
-                                                 : value <= kHiddenScore;
-        }
-      }
-    }
-    if (!causal) {
-      fail<UnsupportedError>(
-          "attention '{}' is not plainly causal over {} tokens; a sliding window needs a --context "
-          "no longer than itself",
-          attention->name, keys);
-    }
+  bool attends_to_tokens(graph::Value attention) const {
+    return follows_tokens_[attention->operands[1]->id] ||
+           follows_tokens_[attention->operands[2]->id] || attention->get<graph::Attending>().causal;
   }
 
-  void bind_positions(int64_t past, int64_t count) {
-    Ints positions(count);
-    std::iota(positions.begin(), positions.end(), past);
+  // How many keys a query sees, or 0 for all up to its own. The graph has the longest past that the
+  // cache allows, so any window shows.
+  int64_t causal_window(graph::Value attention) {
+    const int64_t queries = attention.size(2).value(),
+                  keys = attention->operands[1].size(2).value();
+    std::optional<int64_t> window;
+    if (attention->operands.size() > 3) {
+      const auto [known, is_new] = windows_.try_emplace(attention->operands[3]->id);
+      if (is_new) known->second = window_of_mask(attention->operands[3], queries, keys);
+      window = known->second;
+    } else if (queries == 1) {
+      window = keys;
+    }
+    if (!window || attention->get<graph::Attending>().causal) {
+      fail<UnsupportedError>(
+          "attention '{}' is not causal over {} tokens, with or without a sliding window: its mask "
+          "hides others, or adds a bias to the scores",
+          attention->name, keys);
+    }
+    return *window < keys ? *window : 0;
+  }
+
+  std::optional<int64_t> window_of_mask(graph::Value node, int64_t queries, int64_t keys) {
+    const int64_t past = keys - queries;
+    bind_positions(past);
+    const Tensor mask = evaluate_(node);
+    const std::vector<float> values = mask.to_vector<float>();
+    const Ints shape{mask.shape()[0], mask.shape()[1], queries, keys};
+    const View view = broadcast_view(View::dense(mask.shape()), shape);
+    const bool is_bool = mask.dtype() == DType::kBool;
+    int64_t window = 0;
+    for (int64_t key = 0; key < keys; ++key)
+      window += (values[view.locate((queries - 1) * keys + key)] != 0) == is_bool;
+    for (int64_t row = 0; row < view.numel() / keys; ++row) {
+      const float* first = values.data() + view.locate(row * keys);
+      for (int64_t key = 0, own = past + row % queries; key < keys; ++key) {
+        const float value = first[key * view.strides[3]];
+        const bool visible = key <= own && key > own - window;
+        const bool agrees = is_bool   ? visible == (value != 0)
+                            : visible ? value == 0
+                                      : value <= kHiddenScore;
+        if (!agrees || window == 0) return std::nullopt;
+      }
+    }
+    return window;
+  }
+
+  void bind_positions(int64_t past) {
     for (const graph::Value input : from_.inputs()) {
       if (!is_position_input(input, ports_)) continue;
-      evaluate_.bind(input,
-                     Tensor::of(graph::evaluate(input.shape()), positions).cast(input.dtype()));
+      evaluate_.bind(input, positions_from(past, input));
     }
   }
 
@@ -219,10 +271,23 @@ class CacheDetacher {
     while (source->op == Op::kReshape || source->op == Op::kCast) source = source->operands[0];
     const graph::Size& vocabulary = logits.size(-1);
     const auto row_of = [&](graph::Value x) {
-      const int64_t width = x.size(-1).value(), tokens = graph::product(x.shape()).value() / width;
-      const graph::Value rows = x.rank() == 3 ? x : graph::reshape(x, {1, tokens, width});
+      const int64_t width = x.size(-1).value(),
+                    tokens = graph::product(x.shape()).value() / width / batch_;
+      const graph::Value rows = x.rank() == 3 ? x : graph::reshape(x, {batch_, tokens, width});
       return tokens == 1 ? rows : graph::take(rows, last, 1);
     };
+    const auto varies = [](graph::Value x) { return !graph::uniform_value(x); };
+    if (graph::is_elementwise(source->op) && source.size(-1) == vocabulary &&
+        std::ranges::count_if(source->operands, varies) == 1) {  // Such as a cap on the logits.
+      const graph::Value row = of_one_token(*std::ranges::find_if(source->operands, varies), last);
+      into_.set_scope(source->name);
+      std::vector<graph::Value> operands;
+      for (const graph::Value x : source->operands)
+        operands.push_back(
+            varies(x) ? row
+                      : graph::full(into_, {x.dtype(), row.shape()}, *graph::uniform_value(x)));
+      return graph::elementwise(source->op, operands);
+    }
     into_.set_scope("last_token");
     if (source->op != Op::kMatMul || source->operands[1].rank() != 2 ||
         source.size(-1) != vocabulary) {
@@ -257,11 +322,15 @@ class CacheDetacher {
 
   const graph::Graph& from_;
   const DecoderPorts& ports_;
+  TraitsByName& traits_;
   graph::Graph into_;
   std::vector<graph::Value> copies_;
   NodeEvaluator evaluate_;
-  std::set<int> checked_masks_, lookups_;
-  int64_t tokens_ = 1;
+  std::vector<bool> follows_tokens_;               // By node id.
+  std::map<int, std::optional<int64_t>> windows_;  // By the id of a mask.
+  std::map<std::string, int> attentions_;          // How many have each name.
+  std::set<int> lookups_;
+  int64_t batch_ = 1, tokens_ = 1;
   graph::Value last_;
   bool must_find_last_ = false,
        found_last_ = false;  // For a model that picks its last token itself.
@@ -287,8 +356,26 @@ graph::Graph harden_masks(const graph::Graph& graph) {
       });
 }
 
-graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports) {
-  return CacheDetacher(graph, ports).run();
+graph::Graph lift_score_caps(const graph::Graph& graph, TraitsByName& traits) {
+  const std::vector<std::vector<graph::Value>> users = graph::find_users(graph);
+  return graph::rebuild(
+      graph,
+      [&](graph::Graph&, const graph::Node& node,
+          std::span<const graph::Value> in) -> graph::Value {
+        if (node.op != Op::kTanh || node.type.shape.size() < 4 || users[node.id].size() != 1)
+          return {};
+        const graph::Value scaled = users[node.id][0];
+        const std::optional<double> cap = scaled->op == Op::kMul ? factor_of(scaled) : std::nullopt;
+        const graph::Value product = cap ? product_after_softmax(scaled, users) : graph::Value();
+        if (!product) return {};
+        traits[product->name].cap = static_cast<float>(*cap);
+        return in[0];
+      });
+}
+
+graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports,
+                          TraitsByName& traits) {
+  return CacheDetacher(graph, ports, traits).run();
 }
 
 }  // namespace sluice::npu

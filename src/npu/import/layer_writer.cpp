@@ -317,15 +317,24 @@ Ref LayerWriter::windowed(Opcode opcode, const Ref& x, const Ref& weights, const
   return add(std::move(layer), stored, kChannelsLast, 1);
 }
 
-Ref LayerWriter::attention(std::vector<Ref> inputs, const graph::Attending& attending,
-                           int64_t cache_tokens) {
+Ref LayerWriter::host_call(cmdq::HostCall call, std::vector<Ref> inputs) {
+  const Ints shape = call.outputs[0].shape;
+  const int rank = static_cast<int>(shape.size());
+  return add({.op_type = "HOST",
+              .kind = Layer::Kind::kHost,
+              .inputs = std::move(inputs),
+              .host = std::move(call)},
+             shape, axis_range(0, rank), std::min(rank, 1));
+}
+
+Ref LayerWriter::attention(std::vector<Ref> inputs, float scale, Attention attention) {
   const Ints query = inputs[0].view.shape;
   const Ints stored{query[0], query[2], query[1], inputs[2].view.shape[3]};
   return add({.op_type = "ATTENTION",
               .kind = Layer::Kind::kAttention,
               .inputs = std::move(inputs),
-              .alpha = static_cast<float>(attending.scale),
-              .attention = {.causal = attending.causal, .cache_tokens = cache_tokens}},
+              .alpha = scale,
+              .attention = std::move(attention)},
              stored, kTokensBeforeHeads, 2);
 }
 

@@ -39,7 +39,8 @@ class LayerWriter {
   // A convolution if there are weights, else the pooling that `opcode` names.
   Ref windowed(cmdq::Opcode opcode, const Ref& x, const Ref& weights, const Ref& bias,
                const graph::Window& window, const Ints& result);
-  Ref attention(std::vector<Ref> inputs, const graph::Attending& attending, int64_t cache_tokens);
+  Ref attention(std::vector<Ref> inputs, float scale, Attention attention);
+  Ref host_call(cmdq::HostCall call, std::vector<Ref> inputs);
 
   // The layer that writes a tensor, or null.
   Layer* producer_of(TensorId tensor);

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "graph/builder.h"
+#include "graph/interpreter.h"
 #include "graph/shapes.h"
 #include "graph/transform.h"
 #include "npu/import/nodes.h"
 #include "npu/import/windows.h"
+#include "npu/view.h"
 
 namespace sluice::npu {
 namespace {
@@ -68,6 +71,48 @@ Value gathered_by_take(std::span<const Value> in, const Indexing& indexing, cons
   return take(reshape(x, {graph::product(x.shape())}), place, 0);
 }
 
+// At fixed indices a scatter only chooses each element from x or from the updates. Mostly it does
+// so along one axis, and the others then keep their layout.
+Value scattered_by_take(const Node& node, Value x, Value updates) {
+  const auto numbered = [](Value like, int64_t first) {
+    Ints numbers(graph::product(like.shape()).value());
+    std::iota(numbers.begin(), numbers.end(), first);
+    return Tensor::of(evaluate(like.shape()), numbers);
+  };
+  const int64_t count = graph::product(x.shape()).value(),
+                added = graph::product(updates.shape()).value();
+  std::vector<Tensor> operands{numbered(x, 0), numbered(updates, count)};
+  NodeEvaluator evaluator;
+  for (const Value index : std::span(node.operands).subspan(2))
+    operands.push_back(evaluator(index));
+  Node numbering = node;
+  numbering.type.dtype = DType::kInt64;
+  const Ints sources = evaluate(numbering, operands).to_vector<int64_t>();
+
+  const auto along = [&](const Ints& shape, int axis) -> Value {
+    const int64_t size = shape[axis], inner = npu::product(std::span(shape).subspan(axis + 1));
+    const int64_t rows = added / (count / size);
+    if (added % (count / size) != 0) return {};
+    Ints picks(size);
+    for (int64_t at = 0; at < count; ++at) {
+      const int64_t outer = at / inner / size, i = at / inner % size, source = sources[at];
+      if (outer == 0 && at % inner == 0)
+        picks[i] = source < count ? i : size + (source - count) / inner;
+      const int64_t expected =
+          picks[i] < size ? at : count + (outer * rows + picks[i] - size) * inner + at % inner;
+      if (source != expected || picks[i] >= size + rows) return {};
+    }
+    const Value both = concat(
+        {reshape(x, to_shape(shape)), reshape(updates, with_size(to_shape(shape), axis, rows))},
+        axis);
+    return reshape(take(both, constant(x.graph(), Tensor::of({size}, picks)), axis), x.shape());
+  };
+  if (count == 0 || added == 0) return x;
+  for (int axis = 0; axis < x.rank(); ++axis)
+    if (const Value taken = along(evaluate(x.shape()), axis)) return taken;
+  return along({count}, 0);
+}
+
 // Each step doubles how far back the sums reach. A product with a triangle of ones would be
 // quantized, and would spread one infinity over the whole axis.
 Value summed_by_doubling(Value x, int axis) {
@@ -112,6 +157,12 @@ class Legalizer {
       case Op::kGather: {  // Its index arithmetic is exact only as far as float32 is.
         const bool exact = graph::product(x.shape()).value() <= 1 << 24;
         return exact ? gathered_by_take(in, node.get<Indexing>(), shape) : Value();
+      }
+      case Op::kScatter: {
+        const bool is_fixed = std::ranges::all_of(
+            std::span(node.operands).subspan(2), [&](Value index) { return constant_[index->id]; });
+        return is_fixed && !node.get<Indexing>().combine ? scattered_by_take(node, x, in[1])
+                                                         : Value();
       }
       case Op::kScan: {
         const auto& [reducer, axes] = node.get<Reducing>();

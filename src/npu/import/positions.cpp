@@ -17,6 +17,13 @@ bool is_position_input(graph::Value node, const DecoderPorts& ports) {
          (node->name == ports.position_ids || node->name == kPositionPort);
 }
 
+Tensor positions_from(int64_t first, graph::Value input) {
+  const Ints shape = graph::evaluate(input.shape());
+  Ints positions(product(shape));
+  for (int64_t i = 0; i < std::ssize(positions); ++i) positions[i] = first + i % shape.back();
+  return Tensor::of(shape, positions).cast(input.dtype());
+}
+
 std::vector<graph::Value> position_lookups(const graph::Graph& graph, const DecoderPorts& ports) {
   constexpr int kPositions = 1, kOthers = 2;
   std::vector<int> sources(graph.nodes().size());
@@ -65,7 +72,8 @@ graph::Graph expose_positions(const graph::Graph& graph, const DecoderPorts& por
     }
     const int64_t start = size.evaluate(symbols_at(past));
     const int64_t slope = size.evaluate(symbols_at(past + 1)) - start;
-    const graph::Value first = graph::reshape(graph::slice(positions, 1, 0, 1), {});
+    const graph::Value first =
+        graph::reshape(graph::slice(graph::slice(positions, 0, 0, 1), 1, 0, 1), {});
     return first * graph::Scalar(slope) + graph::Scalar(start - slope * past);
   };
   const auto rebuilder = [&](graph::Graph& into, const graph::Node& node,
@@ -105,7 +113,7 @@ int64_t longest_context(const graph::Graph& step, const DecoderPorts& ports, int
   NodeEvaluator evaluate;
   for (const graph::Value input : step.inputs()) {
     if (!is_position_input(input, ports)) continue;
-    evaluate.bind(input, Tensor::of({1, 1}, Ints{context - 1}).cast(input.dtype()));
+    evaluate.bind(input, positions_from(context - 1, input));
   }
   // A lookup that leaves its table by n rows at the last position limits the context to n less.
   for (const graph::Value lookup : position_lookups(step, ports)) {

@@ -19,6 +19,8 @@ graph::Graph expose_positions(const graph::Graph& graph, const DecoderPorts& por
 int64_t longest_context(const graph::Graph& step, const DecoderPorts& ports, int64_t context);
 
 bool is_position_input(graph::Value node, const DecoderPorts& ports);
+// A value for such an input: `first`, `first + 1`... in each row.
+Tensor positions_from(int64_t first, graph::Value input);
 
 // The lookups whose indices come from the positions and from no other input.
 std::vector<graph::Value> position_lookups(const graph::Graph& graph, const DecoderPorts& ports);

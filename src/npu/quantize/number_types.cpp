@@ -116,7 +116,8 @@ class TypeAssigner {
       } else {
         readers.others = true;
       }
-      readers.discontinuous |= is_discontinuous(layer) || ir_.tensors[layer.output].integral;
+      readers.discontinuous |= is_discontinuous(layer) || ir_.tensors[layer.output].integral ||
+                               layer.kind == Kind::kHost;
     }
   }
 
@@ -145,7 +146,8 @@ class TypeAssigner {
     const Readers& readers = readers_[id];
     const Layer* producer = producers_[id];
     if (tensor.integral) return cmdq::Type::kInt32;
-    if (tensor.is_constant() || tensor.is_output || readers.discontinuous)
+    if (tensor.is_constant() || tensor.is_output || readers.discontinuous ||
+        (producer && producer->kind == Kind::kHost))
       return cmdq::Type::kFloat32;
     const bool one_scale_fits = !parts_[id].are_unlike();
     if (one_scale_fits && !readers.others && readers.multiplied_as.size() == 1)

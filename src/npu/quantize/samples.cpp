@@ -12,7 +12,6 @@ namespace {
 
 // How many entries of the first axis make one run: a sample is a whole input, or one of its batch.
 int64_t samples_per_run(graph::Value input, const Tensor& samples) {
-  check_samples(input->name, samples, input.dtype());
   const Ints shape = graph::evaluate(input.shape());
   const Ints sample(samples.shape().begin() + 1, samples.shape().end());
   if (sample == shape) return 1;
@@ -21,6 +20,16 @@ int64_t samples_per_run(graph::Value input, const Tensor& samples) {
       "the calibration data for '{}' has shape {}, but the input has {} and the first axis counts "
       "samples",
       input->name, samples.shape(), shape);
+}
+
+const Tensor& samples_of(graph::Value input, const Samples& samples) {
+  if (!samples.contains(input->name)) {
+    fail(
+        "input '{0}' has no calibration data: give --calibrate {0}=samples.npy, or fix it with "
+        "--const",
+        input->name);
+  }
+  return samples.at(input->name);
 }
 
 }  // namespace
@@ -50,21 +59,21 @@ void check_samples(const std::string& name, const Tensor& samples, DType wanted)
   }
 }
 
+Tensor sample_for(graph::Value input, const Samples& samples, int64_t run) {
+  const Tensor& given = samples_of(input, samples);
+  const int64_t count = samples_per_run(input, given);
+  return take_samples(given, run * count, count, graph::evaluate(input.shape()))
+      .cast(input.dtype());
+}
+
 Calibration calibrate(const graph::Graph& graph, const Samples& samples) {
   Calibration calibration;
   if (samples.empty()) return calibration;
-  Ints per_run;
   int64_t runs = 0;
   for (const graph::Value input : graph.inputs()) {
-    if (!samples.contains(input->name)) {
-      fail(
-          "input '{0}' has no calibration data: give --calibrate {0}=samples.npy, or fix it with "
-          "--const",
-          input->name);
-    }
-    const Tensor& given = samples.at(input->name);
-    per_run.push_back(samples_per_run(input, given));
-    const int64_t own_runs = ceil_div(given.shape()[0], per_run.back());
+    const Tensor& given = samples_of(input, samples);
+    check_samples(input->name, given, input.dtype());
+    const int64_t own_runs = ceil_div(given.shape()[0], samples_per_run(input, given));
     if (runs > 0 && own_runs != runs) {
       fail("the calibration data for '{}' makes {} runs, but that for '{}' makes {}", input->name,
            own_runs, graph.inputs()[0]->name, runs);
@@ -73,12 +82,8 @@ Calibration calibrate(const graph::Graph& graph, const Samples& samples) {
   }
   for (int64_t run = 0; run < runs; ++run) {
     std::vector<Tensor> inputs;
-    for (const graph::Value input : graph.inputs()) {
-      const int64_t count = per_run[inputs.size()];
-      const Ints shape = graph::evaluate(input.shape());
-      inputs.push_back(
-          take_samples(samples.at(input->name), run * count, count, shape).cast(input.dtype()));
-    }
+    for (const graph::Value input : graph.inputs())
+      inputs.push_back(sample_for(input, samples, run));
     calibration.observe(graph, inputs);
   }
   return calibration;

@@ -103,7 +103,8 @@ class AttentionLowering {
     const bool is_key = kind == cmdq::Role::kK;
     const auto size = static_cast<int32_t>(is_key ? key_size_ : value_size_);
     return {.kind = kind,
-            .base = is_key ? head.key_base : head.value_base,
+            .base = is_key ? head.key_base + batch_ * head.key_step
+                           : head.value_base + batch_ * head.value_step,
             .t_max = static_cast<int32_t>(cache_rows(keys_)),
             .head_dim = size,
             .t_start = static_cast<int32_t>(tokens.begin),
@@ -166,6 +167,7 @@ class AttentionLowering {
       tile.query = fetch_rows(query_, tile.head, tile.rows);
       if (is_online(tile)) tile.state = builder_.allocate({}, {shape[0], 3});
     }
+    const float cap = attention_.traits.cap;
     const Operand scores = builder_.allocate(attention_.scores, shape);
     emit(Opcode::kQkt,
          cmdq::Product{.m = static_cast<int32_t>(shape[0]),
@@ -174,10 +176,15 @@ class AttentionLowering {
                        .ifm = tile.query,
                        .wgt = transposed(keys),
                        .ofm = scores,
-                       .alpha = layer_.alpha},
+                       .alpha = cap ? layer_.alpha / cap : layer_.alpha},
          tile.head, chunk);
 
     cmdq::Vector softmax{.shape = cmdq::Dims(shape), .in = scores, .state = tile.state};
+    if (cap) {
+      emit(Opcode::kTanh, cmdq::Vector{.shape = softmax.shape, .in = scores, .out = scores},
+           tile.head, chunk);
+      softmax.alpha = cap;
+    }
     softmax.first = tile.state && chunk.begin == 0;
     if (layer_.inputs.size() > 3) {
       const Ref& mask = layer_.inputs[3];
@@ -186,6 +193,7 @@ class AttentionLowering {
     }
     if (attention_.causal) {
       softmax.causal_offset = static_cast<int32_t>(tile.rows.begin - chunk.begin);
+      softmax.causal_window = static_cast<int32_t>(attention_.traits.window);
       softmax.at_position = cached();
     }
     softmax.out = builder_.allocate(attention_.probabilities[tile.head], shape);

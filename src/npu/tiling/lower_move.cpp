@@ -1,4 +1,4 @@
-// Layers that only move data: copies, concatenations and lookups.
+// Layers that only move data: copies, concatenations, lookups and calls to the host.
 
 #include <algorithm>
 
@@ -126,6 +126,16 @@ bool turns_into_output(const Layer& layer, const IrTensor& output) {
 }
 
 void lower_copy(TileBuilder& builder) { CopyLowering(builder).run(); }
+
+void lower_host_call(TileBuilder& builder) {
+  const Layer& layer = builder.layer();
+  cmdq::HostCall call = layer.host;
+  for (size_t i = 0; i < layer.inputs.size(); ++i)
+    call.inputs[i].data =
+        builder.dram_operand(layer.inputs[i].tensor, {layer.inputs[i].view.offset});
+  call.outputs[0].data = builder.dram_operand(layer.output, {});
+  builder.emit(Opcode::kHostCall, std::move(call));
+}
 
 void lower_gather(TileBuilder& builder) {
   const Layer& layer = builder.layer();

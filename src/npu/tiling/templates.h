@@ -16,6 +16,7 @@ void lower_reduction(TileBuilder& builder);
 void lower_long_rows(TileBuilder& builder);  // Of a norm or softmax, where no buffer holds one.
 void lower_copy(TileBuilder& builder);
 void lower_gather(TileBuilder& builder);
+void lower_host_call(TileBuilder& builder);
 
 // Whether the layer only transposes a result for the host, which it does in its source's order.
 bool turns_into_output(const Layer& layer, const IrTensor& output);

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "onnx/ops/common.h"
 
 namespace sluice::onnx {
@@ -85,26 +87,111 @@ Value convert_reverse_sequence(Call& call) {
   return gather_along(x, where(lt(time, length), length - time - 1, time), time_axis);
 }
 
+// The positions of the k best in each row of a known tensor.
+Tensor sorted_positions(const Tensor& x, int64_t k, bool largest) {
+  const std::vector<double> values = x.to_vector<double>();
+  const int64_t length = x.shape().back();
+  Ints best, order(length);
+  for (size_t row = 0; row < values.size(); row += length) {
+    const auto below = [&](int64_t i, int64_t j) {
+      const double a = values[row + i], b = values[row + j];
+      return a < b || (!std::isnan(a) && std::isnan(b));
+    };
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(
+        order, [&](int64_t i, int64_t j) { return largest ? below(j, i) : below(i, j); });
+    best.insert(best.end(), order.begin(), order.begin() + k);
+  }
+  Ints shape = x.shape();
+  shape.back() = k;
+  return Tensor::of(shape, best);
+}
+
 // An element's place in the order is the count of those that beat it.
+Value ranked_positions(Value x, const Size& k, bool largest) {
+  const int last = x.rank() - 1;
+  const Value own = unsqueeze(x, last + 1);
+  const Value other = unsqueeze(x, last);
+  const auto below = [](Value a, Value b) { return lt(a, b) | (eq(a, a) & ne(b, b)); };
+  const Value wins = largest ? below(own, other) : below(other, own);
+  const Value ties = eq(own, other) | (ne(own, own) & ne(other, other));
+  const Value positions = iota(x.graph(), {x.size(last)}, 0);
+  const Value earlier = lt(unsqueeze(positions, 0), unsqueeze(positions, 1));
+  const Value place = sum(cast(wins | (ties & earlier), DType::kInt64), {last + 1}, false);
+  const Value holds = eq(unsqueeze(place, last), iota(x.graph(), {k, 1}, 0));
+  return sum(cast(holds, DType::kInt64) * positions, {last + 1}, false);
+}
+
 Value convert_top_k(Call& call) {
   const int axis = call.axis(call[0].rank(), -1);
   const Value x = move_axis(call[0], axis, -1);
   const Size k = call.optional(1) ? call.size(1) : call.integer("k");
   const int last = x.rank() - 1;
-
-  const Value own = unsqueeze(x, last + 1);
-  const Value other = unsqueeze(x, last);
-  const auto below = [](Value a, Value b) { return lt(a, b) | (eq(a, a) & ne(b, b)); };
-  const Value wins = call.flag("largest", true) ? below(own, other) : below(other, own);
-  const Value ties = eq(own, other) | (ne(own, own) & ne(other, other));
-  const Shape pairs = {x.size(last), x.size(last)};
-  const Value earlier = lt(iota(call.graph(), pairs, 1), iota(call.graph(), pairs, 0));
-  const Value place = sum(cast(wins | (ties & earlier), DType::kInt32), {last + 1}, false);
-
-  const Value positions = iota(call.graph(), x.shape(), last);
-  const Value best = slice(scatter_along(positions, positions, place, last), last, 0, k);
+  if (call.known().less(k, 0) || call.known().less(x.size(last), k))
+    fail("k is {}, but its axis has {} elements", k, x.size(last));
+  const bool largest = call.flag("largest", true);
+  const bool sorts_now = is_floating(x.dtype()) && k.is_constant() && call.known().is_fixed(x);
+  const Value best =
+      sorts_now
+          ? constant(call.graph(), sorted_positions(call.known().tensor(x), k.value(), largest))
+          : ranked_positions(x, k, largest);
   call.set(1, move_axis(best, last, axis));
   return move_axis(gather_along(x, best, last), last, axis);
+}
+
+struct Box {
+  float low[2], high[2];
+
+  Box(const float* numbers, bool is_centered) {
+    for (const int i : {0, 1}) {
+      const float a = numbers[i], b = numbers[i + 2];
+      low[i] = is_centered ? a - b / 2 : std::min(a, b);
+      high[i] = is_centered ? a + b / 2 : std::max(a, b);
+    }
+  }
+
+  float area() const { return (high[0] - low[0]) * (high[1] - low[1]); }
+
+  float intersection_over_union(const Box& other) const {
+    float shared = 1;
+    for (const int i : {0, 1})
+      shared *= std::max(0.f, std::min(high[i], other.high[i]) - std::max(low[i], other.low[i]));
+    return shared > 0 ? shared / (area() + other.area() - shared) : 0;
+  }
+};
+
+Value convert_non_max_suppression(Call& call) {
+  const Value boxes = call.ranked(0, 3, 3), scores = call.ranked(1, 3, 3);
+  if (boxes.shape() != Shape{scores.size(0), scores.size(2), 4})
+    fail("boxes {} don't fit scores {}", boxes.type(), scores.type());
+  const auto values_of = [&](Value x) { return call.known().tensor(x).to_vector<float>(); };
+  const std::vector<float> corners = values_of(boxes), all_scores = values_of(scores);
+  const int64_t most = call.optional(2) ? call.size(2).value() : 0;
+  const auto overlap = static_cast<float>(call.optional(3) ? call.number(3) : 0);
+  const double least = call.optional(4) ? call.number(4) : -kInfinity;
+  const int64_t classes = scores.size(1).value(), count = scores.size(2).value();
+  const bool is_centered = call.flag("center_point_box");
+
+  Ints selected;
+  for (int64_t row = 0; row < scores.size(0).value() * classes; ++row) {
+    const auto score = [&](int64_t index) { return all_scores[row * count + index]; };
+    Ints candidates;
+    for (int64_t index = 0; index < count; ++index)
+      if (score(index) > least) candidates.push_back(index);
+    std::ranges::stable_sort(candidates, std::greater(), score);
+    std::vector<Box> kept;
+    for (const int64_t index : candidates) {
+      if (std::ssize(kept) >= most) break;
+      const Box box(&corners[(row / classes * count + index) * 4], is_centered);
+      const auto hides = [&](const Box& better) {
+        return better.intersection_over_union(box) > overlap;
+      };
+      if (std::ranges::any_of(kept, hides)) continue;
+      kept.push_back(box);
+      selected.insert(selected.end(), {row / classes, row % classes, index});
+    }
+  }
+  return constant(call.graph(), Tensor::of({std::ssize(selected) / 3, 3}, selected));
 }
 
 // The flat positions of the elements that are not zero.
@@ -140,20 +227,22 @@ Value convert_gather_elements(Call& call) {
 }  // namespace
 
 OpFamily indexing_ops() {
-  return {"Indexing",
-          {
-              {"Compress", convert_compress, "Compiles again for each new condition."},
-              {"Gather", convert_gather},
-              {"GatherElements", convert_gather_elements},
-              {"GatherND", convert_gather_nd},
-              {"NonZero", convert_non_zero, "Compiles again for each new input."},
-              {"ReverseSequence", convert_reverse_sequence},
-              {"Scatter", convert_scatter_elements},
-              {"ScatterElements", convert_scatter_elements},
-              {"ScatterND", convert_scatter_nd},
-              {"TensorScatter", convert_tensor_scatter},
-              {"TopK", convert_top_k, "Time grows with the square of the axis's length."},
-          }};
+  return {
+      "Indexing",
+      {
+          {"Compress", convert_compress, "Compiles again for each new condition."},
+          {"Gather", convert_gather},
+          {"GatherElements", convert_gather_elements},
+          {"GatherND", convert_gather_nd},
+          {"NonMaxSuppression", convert_non_max_suppression, "Compiles again for each new input."},
+          {"NonZero", convert_non_zero, "Compiles again for each new input."},
+          {"ReverseSequence", convert_reverse_sequence},
+          {"Scatter", convert_scatter_elements},
+          {"ScatterElements", convert_scatter_elements},
+          {"ScatterND", convert_scatter_nd},
+          {"TensorScatter", convert_tensor_scatter},
+          {"TopK", convert_top_k, "Time grows with the square of the axis's length."},
+      }};
 }
 
 }  // namespace sluice::onnx
