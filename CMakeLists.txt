@@ -17,7 +17,7 @@ include(cmake/Targets.cmake)
 
 set(folders support gpu share agent slurm)
 if(SLUICE_COMPILER)
-  list(APPEND folders graph onnx loop runtime cuda cpu cmdq npu pipeline)
+  list(APPEND folders graph onnx stablehlo loop runtime cuda cpu cmdq npu pipeline)
 endif()
 foreach(folder ${folders} cli)
   add_subdirectory(src/${folder})

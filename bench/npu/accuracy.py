@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from bench.npu import models
-from bench.npu.networks import cosine, reference_generation, reference_outputs, relative_error
+from bench.npu.networks import cosine, reference_outputs, reference_session, relative_error
 from sluice.npu import OfflineCompiler, Simulator
+
+MOST_PERPLEXITY_RISE = {"w8a8": 0.03, "w4a8": 0.25}
 
 
 def simulator(model: Path, qconfig, scratch: str, **options) -> Simulator:
@@ -62,6 +64,11 @@ def resnet18(folder: Path) -> bool:
     return cosines("resnet18", models.pretrained_resnet18(folder), calibration, tests)
 
 
+def dinov2(folder: Path) -> bool:
+    calibration, tests = ({"input": models.photo_crops(n, seed=n)} for n in (16, 8))
+    return cosines("dinov2", models.pretrained_dinov2(folder), calibration, tests)
+
+
 def minilm(folder: Path) -> bool:
     def texts(count: int, skip: int) -> dict[str, np.ndarray]:
         ids = models.passages("sentence-transformers/all-MiniLM-L6-v2", count, 48, skip)
@@ -75,39 +82,51 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def distilgpt2(folder: Path) -> bool:
-    """Quality is taken over 4 passages: 16 tokens of prompt, then 32 true tokens fed one by one."""
-    repository = "distilbert/distilgpt2"
-    model = models.pretrained_decoder(repository, folder)
-    samples, texts = models.passages(repository, 16, 48), models.passages(repository, 4, 48, skip=1)
-    sizes = {"context": 64, "prefill": 16}
-    with tempfile.TemporaryDirectory() as scratch:
-        made = simulator(model, "fp32", scratch, **sizes).generate(texts[0, :16], 20).tokens
-    same = made == reference_generation(model, texts[0, :16], 20)[0]
-    print(f"distilgpt2    fp32 gives onnxruntime's 20 greedy tokens: {same}", flush=True)
+def perplexities(repository: str, folder: Path, most: dict[str, float]) -> bool:
+    """Calibrates on technical text, and predicts 40 tokens of each everyday paragraph after 8."""
+    name, model = repository.split("/")[1], models.pretrained_decoder(repository, folder)
+    samples, texts = models.passages(repository, 16, 48), models.everyday_prose(repository, 48)
+    ports = reference_session(model).get_inputs()
+    inputs = {
+        port.name: np.zeros((len(texts), port.shape[1], 0, port.shape[3]), np.float32)
+        for port in ports
+        if port.name.startswith("past")
+    }
+    inputs |= {"input_ids": texts, "attention_mask": texts * 0 + 1}
+    inputs["position_ids"] = texts * 0 + np.arange(48)
+    true = log_softmax(reference_outputs(model, inputs)["logits"][:, 7:-1])
 
     def perplexity(logs: np.ndarray) -> float:
-        return np.exp(-np.take_along_axis(logs, texts[:, 16:, None], -1).mean())
+        return np.exp(-np.take_along_axis(logs, texts[:, 8:, None], -1).mean())
 
-    true = log_softmax(
-        np.stack([reference_generation(model, t[:16], 32, t[16:])[1] for t in texts])
-    )
-    print(f"distilgpt2    onnxruntime perplexity {perplexity(true):.1f}", flush=True)
-    for label, qconfig in {"W8A8 KV8": "w8a8", "W4A8 KV4": "w4a8"}.items():
+    print(f"{name:<13} onnxruntime perplexity {perplexity(true):.2f}", flush=True)
+    met, sizes = True, {"context": 48, "prefill": 8, "dims": {"batch": len(texts)}}
+    for qconfig, limit in most.items():
         with tempfile.TemporaryDirectory() as scratch:
             npu = simulator(model, qconfig, scratch, calibration={"input_ids": samples}, **sizes)
-            logs = log_softmax(np.stack([npu.generate(t[:16], 32, t[16:]).logits for t in texts]))
+            made = npu.generate_batch(texts[:, :8], 40, texts[:, 8:])
+        logs = log_softmax(np.stack([each.logits for each in made]))
+        rise = perplexity(logs) / perplexity(true) - 1
         divergence = (np.exp(true) * (true - logs)).sum(-1).mean()
         agreement = (logs.argmax(-1) == true.argmax(-1)).mean()
         print(
-            f"distilgpt2    {label} perplexity {perplexity(logs):.1f}, KL {divergence:.3f} nats, "
-            f"same top token {agreement:.0%}",
+            f"{name:<13} {qconfig} perplexity {perplexity(logs):.2f} ({rise:+.1%}),"
+            f" KL {divergence:.3f} nats, same top token {agreement:.0%}",
             flush=True,
         )
-    return same
+        met &= rise <= limit
+    return met
+
+
+def distilgpt2(folder: Path) -> bool:
+    return perplexities("distilbert/distilgpt2", folder, MOST_PERPLEXITY_RISE)
+
+
+def smollm2(folder: Path) -> bool:
+    return perplexities("HuggingFaceTB/SmolLM2-135M", folder, MOST_PERPLEXITY_RISE)
 
 
 def quality(folder: Path, names: list[str]) -> bool:
-    cases = {case.__name__: case for case in (resnet18, minilm, distilgpt2)}
+    cases = {case.__name__: case for case in (resnet18, dinov2, minilm, distilgpt2, smollm2)}
     met = [cases[name](folder) for name in names or cases]
     return all(met)

@@ -24,6 +24,20 @@ def pretrained_resnet18(folder: Path) -> Path:
     return export_once(folder / "resnet18-pretrained", build)
 
 
+def pretrained_dinov2(folder: Path) -> Path:
+    from bench.onnx.models import Flat, classifier, export_once
+
+    def build():
+        from transformers import AutoModel
+
+        network = AutoModel.from_pretrained("facebook/dinov2-small")
+        model = classifier(Flat(network, lambda model, x: (model(x)[0],)).eval(), small=False)
+        model.outputs = ["states"]
+        return model
+
+    return export_once(folder / "dinov2-small-pretrained", build)
+
+
 def pretrained_minilm(folder: Path) -> Path:
     path = folder / "all-MiniLM-L6-v2" / "model.onnx"
     if not path.exists():
@@ -62,6 +76,15 @@ def photo_crops(count: int, seed: int) -> np.ndarray:
         crops.append(np.asarray(photo.crop((x, y, x + side, y + side)).resize((224, 224))))
     pixels = (np.stack(crops) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return pixels.transpose(0, 3, 1, 2).astype(np.float32)
+
+
+def everyday_prose(repository: str, length: int) -> np.ndarray:
+    """Token ids of the paragraphs in prose.txt, which a model wrote on unrelated subjects."""
+    from transformers import AutoTokenizer
+
+    paragraphs = Path(__file__).with_name("prose.txt").read_text().splitlines()
+    tokenizer = AutoTokenizer.from_pretrained(repository)
+    return np.array(tokenizer(paragraphs, truncation=True, max_length=length)["input_ids"])
 
 
 def passages(repository: str, count: int, length: int, skip: int = 0) -> np.ndarray:

@@ -53,6 +53,11 @@ struct CompileOptions {
   double search_seconds = 24;
 
   bool host = true;  // Whether the host may run what the NPU can't. If not, that is refused.
+
+  std::string calibration_method = "mse";  // Or "minmax" or "percentile".
+  // Widens layers until every output has this cosine with the float model's on the calibration
+  // data.
+  std::optional<double> min_cosine;
 };
 
 // A compiled model. Each stage is JSON, as `sluice compile --dump` writes it. Copies share it.
@@ -68,17 +73,21 @@ class SLUICE_API CmdqArtifact {
   std::string spm_allocation() const;
   std::string schedule() const;
 
+  // The QConfig that `min_cosine` found, or else empty. `save` writes it as qconfig.json.
+  std::string found_qconfig() const;
+
   // False if scales are missing for want of calibration data, so that the queue is for timing only.
   bool computes_values() const;
 
-  // Writes the folder that `sluice simulate` runs; with `dump`, every stage too.
+  // Writes the folder that `sluice simulate` runs; with `dump`, every stage too, and the graph as
+  // StableHLO.
   void save(const std::filesystem::path& folder, bool dump = false) const;
 
  private:
   std::shared_ptr<const Compilation> compilation_;
 };
 
-// Compiles ONNX models to command queues:
+// Compiles ONNX models, and files of StableHLO, to command queues:
 //
 //   sluice::npu::OfflineCompiler::compile("resnet.onnx", "edge", "w8a8").save("out");
 //
@@ -88,6 +97,13 @@ class SLUICE_API OfflineCompiler {
   // `hw_config` may name a preset such as "edge", and `qconfig` "w8a8", "w4a8" or "fp32".
   static CmdqArtifact compile(const Source& model, const Source& hw_config = "edge",
                               const Source& qconfig = "w8a8", const CompileOptions& options = {});
+
+  // What `sluice compare --json` prints: a compiled folder's error against its model in float32, by
+  // layer and by output. Each input is one value, or samples along a first axis. Of the options it
+  // needs the `constants`, and any `dims` that the folder's inputs don't show.
+  static std::string compare(const std::filesystem::path& folder, const Source& model,
+                             const std::map<std::string, Tensor>& inputs,
+                             const CompileOptions& options = {});
 };
 
 }  // namespace sluice::npu

@@ -8,6 +8,7 @@
 
 #include "module.h"
 #include "npy_files.h"
+#include "stablehlo/reader.h"
 
 namespace sluice::python {
 namespace {
@@ -33,6 +34,8 @@ const Submodule npu_module("npu", [](nb::module_& module) {
       .def_rw("seed", &CompileOptions::seed)
       .def_rw("search_seconds", &CompileOptions::search_seconds)
       .def_rw("host", &CompileOptions::host)
+      .def_rw("calibration_method", &CompileOptions::calibration_method)
+      .def_rw("min_cosine", &CompileOptions::min_cosine, nb::arg().none())
       .def("set_arrays",
            [](CompileOptions& options, const NpyFiles& calibration, const NpyFiles& constants) {
              options.calibration = parse_npy_files(calibration);
@@ -45,10 +48,21 @@ const Submodule npu_module("npu", [](nb::module_& module) {
       .def("tile_graph", &CmdqArtifact::tile_graph)
       .def("spm_allocation", &CmdqArtifact::spm_allocation)
       .def("schedule", &CmdqArtifact::schedule)
+      .def("found_qconfig", &CmdqArtifact::found_qconfig)
       .def("computes_values", &CmdqArtifact::computes_values)
       .def("save", &CmdqArtifact::save, unlocked);
 
+  module.def("is_mlir", &stablehlo::is_mlir);
+  module.def("starts_like_mlir", [](const nb::bytes& data) {
+    return stablehlo::starts_like_mlir({data.c_str(), data.size()});
+  });
   module.def("compile", &npu::OfflineCompiler::compile, unlocked);
+  module.def("compare", [](const std::filesystem::path& folder, const Source& model,
+                           const NpyFiles& files, const CompileOptions& options) {
+    const auto inputs = parse_npy_files(files);
+    const nb::gil_scoped_release released;
+    return npu::OfflineCompiler::compare(folder, model, inputs, options);
+  });
 });
 
 }  // namespace

@@ -1,12 +1,13 @@
-"""Compiles ONNX models to command queues for an NPU, as `sluice compile` does."""
+"""Compiles ONNX and StableHLO models to command queues for an NPU, as `sluice compile` does."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from numpy.typing import ArrayLike
 
+from sluice import stablehlo
 from sluice._native import npu as _native
 from sluice._npy import as_npy_files
 from sluice.simulator import Simulator
@@ -44,6 +45,11 @@ class CmdqArtifact:
         return json.loads(self._native.schedule())
 
     @property
+    def found_qconfig(self) -> dict[str, Any] | None:
+        """The widths that `min_cosine` chose."""
+        return json.loads(self._native.found_qconfig() or "null")
+
+    @property
     def computes_values(self) -> bool:
         """False if, for want of calibration data, the queue is good for timing only."""
         return self._native.computes_values()
@@ -53,41 +59,71 @@ class CmdqArtifact:
         self._native.save(folder, dump)
 
 
+class Options(TypedDict, total=False):
+    """The flags of `sluice compile`; `host=False` is --no-host. None stands for the default."""
+
+    calibration: Mapping[str, ArrayLike] | None
+    calibration_method: str
+    min_cosine: float | None
+    shapes: Mapping[str, Sequence[int]] | None
+    dims: Mapping[str, int] | None
+    constants: Mapping[str, ArrayLike] | None
+    optimization: int
+    profile: Path | None
+    context: int | None
+    prefill: int | None
+    seed: int
+    search_seconds: float | None
+    host: bool
+
+
 class OfflineCompiler:
     @staticmethod
     def compile(
-        model: Any,
-        hw_config: Config = "edge",
-        qconfig: Config = "w8a8",
-        *,
-        calibration: Mapping[str, ArrayLike] | None = None,
-        shapes: Mapping[str, Sequence[int]] | None = None,
-        dims: Mapping[str, int] | None = None,
-        constants: Mapping[str, ArrayLike] | None = None,
-        optimization: int = 1,
-        profile: Path | None = None,
-        context: int | None = None,
-        prefill: int | None = None,
-        seed: int = 0,
-        search_seconds: float | None = None,
-        host: bool = True,
+        model: Any, hw_config: Config = "edge", qconfig: Config = "w8a8", **options: Unpack[Options]
     ) -> CmdqArtifact:
-        """`model` is a path, a ModelProto or its bytes.
+        """`model` is the path of ONNX or StableHLO, a ModelProto, or the bytes of either.
 
-        Each config is a preset's name, a path, or a file's contents as a dict. The other arguments
-        are the flags of `sluice compile`; `host=False` is --no-host.
+        Each config is a preset's name, a path, or a file's contents as a dict.
         """
-        options = _native.CompileOptions()
-        options.set_arrays(as_npy_files(calibration or {}), as_npy_files(constants or {}))
-        options.shapes = {name: list(shape) for name, shape in (shapes or {}).items()}
-        options.dims = dict(dims or {})
-        options.optimization, options.host = optimization, host
-        options.context, options.prefill, options.seed = context, prefill, seed
-        if profile is not None:
-            options.profile = profile
-        if search_seconds is not None:
-            options.search_seconds = search_seconds
-        return CmdqArtifact(_native.compile(*map(_as_source, (model, hw_config, qconfig)), options))
+        sources = _as_model(model), _as_source(hw_config), _as_source(qconfig)
+        return CmdqArtifact(_native.compile(*sources, _as_native(options)))
+
+    @staticmethod
+    def compare(
+        folder: Path,
+        model: Any,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        constants: Mapping[str, ArrayLike] | None = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> dict[str, Any]:
+        """What `sluice compare --json` prints: a folder's error, by layer and by output."""
+        options = _as_native({"constants": constants, "dims": dims})
+        return json.loads(_native.compare(folder, _as_model(model), as_npy_files(inputs), options))
+
+
+def _as_model(model: Any) -> Any:
+    # Converted here, since the native library could only guess which Python has JAX.
+    if isinstance(model, str | os.PathLike) and _native.is_mlir(model):
+        model = stablehlo.load(model)
+    elif isinstance(model, bytes) and _native.starts_like_mlir(model[:4096]):
+        model = stablehlo.to_onnx(model)
+    return _as_source(model)
+
+
+def _as_native(options: Options) -> Any:
+    native = _native.CompileOptions()
+    arrays = (options.get("calibration"), options.get("constants"))
+    native.set_arrays(*(as_npy_files(named or {}) for named in arrays))
+    native.shapes = {name: list(shape) for name, shape in (options.get("shapes") or {}).items()}
+    native.dims = dict(options.get("dims") or {})
+    for key, value in options.items():
+        if key not in Options.__annotations__:
+            raise TypeError(f"got an unexpected keyword argument '{key}'")
+        if value is not None and key not in ("calibration", "constants", "shapes", "dims"):
+            setattr(native, key, value)
+    return native
 
 
 def _as_source(value: Any) -> Any:

@@ -15,6 +15,8 @@ int compile_for_npu(const CompileCommandFlags& flags) {
   artifact.save(flags.output, flags.dump);
   fmt::print("wrote {}{}\n", (std::filesystem::path(flags.output) / "cmdq.json").string(),
              artifact.computes_values() ? "" : " (for timing only: values need --calibrate)");
+  if (!artifact.found_qconfig().empty())
+    fmt::print("wrote {}\n", (std::filesystem::path(flags.output) / "qconfig.json").string());
   return 0;
 }
 
@@ -25,8 +27,9 @@ const Command kCompile("compile", "Compile an ONNX model to a command queue for 
                          flags.required("-o,--output", given->output,
                                         "The folder that gets the queue and all that it needs");
                          given->declare(flags);
+                         given->declare_min_cosine(flags);
                          flags.toggle("--dump", given->dump,
-                                      "Also write the IR, tile graph, SPM allocation and schedule");
+                                      "Also write each stage, and the graph as StableHLO");
                          return [given] { return compile_for_npu(*given); };
                        });
 

@@ -67,11 +67,13 @@ std::map<std::string, T> parse_assignments(const char* flag, const char* example
 }  // namespace
 
 void CompileFlags::declare(Flags& flags) {
-  flags.required("MODEL", model, "An .onnx file");
+  flags.required("MODEL", model, "An .onnx file, or StableHLO as text or bytecode");
   flags.optional("--hw", hardware, "edge, reference, systolic-ws, systolic-os, or a hardware file");
   flags.optional("--qconfig", qconfig, "w8a8, w4a8, fp32, or a QConfig file");
   flags.repeated("--calibrate", calibration,
                  "NAME=samples.npy, for each input; the first axis counts samples");
+  flags.choice("--calibration-method", calibration_method, {"mse", "minmax", "percentile"},
+               "Where the range of an activation ends");
   flags.repeated("--shape", shapes, "NAME=1x3x224x224: the shape of an input");
   flags.repeated("--dim", dims, "batch=1: a size that the model names");
   flags.repeated("--const", constants,
@@ -88,6 +90,11 @@ void CompileFlags::declare(Flags& flags) {
   flags.optional("--search-seconds", search_seconds, "The most time that -O2 searches for");
 }
 
+void CompileFlags::declare_min_cosine(Flags& flags) {
+  flags.optional("--min-cosine", min_cosine,
+                 "Widen layers until each output has this cosine with the float model's");
+}
+
 npu::CompileOptions CompileFlags::options() const {
   npu::CompileOptions options{
       .optimization = std::stoi(level),
@@ -100,8 +107,12 @@ npu::CompileOptions CompileFlags::options() const {
       .prefill = prefill,
       .seed = static_cast<uint64_t>(seed.value_or(0)),
       .search_seconds = search_seconds,
-      .host = !no_host};
-
+      .host = !no_host,
+      .calibration_method = calibration_method};
+  if (!min_cosine.empty()) {
+    options.min_cosine = parse_number<double>(min_cosine);
+    if (!options.min_cosine) fail("--min-cosine takes a number such as 0.99, not '{}'", min_cosine);
+  }
   options.calibration = read_tensors("--calibrate", calibration);
   return options;
 }

@@ -106,6 +106,23 @@ void call_epilogue(cmdq::Phase& phase, const std::vector<std::string>& names) {
   entries.push_back({.opcode = cmdq::Opcode::kEnd, .deps = {cmdq::EntryId(entries.size() - 1)}});
 }
 
+cmdq::Probe probe_of(const BackEnd& back_end) {
+  const Plan plan = back_end.plan({.layer_by_layer = true});
+  cmdq::Probe probe{back_end.generate(plan), plan.allocation.dram_bytes};
+  for (const Layer& layer : back_end.ir.layers) {
+    const IrTensor& tensor = back_end.ir.tensors[layer.output];
+    probe.phase.outputs.push_back({"#" + layer.name,
+                                   "float32",
+                                   {tensor.rows, tensor.cols},
+                                   {.bank = cmdq::kDram,
+                                    .offset = plan.tiles.addresses[layer.output],
+                                    .type = tensor.format.type,
+                                    .scale = tensor.format.scale,
+                                    .zero_point = tensor.format.zero_point}});
+  }
+  return probe;
+}
+
 std::string ask_for_calibration(const Workload& workload) {
   std::vector<std::string> flags;
   for (const graph::Value input : workload.graph.inputs()) {
@@ -153,6 +170,8 @@ Compilation compile(const Workload& workload, const cmdq::Hardware& hardware,
     plan = optimize(back_end, effort, effort.search_seconds * (!decoding ? 1 : decode ? 0.2 : 0.8));
     program.dram_bytes = std::max(program.dram_bytes, plan.allocation.dram_bytes);
     hardware.check_dram_holds(program.dram_bytes);
+    if (effort.probes && !decode && program.why_no_values.empty())
+      program.probe = probe_of(back_end);
 
     cmdq::Queue& queue = phases.emplace_back(back_end.generate(plan)).queue;
     queue.qbits_weight = *qconfig.defaults.weight;

@@ -35,6 +35,7 @@ struct Effort {
   uint64_t seed = 0;
   double search_seconds = 24;
   std::filesystem::path profile;  // A trace of an earlier run, or nothing.
+  bool probes = false;            // Whether a program that computes values gets a probe.
 };
 
 struct Compilation {
@@ -45,6 +46,8 @@ struct Compilation {
 
   cmdq::Program program;
   std::vector<Stages> stages;  // Of the main queue, and then of a decoder's decode queue.
+  std::shared_ptr<const Workload> workload;  // What it was made from, if that is kept.
+  std::string found_qconfig;                 // The file, if a search chose the widths.
 
   // The JSON of every stage, by file name.
   std::map<std::string, std::string> dumps() const;

@@ -102,7 +102,7 @@ struct Attention {
 struct Layer {
   // The shapes of the views in `inputs`, and the matrix that comes out.
   enum class Kind : uint8_t {
-    kGemm,       // x [M..., K], weights [N, K], bias [N]                     -> M x N
+    kGemm,       // x [M..., K], weights [N, K], bias [N], row scales [M]     -> M x N
     kConv,       // x [B, H, W, C], weights [N, kh, kw, C / groups], bias [N] -> pixels x N
     kWindow,     // Pooling, or depthwise convolution with inputs as kConv's  -> pixels x C
     kMatMul,     // a [B..., M, K], b [B..., K, N]                            -> B * M x N

@@ -88,6 +88,14 @@ bool names_layer(const std::string& pattern, const std::string& layer) {
   return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
 }
 
+Json leaves_json(const Widths& widths) {
+  Json leaves = Json::object();
+  for (size_t i = 0; i < std::size(kLeaves); ++i)
+    if (const std::optional<int> leaf = widths.*kLeaves[i])
+      leaves[std::string(kLeafNames[i])] = *leaf;
+  return leaves;
+}
+
 std::string_view leaf_name(std::string_view key) {
   return key.starts_with("qconfig.") ? key.substr(8) : key;
 }
@@ -124,6 +132,25 @@ Widths QConfig::widths_of(const std::string& layer, std::optional<int> head) con
     if (head && each->heads.contains(*head)) widths.override_with(each->heads.at(*head));
   }
   return widths;
+}
+
+bool QConfig::has_narrow_weights() const {
+  const auto is_narrow = [](const Widths& widths) { return widths.weight.value_or(8) < 8; };
+  return is_narrow(defaults) || std::ranges::any_of(overrides, is_narrow, &Override::widths);
+}
+
+std::string to_json(const QConfig& qconfig) {
+  Json layers = Json::object();
+  for (const QConfig::Override& each : qconfig.overrides) {
+    Json& own = layers[each.layers];
+    own.update(leaves_json(each.widths));
+    for (const auto& [head, widths] : each.heads)
+      own["heads"][std::to_string(head)] = leaves_json(widths);
+  }
+  const Json file{{"version", kQConfigVersion},
+                  {"defaults", leaves_json(qconfig.defaults)},
+                  {"layers", layers}};
+  return json_text(file, 1) + "\n";
 }
 
 QConfig load_qconfig(const std::string& preset_or_path) {

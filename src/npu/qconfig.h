@@ -34,12 +34,16 @@ struct QConfig {
   // The overrides that cover a layer, from the least specific to the most.
   std::vector<const Override*> overrides_of(const std::string& layer) const;
   Widths widths_of(const std::string& layer, std::optional<int> head = {}) const;
+  bool has_narrow_weights() const;  // Under 8 bits.
 };
 
 // "w8a8", "w4a8", "fp32", or the path of a JSON or YAML file.
 QConfig load_qconfig(const std::string& preset_or_path);
 // The text of such a file. `origin` names it in errors.
 QConfig parse_qconfig(std::string_view text, const std::string& origin);
+
+// The text of a file that reads as it.
+std::string to_json(const QConfig& qconfig);
 
 // A key is the name of a leaf of the defaults, perhaps after "qconfig.".
 bool is_qconfig_key(std::string_view key);

@@ -7,6 +7,7 @@
 #include "npu/quantize/number_types.h"
 #include "npu/spm_allocator.h"
 #include "support/error.h"
+#include "support/progress.h"
 
 namespace sluice::npu {
 namespace {
@@ -72,6 +73,7 @@ void QuantizationAnnotator::run(Ir& ir) {
   }
 
   conversions_.clear();
+  scaled_by_row_.clear();
   names_.clear();
   int64_t weight_bytes = 0;
   for (const Layer& layer : ir.layers) {
@@ -85,10 +87,14 @@ void QuantizationAnnotator::run(Ir& ir) {
   const std::vector<const Layer*> producers = find_producers(ir);
   const std::vector<Layer> originals = std::exchange(ir.layers, {});
   size_t caches = 0;
+  Progress progress("quantizing", originals.size());
   for (Layer layer : originals) {
     const Smoothing smoothing = choose_smoothing(ir, layer, producers);
     widen_for_unlike_rows(ir, layer, smoothing);
-    for (size_t i = 0; i < layer.inputs.size(); ++i) {
+    Ref row_scales;
+    if (wants_row_scales(layer, smoothing))
+      std::tie(layer.inputs[0], row_scales) = scaled_by_row(ir, layer, smoothing);
+    for (size_t i = 0; i < layer.inputs.size() && !row_scales; ++i) {
       if (is_multiplied(layer, i))
         layer.inputs[i] = converted(ir, layer, layer.inputs[i], smoothing);
     }
@@ -98,10 +104,12 @@ void QuantizationAnnotator::run(Ir& ir) {
                   fmt::format("the input of layer '{}'", layer.name));
     }
     if (ir.weights_of(layer)) pack_weights(ir, layer, smoothing);
+    if (row_scales) layer.inputs.push_back(row_scales);
     if (layer.kind == Layer::Kind::kAttention) annotate_attention(ir, layer, caches);
     caches += layer.attention.cache_tokens > 0;
     scale_output(ir, layer);
     ir.layers.push_back(std::move(layer));
+    progress.advance();
   }
   place_constants(ir);
 }
@@ -118,10 +126,11 @@ Format QuantizationAnnotator::calibrated(const Ir& ir, const Ref& ref, cmdq::Typ
   if (const IrTensor& tensor = ir.tensors[ref.tensor]; tensor.is_constant()) {
     Histogram values;
     values.add(tensor.data.to_vector<float>());
-    return values.best_format(type);
+    return values.best_format(type, calibration_.method());
   }
   const Statistics* seen = statistics_of(ir, ref);
-  return seen ? seen->values.best_format(type) : format_covering(type, -1, 1);
+  return seen ? seen->values.best_format(type, calibration_.method())
+              : format_covering(type, -1, 1);
 }
 
 void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
@@ -138,7 +147,7 @@ void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
   const Statistics* seen = statistics_of(ir, {layer.output});
   // A made-up range keeps to the clamp as a real one would, since that decides what the clamp
   // costs.
-  output.format = seen ? seen->values.best_format(output.format.type)
+  output.format = seen ? seen->values.best_format(output.format.type, calibration_.method())
                        : format_covering(output.format.type, std::max(layer.clamp.low, -1.f),
                                          std::min(layer.clamp.high, 1.f));
   if (seen) layer.activation_error = seen->values.relative_error(output.format);
@@ -147,10 +156,10 @@ void QuantizationAnnotator::scale_output(Ir& ir, Layer& layer) {
 Smoothing QuantizationAnnotator::choose_smoothing(const Ir& ir, const Layer& layer,
                                                   const std::vector<const Layer*>& producers) {
   const Ref& input = layer.inputs[0];
-  const Statistics* seen = calibration_.find(layer.statistic);
+  const InputStatistics* seen = calibration_.input_of(layer.statistic);
   const bool has_weights = layer.kind == Layer::Kind::kGemm || layer.kind == Layer::Kind::kConv;
   if (has_weights && layer.activation_bits < 32 && parts_[input.tensor].are_joined_unlike() &&
-      seen && std::ssize(seen->input_low) == input.view.shape.back() &&
+      seen && std::ssize(seen->low) == input.view.shape.back() &&
       !ir.tensors[input.tensor].given_format && !ir.tensors[layer.inputs[1].tensor].given_scales) {
     return equalizing_for(*seen);
   }
@@ -201,7 +210,6 @@ Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& inp
               .inputs = {input.with(stored)},
               .column_axes = smoothing ? 1 : stored.axes_within(source.cols),
               .activation_bits = reader.activation_bits};
-  while (names_[layer.name]++ > 0) layer.name += '\'';
   const Format format = smoothing ? format_covering(type, smoothing.low, smoothing.high)
                                   : calibrated(ir, input, type);
   if (smoothing) {
@@ -210,13 +218,55 @@ Ref QuantizationAnnotator::converted(Ir& ir, const Layer& reader, const Ref& inp
              seen && !format.is_float()) {
     layer.activation_error = seen->values.relative_error(format);
   }
-  const int64_t cols = product(std::span(stored.shape).last(layer.column_axes));
-  layer.output =
-      ir.add({.name = layer.name, .rows = stored.numel() / cols, .cols = cols, .format = format});
-  ir.layers.push_back(layer);
-  return known->second = {layer.output,
-                          View::dense(stored.shape).permuted(inverse_permutation(order)),
+  const Ref result = add_conversion(ir, std::move(layer), format, stored.shape);
+  return known->second = {result.tensor, result.view.permuted(inverse_permutation(order)),
                           input.statistic};
+}
+
+Ref QuantizationAnnotator::add_conversion(Ir& ir, Layer layer, Format format, const Ints& shape) {
+  while (names_[layer.name]++ > 0) layer.name += '\'';
+  const int64_t cols = product(std::span(shape).last(layer.column_axes));
+  layer.output =
+      ir.add({.name = layer.name, .rows = product(shape) / cols, .cols = cols, .format = format});
+  return {ir.layers.emplace_back(std::move(layer)).output, View::dense(shape)};
+}
+
+// In a trained transformer a few tokens are far larger than the rest, and would set the range.
+bool QuantizationAnnotator::wants_row_scales(const Layer& layer, const Smoothing& smoothing) const {
+  constexpr float kLeastShare = 0.25;
+  const InputStatistics* seen = calibration_.input_of(layer.statistic);
+  return !smoothing.centers.empty() && seen && share_of_usual_row(*seen, smoothing) < kLeastShare;
+}
+
+// The smoothed input over the peak of each row, and those peaks.
+std::pair<Ref, Ref> QuantizationAnnotator::scaled_by_row(Ir& ir, const Layer& reader,
+                                                         const Smoothing& smoothing) {
+  const Ref& input = reader.inputs[0];
+  const cmdq::Type type = type_of_width(reader.activation_bits);
+  const auto [known, is_new] = scaled_by_row_.try_emplace({input.tensor, input.view, type});
+  if (!is_new) return known->second;
+  const auto step = [&](const char* name, cmdq::Opcode opcode, std::vector<Ref> inputs) {
+    return Layer{.name = reader.name + name,
+                 .op_type = "QUANTIZE",
+                 .inputs = std::move(inputs),
+                 .opcode = opcode,
+                 .activation_bits = reader.activation_bits};
+  };
+  const Ints& shape = input.view.shape;
+  Ints column = shape;
+  column.back() = 1;
+  Layer smooth = step("#smooth", cmdq::Opcode::kMulAdd, {input});
+  make_smoothing_layer(ir, smooth, smoothing);
+  const bool is_wide = ir.tensors[input.tensor].format.type == cmdq::Type::kFloat32;
+  const Ref even = add_conversion(ir, std::move(smooth),
+                                  {is_wide ? cmdq::Type::kFloat32 : cmdq::Type::kFloat16}, shape);
+  const Ref peaks =
+      add_conversion(ir, step("#peaks", cmdq::Opcode::kReduceAbsMax, {even}), {}, column);
+  const Ref levels = add_conversion(
+      ir,
+      step("#quantize", cmdq::Opcode::kDiv, {even, peaks.with(broadcast_view(peaks.view, shape))}),
+      {type, 1.f / cmdq::highest(type)}, shape);
+  return known->second = {levels, peaks.with(View::dense({product(column)}))};
 }
 
 void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, const Smoothing& smoothing) {
@@ -237,14 +287,16 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, const Smoothing& 
   if (!on_te || (group > 0 && channels != k && channels % group != 0))
     group = 0;  // None spans two taps.
 
+  const InputStatistics* seen = on_te ? calibration_.input_of(layer.statistic) : nullptr;
   const bool channels_last = layer.kind == Layer::Kind::kWindow;
-  const PackedWeights packed =
-      pool_.pack(ir.tensors[weights.tensor], {.view = weights.view,
-                                              .type = type_of_width(layer.weight_bits),
-                                              .group_size = group,
-                                              .smoothing = smoothing,
-                                              .channels_last = channels_last,
-                                              .takes_zero_points = on_te});
+  const PackedWeights packed = pool_.pack(ir.tensors[weights.tensor],
+                                          {.view = weights.view,
+                                           .type = type_of_width(layer.weight_bits),
+                                           .group_size = group,
+                                           .smoothing = smoothing,
+                                           .channels_last = channels_last,
+                                           .takes_zero_points = on_te},
+                                          seen ? &seen->moments : nullptr);
   layer.weight_bits = cmdq::bits_of(packed.type);
   if (on_te)
     check_width(layer.weight_bits, hardware_.widths.weight,
@@ -300,7 +352,8 @@ void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_
       const auto format_of = [&](const Ref& ref) {
         const Statistics* seen = cmdq::is_float(type) ? nullptr : statistics_of(ir, ref);
         const bool by_head = seen && std::ssize(seen->heads) == heads;
-        return by_head ? seen->heads[head].best_format(type) : calibrated(ir, ref, type);
+        return by_head ? seen->heads[head].best_format(type, calibration_.method())
+                       : calibrated(ir, ref, type);
       };
       cache.push_back({format_of(layer.inputs[1]), format_of(layer.inputs[2])});
     }

@@ -32,6 +32,9 @@ class QuantizationAnnotator {
                              const std::vector<const Layer*>& producers);
   void widen_for_unlike_rows(const Ir& ir, Layer& layer, const Smoothing& smoothing) const;
   Ref converted(Ir& ir, const Layer& reader, const Ref& input, const Smoothing& smoothing);
+  bool wants_row_scales(const Layer& layer, const Smoothing& smoothing) const;
+  std::pair<Ref, Ref> scaled_by_row(Ir& ir, const Layer& reader, const Smoothing& smoothing);
+  Ref add_conversion(Ir& ir, Layer layer, Format format, const Ints& shape);
   void pack_weights(Ir& ir, Layer& layer, const Smoothing& smoothing);
   void annotate_attention(const Ir& ir, Layer& layer, size_t cache_index);
   void place_constants(Ir& ir);
@@ -46,6 +49,7 @@ class QuantizationAnnotator {
   // Of the IR at hand: its tensors' parts, its conversions, and the names of its layers.
   std::vector<Parts> parts_;
   std::map<std::tuple<TensorId, View, cmdq::Type, Smoothing>, Ref> conversions_;
+  std::map<std::tuple<TensorId, View, cmdq::Type>, std::pair<Ref, Ref>> scaled_by_row_;
   std::map<std::string, int> names_;
 };
 

@@ -8,6 +8,7 @@
 
 #include "support/error.h"
 #include "support/log.h"
+#include "support/progress.h"
 
 namespace sluice::npu {
 namespace {
@@ -138,8 +139,11 @@ Strategy search_strategy(const BackEnd& back_end, uint64_t seed, double seconds)
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
   Climb climb(back_end, seed);
+  Progress progress("searching for a faster queue", 1);
   for (int64_t trial = 0; trial < climb.most_trials(); ++trial) {
-    if (climb.entries_planned() >= seconds * kEntriesPerSecond) break;
+    const double spent = climb.entries_planned() / (seconds * kEntriesPerSecond);
+    if (spent >= 1) break;
+    progress.reach(std::max(spent, 1. * trial / climb.most_trials()));
     if (Clock::now() >= deadline) {
       log::warn("-O2 ran out of time after {} trials, so another run may give another queue",
                 trial);

@@ -41,7 +41,8 @@ void for_each_spm_operand(Entry& entry, Visit visit) {
   } else if (auto* cache = std::get_if<cmdq::CacheTransfer>(&entry.command)) {
     each(entry.opcode == cmdq::Opcode::kKvLoad, cache->spm);
   } else if (auto* te = std::get_if<cmdq::Product>(&entry.command)) {
-    each(false, te->ifm, te->wgt, te->partial, te->bias, te->scales, te->zero_points);
+    each(false, te->ifm, te->wgt, te->partial, te->bias, te->scales, te->zero_points,
+         te->row_scales);
     each(true, te->ofm);
   } else if (auto* ve = std::get_if<cmdq::Vector>(&entry.command)) {
     each(false, ve->in, ve->in2, ve->in3, ve->scales);

@@ -1,5 +1,5 @@
 sluice_library(pipeline USES sluice_graph sluice_onnx sluice_loop sluice_runtime sluice_cuda
-                             sluice_cpu sluice_cmdq sluice_npu)
+                             sluice_cpu sluice_cmdq sluice_npu sluice_stablehlo)
 
 # The public C++ API as one shared library.
 add_library(sluice_api SHARED $<TARGET_OBJECTS:sluice_pipeline> $<TARGET_OBJECTS:sluice_support>)

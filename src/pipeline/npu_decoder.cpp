@@ -12,6 +12,7 @@
 #include "onnx/recognize.h"
 #include "support/error.h"
 #include "support/log.h"
+#include "support/progress.h"
 
 namespace sluice::npu {
 namespace {
@@ -48,7 +49,7 @@ class DecoderModel {
 
   explicit operator bool() const { return !ports_.past.empty() && !ports_.token_ids.empty(); }
 
-  Workload load(std::string name) {
+  Workload load(std::string name, Calibration::Options calibrating) {
     const Lengths wanted = lengths();
     auto [decode, context] = decode_step(wanted);
     Workload workload{.name = std::move(name),
@@ -56,7 +57,8 @@ class DecoderModel {
     DecoderPorts ports = ports_;
     if (ports.position_ids.empty()) ports.position_ids = kPositionPort;
     workload.decoding.emplace(std::move(decode), ports, context, traits_);
-    if (!options_.calibration.empty()) workload.calibration = calibrate_on_tokens(context);
+    if (!options_.calibration.empty())
+      workload.calibration = calibrate_on_tokens(context, calibrating);
     return workload;
   }
 
@@ -200,7 +202,7 @@ class DecoderModel {
         detach_cache(graph::eliminate_dead_code(onnx::recognize_layers(fixed)), ports_, traits_));
   }
 
-  Calibration calibrate_on_tokens(int64_t context) {
+  Calibration calibrate_on_tokens(int64_t context, Calibration::Options calibrating) {
     const std::string& name = ports_.token_ids;
     if (!options_.calibration.contains(name))
       fail("a decoder calibrates on token ids: give --calibrate {}=samples.npy", name);
@@ -215,7 +217,8 @@ class DecoderModel {
     const int64_t tokens = (*model_.input(name).shape)[1].value.value_or(given.shape().back());
     const graph::Graph graph = step(tokens, context);
     const Tensor ids = given.reshape({given.numel() / tokens, tokens});
-    Calibration calibration;
+    Calibration calibration(calibrating);
+    Progress progress("calibrating", ceil_div(ids.shape()[0], batch()));
     for (int64_t sample = 0; sample < ids.shape()[0]; sample += batch()) {
       std::vector<Tensor> inputs;
       for (const graph::Value input : graph.inputs()) {
@@ -229,6 +232,7 @@ class DecoderModel {
         inputs.push_back(values.cast(input.dtype()));
       }
       calibration.observe(graph, inputs);
+      progress.advance();
     }
     return calibration;
   }
@@ -244,10 +248,11 @@ class DecoderModel {
 }  // namespace
 
 std::optional<Workload> load_decoder(const onnx::Model& model, const std::string& name,
-                                     const CompileOptions& options) {
+                                     const CompileOptions& options,
+                                     Calibration::Options calibrating) {
   DecoderModel decoder(model, options);
   if (!decoder) return std::nullopt;
-  return decoder.load(name);
+  return decoder.load(name, calibrating);
 }
 
 }  // namespace sluice::npu

@@ -11,11 +11,19 @@
 #include "onnx/input_shapes.h"
 #include "onnx/split.h"
 #include "pipeline/npu_decoder.h"
+#include "stablehlo/reader.h"
 #include "support/error.h"
 #include "support/log.h"
 
 namespace sluice::npu {
 namespace {
+
+onnx::Model model_of(const Source& source) {
+  if (source.is_in_memory()) return onnx::parse_model(source.text());
+  if (stablehlo::is_mlir(source.text()))
+    return onnx::parse_model(stablehlo::as_onnx(source.text()));
+  return onnx::load_model(source.text());
+}
 
 // One number fills its input, if the other inputs and the flags say how large that is.
 onnx::Bindings bindings_of(const onnx::Model& model, const CompileOptions& options) {
@@ -51,8 +59,8 @@ Workload import_workload(const onnx::Model& model, const CompileOptions& options
     workload.epilogue = {std::move(split.tail), model.body.outputs};
     workload.epilogue_inputs = std::move(split.tail_inputs);
     for (const onnx::NodeDef* node : split.causes)
-      host_steps.push_back(describe_step(node->op, node->name) +
-                           " and what follows, whose shapes depend on the data");
+      host_steps.push_back(describe_step(node->op, node->name));
+    host_steps.back() += " and what follows, whose shapes depend on the data";
     return workload;
   }
 }
@@ -81,15 +89,17 @@ void announce_host_steps(const onnx::Model& model, const graph::Graph& graph, bo
 
 }  // namespace
 
-Workload load_workload(const Source& source, const CompileOptions& options) {
-  const onnx::Model model =
-      source.is_in_memory() ? onnx::parse_model(source.text()) : onnx::load_model(source.text());
+Workload load_workload(const Source& source, const CompileOptions& options,
+                       bool for_narrow_weights) {
+  const Calibration::Options calibrating{parse_range_method(options.calibration_method),
+                                         for_narrow_weights};
+  const onnx::Model model = model_of(source);
   std::string name =
       source.is_in_memory() ? "model" : std::filesystem::path(source.text()).stem().string();
   for (const auto& entry : options.calibration) model.input(entry.first);
   for (const auto& entry : options.shapes) model.input(entry.first);
 
-  if (auto decoder = load_decoder(model, name, options)) {
+  if (auto decoder = load_decoder(model, name, options, calibrating)) {
     announce_host_steps(model, decoder->graph, options.host, {});
     return std::move(*decoder);
   }
@@ -102,7 +112,7 @@ Workload load_workload(const Source& source, const CompileOptions& options) {
   Workload workload = import_workload(model, options, last_steps);
   workload.name = std::move(name);
   announce_host_steps(model, workload.graph, options.host, last_steps);
-  workload.calibration = calibrate(workload.graph, options.calibration);
+  workload.calibration = calibrate(workload.graph, options.calibration, calibrating);
   return workload;
 }
 
@@ -112,6 +122,10 @@ Effort effort_of(const CompileOptions& options) {
   if (!(options.search_seconds > 0 && options.search_seconds <= 86400)) {
     fail("a search takes more than 0 and at most 86400 seconds, not {}", options.search_seconds);
   }
+  if (options.min_cosine && !(*options.min_cosine > 0 && *options.min_cosine < 1))
+    fail("--min-cosine lies between 0 and 1, not {}", *options.min_cosine);
+  if (options.min_cosine && options.calibration.empty())
+    fail("--min-cosine measures on the calibration data: give --calibrate NAME=samples.npy");
   return {options.optimization, options.seed, options.search_seconds, options.profile};
 }
 

@@ -18,6 +18,7 @@ def test_prices_one_tile_from_the_table(cli, write_queue, entries):
     }
     assert figures["energy"] == pytest.approx(expected)
     assert figures["energy_uj"] == pytest.approx(sum(expected.values()))
+    assert figures["energy_joules"] == pytest.approx(figures["energy_uj"] / 1e6)
     assert figures["area_mm2"] == pytest.approx((8192 * 419 + 128 * 11884 + 2**21 * 2.768) / 1e6)
 
 

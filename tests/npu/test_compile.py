@@ -55,7 +55,7 @@ def test_compilations_into_one_folder_never_mix(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         seen = set(pool.map(save_and_run, artifacts * 50))
     assert seen <= set(map(save_and_run, artifacts))
-    assert len(contents(tmp_path / "out")) == 4
+    assert len(contents(tmp_path / "out")) == 5
 
 
 def test_compiles_and_simulates_from_the_command_line(cli, model_file, tmp_path):

@@ -41,6 +41,10 @@ ON_THE_NPU = {
         x, [[7], [0], [3], [3], [1], [2]], net.ReduceMin(x, [1]), axis=1
     ),
     "largest": lambda net, x: top(net, net.Round(x), 3),
+    "few of many": lambda net, x: top(net, net.Round(net.Tile(x, [1, 20])), 4, largest=0),
+    "few that are finite": lambda net, x: net.Max(
+        top(net, net.Pad(net.Slice(x, [0], [2], [1]), [0, 9, 0, 200], -np.inf), 5), -9.0
+    ),
     "smallest": lambda net, x: top(net, x, 6, axis=0, largest=0),
 }
 

@@ -44,6 +44,7 @@ class AccessList {
     add("bias", product.bias, {product.n});
     add("scales", product.scales, {product.groups(), product.n});
     add("zero_points", product.zero_points, {product.groups(), product.n});
+    add("row_scales", product.row_scales, {product.m});
     add("ofm", product.ofm, {product.m, product.n}, true);
   }
 

@@ -106,6 +106,7 @@ struct Product {
   Clamp clamp;
   // More rows for the weights of the TE's last command, which a weight-stationary array may hold.
   bool same_weights = false;
+  Operand row_scales;  // [m]. They multiply y, as `scales` do, for an ifm that is scaled by row.
 
   int64_t groups() const { return group_size ? ceil_div(k, group_size) : 1; }
   bool operator==(const Product&) const = default;
@@ -124,7 +125,8 @@ struct Product {
 //               sum' = sum * rescale + the sum of out
 //   kRotary   out = in * in2 + turned(in) * in3, where turned((a, b)) = (-b, a) for the two halves
 //             of a row, or for each pair of neighbours if `interleaved`
-//   kReduce   out[shape less its last axis] = alpha * the sum, maximum or minimum of each row,
+//   kReduce   out[shape less its last axis] = alpha * the sum, maximum, minimum or peak of each
+//   row,
 //             or the position of its first extreme. NaN is the most extreme.
 //   kWindow   shape is [out_h, out_w, channels] and `in` has [in_h, in_w, channels]. Depthwise
 //             convolution gives the sum of in * in2[kernel_h, kernel_w, channels], times

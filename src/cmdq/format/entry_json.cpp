@@ -166,6 +166,7 @@ void describe_command(Io& io, auto& entry, Is<Product> auto& product) {
   optional_operand(io, SLUICE_KEYS("bias"), product.bias, Type::kFloat32);
   optional_operand(io, SLUICE_KEYS("scales"), product.scales, Type::kFloat32);
   optional_operand(io, SLUICE_KEYS("zero_points"), product.zero_points, Type::kFloat32);
+  optional_operand(io, SLUICE_KEYS("row_scales"), product.row_scales, Type::kFloat32);
   io.optional("group_size", product.group_size);
   io.optional("alpha", product.alpha, 1);
   describe_clamp(io, product.clamp);

@@ -93,6 +93,7 @@ enum class Sfu : uint8_t { kNone, kExp, kRsqrt, kGelu };
   X(kReduceSum, "VE_REDUCE_SUM_TILE", kReduce, 1, 1, kNone)                          \
   X(kReduceMax, "VE_REDUCE_MAX_TILE", kReduce, 1, 1, kNone)                          \
   X(kReduceMin, "VE_REDUCE_MIN_TILE", kReduce, 1, 1, kNone)                          \
+  X(kReduceAbsMax, "VE_REDUCE_ABSMAX_TILE", kReduce, 1, 1, kNone)                    \
   X(kArgMax, "VE_ARGMAX_TILE", kReduce, 1, 1, kNone)                                 \
   X(kArgMin, "VE_ARGMIN_TILE", kReduce, 1, 1, kNone)                                 \
   X(kDepthwise, "VE_DEPTHWISE_TILE", kWindow, 1, 0, kNone) /* a pass for each tap */ \

@@ -50,6 +50,10 @@ Json manifest_of(const Program& program) {
     describe_decoder(io, *program.decoder);
     describe_phase(io, program.decoder->decode);
   }
+  if (program.probe) {
+    FieldWriter io(manifest["probe"] = {{"dram_bytes", program.probe->dram_bytes}});
+    describe_phase(io, program.probe->phase);
+  }
   return manifest;
 }
 
@@ -88,6 +92,7 @@ Json add_stamped_files(const Program& program, OutputFolder& output) {
   };
   add_queue("cmdq.json", program.main.queue);
   if (program.decoder) add_queue("decode.json", program.decoder->decode.queue);
+  if (program.probe) add_queue("probe.json", program.probe->phase.queue);
 
   Json hardware = hardware_json(program.hardware);
   stamps[kHardwareFile] = Stamp().add(json_text(hardware)).text();
@@ -198,7 +203,11 @@ Program read_program(const fs::path& folder, Constants constants) {
     program.epilogue = Epilogue{files.epilogue()};
     io.required("model_outputs", program.epilogue->outputs);
   }
-  if (constants == Constants::kLoad) program.constants = files.constants();
+  if (const Value probe = root["probe"]; probe && constants == Constants::kLoadWithProbe) {
+    program.probe = Probe{files.phase(probe, "probe.json")};
+    FieldReader(probe).required("dram_bytes", program.probe->dram_bytes);
+  }
+  if (constants != Constants::kSkip) program.constants = files.constants();
   return program;
 }
 

@@ -44,6 +44,13 @@ struct Epilogue {
   bool operator==(const Epilogue&) const = default;
 };
 
+// The main queue again, but layer by layer through DRAM, where each layer's result can be read.
+struct Probe {
+  Phase phase;  // Its outputs are the main queue's, and then one for each of its layers.
+  int64_t dram_bytes = 0;
+  bool operator==(const Probe&) const = default;
+};
+
 struct Program {
   Hardware hardware;
   Phase main;
@@ -53,16 +60,18 @@ struct Program {
   // Empty if the program computes values. Otherwise the message for whoever asks for them.
   std::string why_no_values;
   std::optional<Epilogue> epilogue;
+  std::optional<Probe> probe;
   bool operator==(const Program&) const = default;
 };
 
-// Writes cmdq.json, program.json, hardware.json, constants.bin, decode.json and host.onnx if need
-// be, and the `extra` files by name, all at once. A failure leaves an earlier program in the folder
-// whole.
+// Writes cmdq.json, program.json, hardware.json, constants.bin, and if need be decode.json,
+// host.onnx and probe.json, with the `extra` files by name, all at once. A failure leaves an
+// earlier program in the folder whole.
 void save_program(const Program& program, const std::filesystem::path& folder,
                   const std::map<std::string, std::string>& extra = {});
 
-enum class Constants : uint8_t { kSkip, kLoad };  // Timing needs none.
+// Timing needs no constants, and only a comparison by layer needs the probe.
+enum class Constants : uint8_t { kSkip, kLoad, kLoadWithProbe };
 Program load_program(const std::filesystem::path& folder, Constants constants = Constants::kLoad);
 
 // A compiled folder, the cmdq.json in one, or a queue alone. That runs on `edge` and has no values.

@@ -25,6 +25,7 @@ Json totals_json(const Totals& totals) {
           {"dram_bytes_aligned", totals.dram_bytes_aligned},
           {"kv_cache",
            {{"bytes_read", totals.kv_bytes_read}, {"bytes_written", totals.kv_bytes_written}}},
+          {"energy_joules", totals.energy.total() / 1e6},
           {"energy_uj", totals.energy.total()},
           {"energy",
            {{"te_uj", totals.energy.te},

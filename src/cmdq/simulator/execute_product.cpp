@@ -80,7 +80,8 @@ class Multiplication {
         m_(product.m),
         n_(product.n),
         scales_(memory.read(product.scales, {product.groups(), n_})),
-        zero_points_(memory.read(product.zero_points, {product.groups(), n_})) {}
+        zero_points_(memory.read(product.zero_points, {product.groups(), n_})),
+        row_scales_(memory.read(product.row_scales, {m_})) {}
 
   void run() {
     const int64_t depth = exact_depth();
@@ -145,8 +146,10 @@ class Multiplication {
     const double common = product_.alpha * scale_of(product_.ifm) * scale_of(product_.wgt);
     std::vector<double> factors(n_, common);
     for (int64_t j = 0; scales_ && j < n_; ++j) factors[j] *= scales_[group * n_ + j];
-    for (int64_t i = 0; i < m_; ++i)
-      for (int64_t j = 0; j < n_; ++j) y[i * n_ + j] += sums[i * n_ + j] * factors[j];
+    for (int64_t i = 0; i < m_; ++i) {
+      const double own = row_scales_ ? row_scales_[i] : 1;
+      for (int64_t j = 0; j < n_; ++j) y[i * n_ + j] += sums[i * n_ + j] * factors[j] * own;
+    }
     std::ranges::fill(sums, 0);
   }
 
@@ -164,7 +167,7 @@ class Multiplication {
   Opcode opcode_;
   Memory& memory_;
   int64_t m_, n_;
-  std::unique_ptr<float[]> scales_, zero_points_;
+  std::unique_ptr<float[]> scales_, zero_points_, row_scales_;
 };
 
 }  // namespace

@@ -181,7 +181,9 @@ void rotate_rows(const Vector& vector, Inputs<float>& data) {
 void reduce_rows(const Vector& vector, Opcode opcode, Inputs<float>& data) {
   for (int64_t r = 0; r < data.rows; ++r) {
     const std::span<float> row = data.row(r);
-    const bool largest = opcode == Opcode::kReduceMax || opcode == Opcode::kArgMax;
+    if (opcode == Opcode::kReduceAbsMax)
+      for (float& x : row) x = std::abs(x);
+    const bool largest = opcode != Opcode::kReduceMin && opcode != Opcode::kArgMin;
     float extreme = row[0];
     for (const float x : row) extreme = largest ? larger(extreme, x) : smaller(extreme, x);
     if (opcode == Opcode::kArgMax || opcode == Opcode::kArgMin) {

@@ -373,6 +373,27 @@ graph::Graph lift_score_caps(const graph::Graph& graph, TraitsByName& traits) {
       });
 }
 
+graph::Graph spell_out_traits(const graph::Graph& graph, const TraitsByName& traits) {
+  const auto spell = [&](graph::Graph& into, const graph::Node& node,
+                         std::span<const graph::Value> in) -> graph::Value {
+    const auto found = node.op == Op::kAttention ? traits.find(node.name) : traits.end();
+    if (found == traits.end()) return {};
+    const auto [cap, window] = found->second;
+    const auto [scale, causal] = node.get<graph::Attending>();
+    const graph::Size& heads = in[0].size(1);
+    const graph::Value own = iota(into, {heads}, 0) / floor_div(heads, in[1].size(1));
+    graph::Value scores = matmul(in[0], transpose(take(in[1], own, 1), 2, 3)) * scale;
+    if (cap != 0) scores = elementwise(Op::kTanh, {scores / double{cap}}) * double{cap};
+    if (in.size() > 3) scores = scores + in[3];
+    const graph::Value age = iota(into, scores.shape(), 2) - iota(into, scores.shape(), 3);
+    const graph::Value hidden = full_like(scores, -std::numeric_limits<double>::infinity());
+    if (causal) scores = where(lt(age, 0), hidden, scores);
+    if (window > 0) scores = where(lt(age, window), scores, hidden);
+    return matmul(softmax(scores, 3), take(in[2], own, 1));
+  };
+  return graph::rebuild(graph, spell);
+}
+
 graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports,
                           TraitsByName& traits) {
   return CacheDetacher(graph, ports, traits).run();

@@ -34,4 +34,7 @@ graph::Graph lift_score_caps(const graph::Graph& graph, TraitsByName& traits);
 graph::Graph detach_cache(const graph::Graph& graph, const DecoderPorts& ports,
                           TraitsByName& traits);
 
+// A graph that means by itself what this one means with its traits.
+graph::Graph spell_out_traits(const graph::Graph& graph, const TraitsByName& traits);
+
 }  // namespace sluice::npu

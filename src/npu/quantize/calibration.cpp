@@ -6,6 +6,8 @@
 
 #include "graph/interpreter.h"
 #include "npu/import/nodes.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace sluice::npu {
 namespace {
@@ -27,6 +29,47 @@ double squared_error(std::span<const std::pair<float, double>> bins, const Forma
   return total;
 }
 
+std::pair<float, float> without_tails(std::vector<std::pair<float, double>> bins, float low,
+                                      float high) {
+  constexpr double kTail = 1e-4;
+  constexpr float kHalfBin = 1 + 1.f / 16;
+  std::ranges::sort(bins);
+  double total = 0, seen = 0;
+  for (const auto& [value, count] : bins) total += count;
+  float first = low, last = high;
+  for (const auto& [value, count] : bins) {
+    if (seen <= kTail * total) first = std::max(low, value * kHalfBin);
+    if (seen < (1 - kTail) * total) last = std::min(high, value * kHalfBin);
+    seen += count;
+  }
+  return {first, last};
+}
+
+// Some of a convolution's patches, as rows that run over kernel rows, kernel columns and channels.
+std::vector<float> some_patches(const Tensor& image, const graph::Node& conv) {
+  constexpr int64_t kMostPatches = 256;
+  const Ints &in = image.shape(), out = graph::evaluate(conv.type.shape);
+  const graph::Window& w = conv.get<graph::Window>();
+  const int64_t pixels = out[0] * out[2] * out[3], count = std::min(pixels, kMostPatches);
+  const float* values = image.values<float>().data();
+  std::vector<float> rows;
+  for (int64_t index = 0; index < count; ++index) {
+    // A prime step visits the image evenly, where a round one might keep to a column.
+    const int64_t pixel = count == pixels ? index : index * 1000003 % pixels,
+                  batch = pixel / out[3] / out[2];
+    for (int64_t tap = 0; tap < w.kernel[0] * w.kernel[1]; ++tap) {
+      const int64_t y = pixel / out[3] % out[2] * w.strides[0] +
+                        tap / w.kernel[1] * w.dilations[0] - w.pad_before[0];
+      const int64_t x =
+          pixel % out[3] * w.strides[1] + tap % w.kernel[1] * w.dilations[1] - w.pad_before[1];
+      const bool inside = y >= 0 && y < in[2] && x >= 0 && x < in[3];
+      for (int64_t c = 0; c < in[1]; ++c)
+        rows.push_back(inside ? values[((batch * in[1] + c) * in[2] + y) * in[3] + x] : 0);
+    }
+  }
+  return rows;
+}
+
 void add_channels(std::span<const float> values, size_t channels, Statistics& statistics) {
   statistics.channel_low.resize(channels, INFINITY);
   statistics.channel_high.resize(channels, -INFINITY);
@@ -41,21 +84,21 @@ void add_channels(std::span<const float> values, size_t channels, Statistics& st
   }
 }
 
-void add_input_channels(const Tensor& input, int axis, Statistics& reader) {
+void add_input_channels(const Tensor& input, int axis, InputStatistics& reader) {
   const Tensor floats = input.cast(DType::kFloat32);
   const int64_t channels = input.shape()[axis];
   const int64_t inner = product(std::span(input.shape()).subspan(axis + 1));
-  reader.input_low.resize(channels);
-  reader.input_high.resize(channels);
+  reader.low.resize(channels);
+  reader.high.resize(channels);
   for (const float *at = floats.values<float>().data(), *end = at + input.numel(); at != end;) {
     for (int64_t channel = 0; channel < channels; ++channel) {
-      float low = reader.input_low[channel], high = reader.input_high[channel];
+      float low = reader.low[channel], high = reader.high[channel];
       for (const float* stop = at + inner; at != stop; ++at) {
         low = std::min(low, *at);
         high = std::max(high, *at);
       }
-      reader.input_low[channel] = low;
-      reader.input_high[channel] = high;
+      reader.low[channel] = low;
+      reader.high[channel] = high;
     }
   }
 }
@@ -128,20 +171,42 @@ Smoothing smoothing_for(const Statistics* statistics, size_t channels) {
   return smoothing;
 }
 
-Smoothing equalizing_for(const Statistics& reader) {
+Smoothing equalizing_for(const InputStatistics& input) {
   constexpr float kSteepestSlope = 32768;  // The VE applies it as float16.
-  const float whole =
-      std::max(std::ranges::max(reader.input_high), -std::ranges::min(reader.input_low));
+  const float whole = std::max(std::ranges::max(input.high), -std::ranges::min(input.low));
   if (!std::isfinite(whole)) return {};
   Smoothing smoothing{.low = 0, .high = 0};
-  for (size_t i = 0; i < reader.input_low.size(); ++i) {
-    const float reach = kHeadroom * std::max(reader.input_high[i], -reader.input_low[i]);
+  for (size_t i = 0; i < input.low.size(); ++i) {
+    const float reach = kHeadroom * std::max(input.high[i], -input.low[i]);
     const float slope = Half(reach > 0 ? std::clamp(whole / reach, 1.f, kSteepestSlope) : 1.f);
     smoothing.factors.push_back(1 / slope);
-    smoothing.low = std::min(smoothing.low, kHeadroom * reader.input_low[i] * slope);
-    smoothing.high = std::max(smoothing.high, kHeadroom * reader.input_high[i] * slope);
+    smoothing.low = std::min(smoothing.low, kHeadroom * input.low[i] * slope);
+    smoothing.high = std::max(smoothing.high, kHeadroom * input.high[i] * slope);
   }
   return smoothing;
+}
+
+float share_of_usual_row(const InputStatistics& input, const Smoothing& smoothing) {
+  const size_t channels = smoothing.centers.size();
+  if (channels != input.low.size() || input.some_rows.empty()) return 1;
+  std::vector<float> peaks(input.some_rows.size() / channels);
+  for (size_t at = 0; at < input.some_rows.size(); ++at) {
+    const float x =
+        (input.some_rows[at] - smoothing.centers[at % channels]) / smoothing.factors[at % channels];
+    peaks[at / channels] = std::max(peaks[at / channels], std::abs(x));
+  }
+  std::ranges::sort(peaks);
+  return smoothing.high > smoothing.low
+             ? 2 * peaks[peaks.size() / 2] / (smoothing.high - smoothing.low)
+             : 1;
+}
+
+RangeMethod parse_range_method(std::string_view name) {
+  constexpr std::string_view kNames[] = {"mse", "minmax", "percentile"};
+  const auto found = std::ranges::find(kNames, lowercase(name));
+  if (found == std::end(kNames))
+    fail("the calibration method is mse, minmax or percentile, not '{}'", name);
+  return RangeMethod(found - kNames);
 }
 
 void Histogram::add(std::span<const float> values) {
@@ -165,7 +230,7 @@ std::vector<std::pair<float, double>> Histogram::bins() const {
   return filled;
 }
 
-Format Histogram::best_format(cmdq::Type type) const {
+Format Histogram::best_format(cmdq::Type type, RangeMethod method) const {
   const auto filled = bins();
   float low = low_, high = high_;
   for (float* bound : {&low, &high}) {
@@ -174,6 +239,8 @@ Format Histogram::best_format(cmdq::Type type) const {
     for (const auto& bin : filled)
       *bound = bound == &low ? std::min(low, bin.first) : std::max(high, bin.first);
   }
+  if (method == RangeMethod::kPercentile) std::tie(low, high) = without_tails(filled, low, high);
+  if (method != RangeMethod::kMse) return format_covering(type, low, high);
   double least = squared_error(filled, format_covering(type, low, high));
   for (float* bound : {&high, &low}) {
     float best = *bound;
@@ -204,12 +271,7 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
   const std::vector<std::vector<graph::Value>> users = graph::find_users(graph);
   const auto record = [&](const graph::Node& node, const Tensor& result) {
     const std::string& key = keys[node.id];
-    for (const graph::Value user : users[node.id]) {
-      const bool multiplies = user->op == graph::Op::kConv || user->op == graph::Op::kMatMul;
-      if (!multiplies || key.empty() || user->operands[0]->id != node.id) continue;
-      add_input_channels(result, user->op == graph::Op::kConv ? 1 : result.rank() - 1,
-                         statistics_[keys[user->id]]);
-    }
+    if (!key.empty() && result.numel() > 0) observe_input(result, users[node.id], node, keys);
     const bool borrowed = !node.operands.empty() && key == keys[node.operands[0]->id];
     if (key.empty() || borrowed || result.numel() == 0) return;
     const Tensor floats = result.cast(DType::kFloat32);
@@ -229,6 +291,46 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
   for (const Tensor& output : run.outputs) elements += output.numel();
   if (std::ssize(runs_) < kMostKeptRuns && std::ssize(runs_) * elements < kMostKeptElements)
     runs_.push_back(std::move(run));
+}
+
+void Calibration::observe_input(const Tensor& input, std::span<const graph::Value> users,
+                                const graph::Node& node, const std::vector<std::string>& keys) {
+  constexpr int64_t kRowsOfEachRun = 8, kMostRows = 64;
+  std::shared_ptr<InputStatistics> of_products;
+  for (const graph::Value user : users) {
+    const bool convolves = user->op == graph::Op::kConv;
+    if ((!convolves && user->op != graph::Op::kMatMul) || user->operands[0]->id != node.id)
+      continue;
+    std::shared_ptr<InputStatistics>& seen = inputs_[keys[user->id]];
+    if (!convolves && of_products) {
+      seen = of_products;
+      continue;
+    }
+    if (!seen) seen = std::make_shared<InputStatistics>();
+    const Tensor floats = input.cast(DType::kFloat32);
+    add_input_channels(floats, convolves ? 1 : input.rank() - 1, *seen);
+    if (convolves) {
+      if (options_.keeps_moments && user->get<graph::Window>().groups == 1) {
+        const Ints weights = graph::evaluate(user->operands[1].shape());
+        seen->moments.add(some_patches(floats, *user), product(weights) / weights[0]);
+      }
+      continue;
+    }
+    of_products = seen;
+    const std::span<const float> values = floats.values<float>();
+    const int64_t width = input.shape().back(), rows = input.numel() / width,
+                  step = ceil_div(rows, kRowsOfEachRun);
+    for (int64_t row = step / 2; row < rows && std::ssize(seen->some_rows) < kMostRows * width;
+         row += step)
+      seen->some_rows.insert(seen->some_rows.end(), &values[row * width],
+                             &values[row * width] + width);
+    if (options_.keeps_moments) seen->moments.add(values, width);
+  }
+}
+
+const InputStatistics* Calibration::input_of(const std::string& key) const {
+  const auto found = inputs_.find(key);
+  return found == inputs_.end() ? nullptr : found->second.get();
 }
 
 const Statistics* Calibration::find(const std::string& key) const {

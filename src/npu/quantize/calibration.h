@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -7,11 +8,17 @@
 
 #include "graph/graph.h"
 #include "npu/ir.h"
+#include "npu/quantize/rounding.h"
 
 namespace sluice::npu {
 
 // The format whose integers just cover [low, high] and zero.
 Format format_covering(cmdq::Type type, float low, float high);
+
+// Where a range ends: for the least squared error, at the extremes, or with one value in 10,000
+// beyond it on each side.
+enum class RangeMethod : uint8_t { kMse, kMinMax, kPercentile };
+RangeMethod parse_range_method(std::string_view name);
 
 // The values that a tensor has taken. Bins grow with their magnitude, so one pass needs no range.
 class Histogram {
@@ -21,8 +28,7 @@ class Histogram {
   float low() const { return low_; }
   float high() const { return high_; }
   float reach() const { return std::max(high_, -low_); }
-  // The format with the least squared error, which may clip rare large values.
-  Format best_format(cmdq::Type type) const;
+  Format best_format(cmdq::Type type, RangeMethod method = RangeMethod::kMse) const;
   // The root-mean-square error of a format, over that of the values.
   double relative_error(const Format& format) const;
 
@@ -40,8 +46,13 @@ struct Statistics {
   std::vector<double> channel_sum;
   int64_t rows = 0;
   std::vector<Histogram> heads;  // Of the keys or values of attention.
-  std::vector<float> input_low,
-      input_high;  // Of a product or convolution, by channel of its input.
+};
+
+// What a product or convolution reads. Those that read one tensor alike share it.
+struct InputStatistics {
+  std::vector<float> low, high;  // By channel.
+  std::vector<float> some_rows;  // Of a product.
+  InputMoments moments;          // If they are asked for.
 };
 
 // Evens out the channels of a product's input: x becomes (x - center) / factor, and the weights and
@@ -58,8 +69,11 @@ struct Smoothing {
 Smoothing smoothing_for(const Statistics* statistics, size_t channels);
 
 // For an input that is joined from unlike parts: each channel grows until it all but fills the
-// range. `reader` are the statistics of the product or convolution.
-Smoothing equalizing_for(const Statistics& reader);
+// range.
+Smoothing equalizing_for(const InputStatistics& input);
+
+// How much of the smoothed range a typical row uses, from 0 to 1.
+float share_of_usual_row(const InputStatistics& input, const Smoothing& smoothing);
 
 // What the tensors of a model hold on sample inputs, by the keys of `statistic_keys`.
 class Calibration {
@@ -68,15 +82,32 @@ class Calibration {
     std::vector<Tensor> inputs, outputs;
   };
 
+  // Moments take time and memory, and only weights under 8 bits gain from them.
+  struct Options {
+    RangeMethod method = RangeMethod::kMse;
+    bool keeps_moments = false;
+  };
+
+  Calibration() = default;
+  explicit Calibration(Options options) : options_(options) {}
+
   void observe(const graph::Graph& graph, std::span<const Tensor> inputs);
 
   bool empty() const { return statistics_.empty(); }
   const Statistics* find(const std::string& key) const;
+  const InputStatistics* input_of(const std::string& key) const;
+  RangeMethod method() const { return options_.method; }
   // The first few, to check a compiled model against.
   const std::vector<Run>& runs() const { return runs_; }
 
  private:
+  void observe_input(const Tensor& input, std::span<const graph::Value> users,
+                     const graph::Node& node, const std::vector<std::string>& keys);
+
+  Options options_;
   std::vector<Run> runs_;
+  std::unordered_map<std::string, std::shared_ptr<InputStatistics>>
+      inputs_;  // By the reader's key.
   std::unordered_map<std::string, Statistics> statistics_;
 };
 

@@ -76,6 +76,22 @@ class GroupQuantizer {
     return best;
   }
 
+  // The same where each weight counts by the size of its input, which repays a finer search.
+  float choose_scale(std::span<const float> values, const float* importance) const {
+    const float plain = choose_scale(values);
+    float best = plain, least = std::numeric_limits<float>::infinity();
+    for (const float factor : {1.f, 0.85f, 0.9f, 0.95f, 1.05f, 1.1f, 1.2f, -1.1f, -1.2f}) {
+      const float scale = plain * factor, inverse = 1 / scale;
+      const auto term = [&](const float& value) {
+        const float error = value - level(value * inverse) * scale;
+        return error * error * importance[&value - values.data()];
+      };
+      const float error = fold(values, term, std::plus());
+      if (error < least) std::tie(best, least) = std::tie(scale, error);
+    }
+    return best;
+  }
+
   float squared_error(std::span<const float> values, float scale, float zero_point) const {
     const auto term = [&, inverse = 1 / scale](float value) {
       const float error = value - (level(value * inverse + zero_point) - zero_point) * scale;
@@ -179,16 +195,18 @@ int64_t ConstantPool::add(const Tensor& data, cmdq::Type type) {
   return plain_[data.data()] = append(std::as_bytes(std::span(narrowed)));
 }
 
-PackedWeights ConstantPool::pack(const IrTensor& weights, const WeightRequest& request) {
+PackedWeights ConstantPool::pack(const IrTensor& weights, const WeightRequest& request,
+                                 const InputMoments* moments) {
   const std::pair key(weights.data.data(), request);
   if (!packed_.contains(key)) {
     sources_.push_back(weights.data);
-    packed_.emplace(key, pack_anew(weights, request));
+    packed_.emplace(key, pack_anew(weights, request, moments));
   }
   return packed_.at(key);
 }
 
-PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightRequest& request) {
+PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightRequest& request,
+                                      const InputMoments* moments) {
   const RowReader reader(weights.data, request.view);
   const int64_t n = request.view.shape[0], k = reader.width();
   const std::optional<GivenScales>& given = weights.given_scales;
@@ -204,7 +222,10 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
   packed.address = grow(cmdq::bytes_of(packed.type, n * k));
 
   const GroupQuantizer quantizer(quantizes ? packed.type : cmdq::Type::kInt16);
-  std::vector<float> scales(packed.groups * n), zero_points(scales.size()), block;
+  std::vector<float> scales(packed.groups * n), zero_points(scales.size()), block, each_scale;
+  std::optional<ErrorFeedback> feedback;
+  if (!given && cmdq::bits_of(packed.type) < 8 && moments && moments->width() == k)
+    feedback.emplace(*moments, request.smoothing.centers, request.smoothing.factors);
   double error = 0, energy = 0;
   for (const Range rows : split({0, n}, kRowsAtOnce)) {
     reader.read(rows, block);
@@ -220,15 +241,22 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
       for (int64_t group = 0; quantizes && group < packed.groups; ++group) {
         const std::span<float> part = values.subspan(groups[group].begin, groups[group].size());
         const int64_t index = given ? given->index_of(reader.place(row, groups[group].begin)) : 0;
-        const float scale = given ? given->scales[index] : quantizer.choose_scale(part);
+        const float scale =
+            given      ? given->scales[index]
+            : feedback ? quantizer.choose_scale(part, &feedback->importance()[groups[group].begin])
+                       : quantizer.choose_scale(part);
         const float zero_point = given ? given->zero_points[index] : 0;
         energy += fold(part, [](float value) { return value * value; }, std::plus());
         error += quantizer.squared_error(part, scale, zero_point);
-        quantizer.quantize(part, scale, zero_point);
+        feedback ? void(each_scale.insert(each_scale.end(), part.size(), scale))
+                 : quantizer.quantize(part, scale, zero_point);
         scales[group * n + row] = scale;
         zero_points[group * n + row] = zero_point;
       }
     }
+    if (feedback)
+      feedback->round(block, std::exchange(each_scale, {}), cmdq::lowest(packed.type),
+                      cmdq::highest(packed.type));
     cmdq::Operand into{.bank = cmdq::kDram, .offset = packed.address, .type = packed.type};
     if (request.channels_last) into.strides = {1, n};
     into = into.advanced(rows.begin * (request.channels_last ? 1 : k));

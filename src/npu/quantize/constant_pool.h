@@ -39,8 +39,10 @@ class ConstantPool {
   // The address of the elements as they are, in float32 or int32.
   int64_t add(const Tensor& data, cmdq::Type type);
   // Quantizes with a scale for each channel or group. A QDQ model's own scales and type come first;
-  // if no command can apply those, the weights stay floats.
-  PackedWeights pack(const IrTensor& weights, const WeightRequest& request);
+  // if no command can apply those, the weights stay floats. With the `moments` of their inputs,
+  // narrow weights make up for each other's errors.
+  PackedWeights pack(const IrTensor& weights, const WeightRequest& request,
+                     const InputMoments* moments = nullptr);
 
   int64_t size() const { return static_cast<int64_t>(image_.size()); }
   std::vector<std::byte> take_image() && { return std::move(image_); }
@@ -48,7 +50,8 @@ class ConstantPool {
  private:
   int64_t grow(int64_t bytes);
   int64_t append(std::span<const std::byte> bytes);
-  PackedWeights pack_anew(const IrTensor& weights, const WeightRequest& request);
+  PackedWeights pack_anew(const IrTensor& weights, const WeightRequest& request,
+                          const InputMoments* moments);
 
   int64_t alignment_;
   std::vector<std::byte> image_;

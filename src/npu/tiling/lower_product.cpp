@@ -56,6 +56,9 @@ Operand emit_slice(TileBuilder& builder, const ProductNest& nest, Rect rect, Ran
                      nest.slices.back().end <= 1 << 15 && layer.group_size == 0;
   te.zero_points = fetch_weight_table(builder, layer.zero_points, rect.cols, depth);
   if (last || !exact) te.scales = fetch_weight_table(builder, layer.scales, rect.cols, depth);
+  if ((last || !exact) && layer.inputs.size() > 3)
+    te.row_scales =
+        builder.fetch_shared(layer.inputs[3].tensor, layer.inputs[3].view.sliced(0, rect.rows));
   if (layer.group_size < depth.size()) te.group_size = static_cast<int32_t>(layer.group_size);
   te.ofm = te.partial;
   if (last) {

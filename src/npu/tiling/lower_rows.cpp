@@ -111,8 +111,8 @@ class RowPieces {
   Operand fold(Opcode opcode, float alpha, const std::function<Operand(size_t)>& term,
                const Operand& out) {
     const Opcode combine = opcode == Opcode::kReduceSum   ? Opcode::kAdd
-                           : opcode == Opcode::kReduceMax ? Opcode::kMax
-                                                          : Opcode::kMin;
+                           : opcode == Opcode::kReduceMin ? Opcode::kMin
+                                                          : Opcode::kMax;
     Operand total;
     for (size_t i = 0; i < pieces_.size(); ++i) {
       const Operand in = term(i), part = pieces_.size() == 1 ? out : column();

@@ -122,6 +122,35 @@ Value ranked_positions(Value x, const Size& k, bool largest) {
   return sum(cast(holds, DType::kInt64) * positions, {last + 1}, false);
 }
 
+// For a few of many: k passes, each of which picks the best that is left.
+Value selected_positions(Value x, int64_t k, bool largest) {
+  const int last = x.rank() - 1;
+  const Value worst = full_like(x, -kInfinity);
+  const Value positions = iota(x.graph(), x.shape(), last);
+  Value keys = largest ? x : where(eq(x, x), -x, worst), left;
+  std::vector<Value> best;
+  while (std::ssize(best) < k) {
+    if (!best.empty()) {
+      left = left ? left & ne(positions, best.back()) : ne(positions, best.back());
+      keys = where(left, keys, worst);
+    }
+    const Value hits = eq(keys, reduce(Reducer::kMax, keys, {last})) | ne(keys, keys);
+    best.push_back(
+        reduce(Reducer::kArgMax, cast(left ? hits & left : hits, DType::kInt32), {last}));
+  }
+  return concat(best, last);
+}
+
+Value best_positions(const Call& call, Value x, const Size& k, bool largest) {
+  constexpr int64_t kMostPasses = 32, kElementsPerPass = 32;
+  if (!is_floating(x.dtype()) || !k.is_constant()) return ranked_positions(x, k, largest);
+  if (call.known().is_fixed(x))
+    return constant(call.graph(), sorted_positions(call.known().tensor(x), k.value(), largest));
+  const bool are_few = k.value() > 0 && k.value() <= kMostPasses &&
+                       k.value() * kElementsPerPass <= call.known().hint(x.size(-1));
+  return are_few ? selected_positions(x, k.value(), largest) : ranked_positions(x, k, largest);
+}
+
 Value convert_top_k(Call& call) {
   const int axis = call.axis(call[0].rank(), -1);
   const Value x = move_axis(call[0], axis, -1);
@@ -129,12 +158,7 @@ Value convert_top_k(Call& call) {
   const int last = x.rank() - 1;
   if (call.known().less(k, 0) || call.known().less(x.size(last), k))
     fail("k is {}, but its axis has {} elements", k, x.size(last));
-  const bool largest = call.flag("largest", true);
-  const bool sorts_now = is_floating(x.dtype()) && k.is_constant() && call.known().is_fixed(x);
-  const Value best =
-      sorts_now
-          ? constant(call.graph(), sorted_positions(call.known().tensor(x), k.value(), largest))
-          : ranked_positions(x, k, largest);
+  const Value best = best_positions(call, x, k, call.flag("largest", true));
   call.set(1, move_axis(best, last, axis));
   return move_axis(gather_along(x, best, last), last, axis);
 }
@@ -241,7 +265,9 @@ OpFamily indexing_ops() {
           {"ScatterElements", convert_scatter_elements},
           {"ScatterND", convert_scatter_nd},
           {"TensorScatter", convert_tensor_scatter},
-          {"TopK", convert_top_k, "Time grows with the square of the axis's length."},
+          {"TopK", convert_top_k,
+           "Unless k is up to 32 and a small share of the axis, time grows with the square of its "
+           "length."},
       }};
 }
 

@@ -1,4 +1,4 @@
-#include "npu/lost_slices.h"
+#include "npu/accuracy/lost_slices.h"
 
 #include <fmt/ranges.h>
 

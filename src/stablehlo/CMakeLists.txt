@@ -1,0 +1,1 @@
+sluice_library(stablehlo USES sluice_graph)
