@@ -59,6 +59,7 @@ demo: build
 
 bench: build
 	$(PYTHON) -m bench.sharing --overhead
+	$(PYTHON) -m bench.sharing.agent
 	$(PYTHON) -m bench.compiler
 	$(PYTHON) -m bench.onnx
 	$(PYTHON) -m bench.npu speed

@@ -10,7 +10,7 @@ platform=linux-${architecture/x86_64/64}
 tools=$PWD/build/tools/$architecture
 build=build/portable-$architecture
 scripts/apt-install.sh patchelf
-scripts/conda-install.sh "$tools" "gxx_impl_$platform=13" "sysroot_$platform=2.28"
+scripts/conda-install.sh "$tools" "gxx_impl_$platform=14" "sysroot_$platform=2.28"
 
 # The libraries that it uses are all headers, and the system's copies serve. They come last in the
 # search, so that the older glibc's headers win.

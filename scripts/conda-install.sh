@@ -8,5 +8,5 @@ shift
 [ "$(cat "$folder/wanted" 2>/dev/null)" != "$*" ] || exit 0
 command -v micromamba >/dev/null || { echo "This needs micromamba on the PATH." >&2; exit 1; }
 rm -rf "$folder"
-micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@"
+micromamba create --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >/dev/null
 echo "$*" >"$folder/wanted"

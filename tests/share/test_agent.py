@@ -138,6 +138,35 @@ def test_bad_flags_are_refused(stage):
         assert result.returncode == 2 and cause in result.stderr
 
 
+def test_the_device_plugin_refuses_bad_calls_and_goes_on(stage, tmp_path_factory):
+    if not (stage.sluice.parents[1] / "libexec").exists() or not shutil.which("curl"):
+        pytest.skip("needs a build with gRPC, and curl")
+    kubelet = tmp_path_factory.mktemp("k")  # A socket's path has to be short.
+    (kubelet / "device-plugins").mkdir()
+    agent = stage.agent("--kubernetes", "--kubelet-dir", kubelet, "--install-dir", kubelet / "lib")
+
+    def status(method, message):
+        command = ["curl", "-s", "--noproxy", "*", "--http2-prior-knowledge", "-m", "10"]
+        command += ["--unix-socket", kubelet / "device-plugins/sluice-low.sock", "-D", "-"]
+        command += ["-H", "content-type: application/grpc", "-H", "te: trailers", "-o", "/dev/null"]
+        command += ["--data-binary", "@-", f"http://localhost/v1beta1.DevicePlugin/{method}"]
+        frame = b"\0" + len(message).to_bytes(4) + message
+        headers = subprocess.run(command, input=frame, capture_output=True).stdout
+        return int(re.search(rb"grpc-status: (\d+)", headers)[1])
+
+    def first_field(value):
+        return b"\n" + bytes([len(value)]) + value
+
+    ok, invalid_argument = 0, 3
+    share = f"{min(values(agent, 'sluice_gpu_healthy', 'gpu'))}.low0".encode()
+    assert status("PreStartContainer", first_field(b"../outside")) == invalid_argument
+    assert status("PreStartContainer", b"") == invalid_argument
+    assert status("Allocate", first_field(first_field(share) * 2)) == invalid_argument
+    assert status("Allocate", b"\xff" * 100) != ok
+    assert status("Allocate", first_field(first_field(share))) == ok
+    assert not list(kubelet.rglob("*.env"))
+
+
 def test_it_listens_on_loopback_unless_told_otherwise(stage):
     command = [*stage.in_namespaces("--net"), stage.sluice, "agent"]
     with subprocess.Popen(command, env=stage.environment, stdout=subprocess.PIPE) as agent:
