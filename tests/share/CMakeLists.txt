@@ -30,6 +30,9 @@ block()
   add_library(fake_libraries SHARED fake/cudnn.cpp fake/libraries.cpp fake/nccl.cpp)
   set_target_properties(fake_libraries PROPERTIES OUTPUT_NAME cublas SOVERSION 0)
   target_link_libraries(fake_libraries PUBLIC fake_cuda)
+  if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL CMAKE_HOST_SYSTEM_PROCESSOR)
+    target_sources(fake_libraries PRIVATE fake/qemu_mremap.c)
+  endif()
 
   add_library(other_release SHARED programs/other_release.c)
   set_target_properties(other_release PROPERTIES OUTPUT_NAME cublas SOVERSION 1

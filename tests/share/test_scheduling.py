@@ -48,6 +48,17 @@ def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, mps, cap
     assert job.progress(1) < 100
 
 
+def test_run_makes_clients_of_plain_programs(stage):
+    server, job = (
+        stage.start(wrapper=[stage.sluice, "run", "--priority", priority, "--"])
+        for priority in ("high", "low")
+    )
+    job.do("launch 300 400; sync")
+    server.do(OCCUPY)
+    job.do(WORK)
+    assert job.comes_to_a_stop()
+
+
 def test_each_gpu_is_on_its_own(stage):
     server, job = stage.client("high"), stage.client("low")
     server.do("device 1")
