@@ -89,7 +89,8 @@ void Rendezvous::meet(Communicator communicator, StreamQueue& queue) {
     lock.unlock();
     pool = &turnstiles(queue.context);
     lock.lock();
-    if ((found = ranks_.find(communicator)) == ranks_.end()) return;
+    found = ranks_.find(communicator);
+    if (found == ranks_.end()) return;
   }
 
   Rank& rank = found->second;

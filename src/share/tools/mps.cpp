@@ -81,9 +81,9 @@ void keep_daemon(const std::filesystem::path& folder, pid_t command, Descriptor 
   report = Descriptor();
 
   constexpr int kChecksBetweenRevivals = 20;
-  for (int checks = 1; kill(command, 0) == 0 || errno != ESRCH; ++checks) {
+  for (int64_t checks = 1; kill(command, 0) == 0 || errno != ESRCH; ++checks) {
     system_clock().sleep(timing::kDaemonCheck);
-    if (!is_for_node(folder) || (checks %= kChecksBetweenRevivals) != 0) continue;
+    if (!is_for_node(folder) || checks % kChecksBetweenRevivals != 0) continue;
     if (const FileLock turn(door, timing::kDaemonStart); turn) daemon = ensure_daemon(folder);
   }
   if (const FileLock turn(door, timing::kDaemonStart); flock(last.get(), LOCK_EX | LOCK_NB) != 0)
@@ -91,7 +91,8 @@ void keep_daemon(const std::filesystem::path& folder, pid_t command, Descriptor 
   // Twice, since a process lets go for a moment as it starts another program.
   for (int unused = 0;; system_clock().sleep(timing::kDaemonCheck)) {
     const FileLock turn(door, timing::kDaemonStart), alone(users, 0ns);
-    if ((unused = alone ? unused + 1 : 0) < 2) continue;
+    unused = alone ? unused + 1 : 0;
+    if (unused < 2) continue;
     // If the folder was deleted, its path leads to no daemon or to a later one.
     struct stat status{};
     const bool is_deleted = fstat(users.get(), &status) == 0 && status.st_nlink == 0;
