@@ -14,27 +14,20 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.onnx import engines
+import sluice
+from bench.onnx import deployed, engines
 
-PUBLISHED = "all-MiniLM-L6-v2"
-NAMES = ["resnet18", "resnet50", "mobilenet_v2", "vit", "bert", "gpt2", "gpt2_past", PUBLISHED]
-
-
-def published_model() -> tuple[Path, dict]:
-    from huggingface_hub import hf_hub_download
-
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
-    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-    return Path(hf_hub_download(f"Xenova/{PUBLISHED}", "onnx/model.onnx")), inputs
+EXPORTED = ["resnet18", "resnet50", "mobilenet_v2", "vit", "bert", "gpt2", "gpt2_past"]
+NAMES = [*EXPORTED, *deployed.CASES]
 
 
 def cases(args: argparse.Namespace):
-    from bench.onnx import models
-
     for name in args.names:
-        if name == PUBLISHED:
-            yield name, *published_model()
+        if name in deployed.CASES:
+            yield name, *deployed.CASES[name](args.folder)
             continue
+        from bench.onnx import models
+
         for exporter in [args.exporter] if args.exporter else models.EXPORTERS:
             path = models.export(name, args.folder, exporter)
             yield f"{name} ({exporter})", path, models.example_inputs(path)
@@ -62,9 +55,14 @@ def error_and_latencies(path: Path, inputs: dict, args: argparse.Namespace) -> l
 
 def row(label: str, path: Path, inputs: dict, args: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as os.environ["SLUICE_CACHE_DIR"]:
+        folder = Path(os.environ["SLUICE_CACHE_DIR"], "compiled")
+        runs = [("sluice", path), ("sluice", path), ("onnxruntime", path)]
+        if args.compiled:
+            sluice.onnx.compile(path, folder, args.device)
+            runs[1] = "sluice", folder
         starts = [
-            in_fresh_process(engines.start, engine, path, args.device, inputs)
-            for engine in ("sluice", "sluice", "onnxruntime")
+            in_fresh_process(engines.start, engine, source, args.device, inputs)
+            for engine, source in runs
         ]
         error, ours, theirs = in_fresh_process(error_and_latencies, path, inputs, args)
     weights = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
@@ -85,6 +83,7 @@ def main() -> None:
     parser.add_argument("--exporter", choices=["dynamo", "torchscript"])
     parser.add_argument("--device", default="CPU", help="for Sluice; onnxruntime stays on the CPU")
     parser.add_argument("--threads", type=int, help="with 1, times are CPU time, not wall time")
+    parser.add_argument("--compiled", action="store_true", help="start from a compiled folder too")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path("build/models"), help="for exports")
     args = parser.parse_args()
@@ -93,7 +92,7 @@ def main() -> None:
 
     print(
         "| Model | Error | Latency, ms: Sluice / onnxruntime"
-        " | First result, s: no cache / cached / onnxruntime"
+        f" | First result, s: no cache / {'compiled' if args.compiled else 'cached'} / onnxruntime"
         " | Weights, MB | Peak memory over weights: Sluice / onnxruntime |"
     )
     print("|---" * 6 + "|")

@@ -21,6 +21,9 @@ from onnx.backend.test.runner import Runner
 
 import sluice
 
+# These expect 1.9e-7, the rounding of NumPy's float32 FFT, where the true value is 0.
+LOOSER = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
+
 
 @functools.cache
 def all_cases() -> dict[str, TestCase]:
@@ -33,15 +36,26 @@ def as_array(value) -> np.ndarray:
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
+def is_random(case: TestCase) -> bool:
+    """Whether it expects the very numbers that NumPy drew, which no runner can give."""
+    return any(node.op_type in ("Bernoulli", "RandomUniformLike") for node in case.model.graph.node)
+
+
 def run_case(device: str, name: str) -> tuple[str, str]:
-    """Gives "passed", "refused", "wrong" or "failed", and the reason."""
+    """Gives "passed", "random", "refused", "wrong" or "failed", and the reason."""
     case = all_cases()[name]
+    atol = LOOSER.get(name, case.atol)
     try:
         model = sluice.onnx.Backend.prepare(case.model, device)
         for inputs, expected in case.data_sets:
             outputs = model.run([as_array(x) for x in inputs])
             expected = [as_array(x) for x in expected]
-            Runner.assert_similar_outputs(expected, outputs, rtol=case.rtol, atol=case.atol)
+            if is_random(case):
+                assert [(x.dtype, x.shape) for x in outputs] == [
+                    (x.dtype, x.shape) for x in expected
+                ]
+                return "random", ""
+            Runner.assert_similar_outputs(expected, outputs, rtol=case.rtol, atol=atol)
     except sluice.UnsupportedError as error:
         return "refused", str(error)
     except AssertionError as error:
@@ -69,7 +83,7 @@ def main() -> None:
             counts[ending] += 1
             if ending == "refused":
                 refused.append(f"{name}\n")
-            if ending != "passed" and (ending != "refused" or args.refusals):
+            if ending not in ("passed", "random") and (ending != "refused" or args.refusals):
                 print(f"{ending}: {name}: {reason[:300]}", flush=True)
     if args.record:
         args.record.write_text("".join(sorted(refused)))

@@ -1,5 +1,6 @@
 // Compiling a graph to run under PyTorch. sluice/executable.py is the other half.
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -13,6 +14,7 @@
 #include "loops.h"
 #include "pipeline/compile.h"
 #include "runtime/device.h"
+#include "runtime/kernel_cache.h"
 #include "torch_host.h"
 
 namespace sluice::python {
@@ -86,6 +88,8 @@ const Submodule kRuntimeModule("runtime", [](nb::module_& m) {
         [](int gpu) { return open_device("cuda", gpu)->future_slice_limits().call_seconds; });
   m.def("keeps_odd_rows", graph::keeps_odd_rows);
   m.def("pass_names", compile_pass_names);
+  m.def("cache_root", runtime::cache_root);
+  m.def("used_cache_files", runtime::used_cache_files);
 });
 
 }  // namespace

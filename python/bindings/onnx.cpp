@@ -8,9 +8,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "casters.h"
+#include "graph/transform.h"
 #include "module.h"
 #include "onnx/model.h"
 #include "onnx/op_table.h"
+#include "pipeline/compiled_folder.h"
 #include "support/error.h"
 
 namespace sluice::python {
@@ -51,6 +54,36 @@ FlatTensors<BytesOut> run_session(const onnx::Session& session,
   return flat;
 }
 
+void compile_model(const std::filesystem::path& model, const std::filesystem::path& folder,
+                   const std::string& target, const std::map<std::string, Tensor::Dims>& shapes,
+                   const std::map<std::string, int64_t>& dims,
+                   const FlatTensors<BytesIn>& constants, const FlatTensors<BytesIn>& example) {
+  const nb::gil_scoped_release unlocked;
+  onnx::Session::compile(
+      model, folder,
+      {target, shapes, dims, view_flat_tensors(constants), view_flat_tensors(example)});
+}
+
+// Inputs of the graph that `weights` names become constants. It is right where no condition is
+// negative.
+void compile_graph(const graph::Graph& given, const FlatTensors<BytesIn>& weights,
+                   const graph::Shape& conditions, const std::filesystem::path& folder,
+                   const std::string& target) {
+  const onnx::NamedTensors constants = view_flat_tensors(weights);
+  graph::Graph bound = with_constant_inputs(given, constants);
+  onnx::Model model;
+  for (const graph::Value input : bound.inputs()) {
+    onnx::Port& port =
+        model.inputs.emplace_back(onnx::Port{input->name, input.dtype(), std::vector<onnx::Dim>()});
+    for (const graph::Size& size : input.shape())
+      port.shape->push_back({size.constant(), size.is_constant() ? "" : size.str()});
+  }
+  for (const graph::Output& output : bound.outputs()) model.body.outputs.push_back(output.name);
+  const auto variant = std::make_shared<onnx::Variant>(
+      onnx::GeneralGraph{std::move(bound), conditions}, onnx::NamedTensors());
+  write_compiled_folder(folder, model, {variant}, onnx::Engine(target));
+}
+
 const Submodule onnx_module("onnx", [](nb::module_& module) {
   using onnx::Session;
   nb::class_<Session>(module, "Session")
@@ -67,6 +100,8 @@ const Submodule onnx_module("onnx", [](nb::module_& module) {
         return session.describe(view_flat_tensors(inputs));
       });
 
+  module.def("compile", compile_model);
+  module.def("compile_graph", compile_graph);
   module.attr("NEWEST_OPSET") = onnx::kNewestOpset;
   module.def("op_table", [] {
     std::vector<std::tuple<std::string_view, std::string_view, std::string_view>> table;

@@ -17,7 +17,7 @@ _HOME_OF = {
     "register_lowering": "backend.lowerings",
     "client": "share",
 }
-_SUBMODULES = ("npu", "onnx", "simulator", "stablehlo")
+_SUBMODULES = ("export", "npu", "onnx", "simulator", "stablehlo")
 
 
 def __getattr__(name: str) -> Any:

@@ -26,6 +26,22 @@ def _unflatten(dtype: str, shape: list[int], data: np.ndarray) -> np.ndarray:
     return data.view(dtype).reshape(shape)
 
 
+def compile(
+    model: str | os.PathLike,
+    folder: str | os.PathLike,
+    target: str = "cpu",
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    example: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a folder that `Backend.prepare` runs with no compiler, as `sluice compile` does."""
+    tensors = [{k: _flatten(v) for k, v in (given or {}).items()} for given in (constants, example)]
+    sizes = {name: list(shape) for name, shape in (shapes or {}).items()}
+    _native.onnx.compile(model, folder, target.lower(), sizes, dict(dims or {}), *tensors)
+
+
 class BackendRep(base.BackendRep):
     """A loaded model. It compiles when it first sees a shape; several threads may run it."""
 
@@ -64,9 +80,12 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(
-        cls, model: Model, device: str = "CPU", folder: str | os.PathLike = "", **kwargs: Any
+        cls, model: Model, device: str = "", folder: str | os.PathLike = "", **kwargs: Any
     ) -> BackendRep:
-        """Takes a ModelProto, its bytes or a path. The first two find external data in `folder`."""
+        """Takes a ModelProto, its bytes or a path. The first two find external data in `folder`.
+
+        A path may be a compiled folder's. By default the device is its target, or else the CPU.
+        """
         if isinstance(model, onnx.ModelProto):
             model = model.SerializeToString()
         session = _native.onnx.Session

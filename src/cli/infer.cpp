@@ -7,7 +7,7 @@ namespace {
 
 struct InferFlags {
   std::string model;
-  std::string device = "cpu";
+  std::string device;
   std::vector<std::string> inputs;
   std::string output;
 };
@@ -18,14 +18,17 @@ int infer(const InferFlags& flags) {
   return 0;
 }
 
-const Command infer_command("infer", "Run an ONNX model", [](Flags& flags) -> Action {
-  auto given = std::make_shared<InferFlags>();
-  flags.required("MODEL", given->model, "An .onnx file");
-  flags.optional("--device", given->device, "cpu, cuda, cuda:N, or the slow interpreter");
-  flags.repeated("--input", given->inputs, "NAME=FILE.npy, once for each input");
-  flags.required("--output", given->output, "The folder that gets NAME.npy for each output");
-  return [given] { return infer(*given); };
-});
+const Command infer_command(
+    "infer", "Run an ONNX model or a compiled folder", [](Flags& flags) -> Action {
+      auto given = std::make_shared<InferFlags>();
+      flags.required("MODEL", given->model,
+                     "An .onnx file, or what `compile` wrote for cpu or cuda");
+      flags.optional("--device", given->device,
+                     "cpu (or the target of the folder), cuda, cuda:N, or the slow interpreter");
+      flags.repeated("--input", given->inputs, "NAME=FILE.npy, once for each input");
+      flags.required("--output", given->output, "The folder that gets NAME.npy for each output");
+      return [given] { return infer(*given); };
+    });
 
 }  // namespace
 }  // namespace sluice::cli

@@ -74,6 +74,7 @@ class Generator {
  public:
   Generator(const loop::Kernel& kernel, std::span<const int64_t> hints)
       : kernel_(kernel), hints_(hints), out_(kernel) {
+    out_.pass_scalars();
     const bool short_rows = hint(graph::product(kernel.inner)) < kMinVectorRow;
     lanes_are_outer_ = kernel.inner.empty() || kernel.by_column || short_rows;
     for (const Expr expr : kernel.expressions())

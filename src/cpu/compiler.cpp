@@ -169,4 +169,35 @@ std::vector<void*> build_kernels(std::span<const runtime::KernelCode* const> ker
   return functions;
 }
 
+std::string export_kernels(std::span<const runtime::KernelCode> kernels) {
+  log::info("compiling {} CPU kernels", kernels.size());
+  std::string source = prelude();
+  for (const runtime::KernelCode& kernel : kernels) source += kernel.source;
+  return compile_library(source, kernel_flags());
+}
+
+std::vector<void*> import_kernels(std::span<const runtime::KernelCode> kernels,
+                                  const fs::path& file) {
+  void* library = open_library(file);
+  std::vector<void*> functions;
+  for (const runtime::KernelCode& kernel : kernels) {
+    functions.push_back(dlsym(library, kernel.name.c_str()));
+    if (!functions.back()) fail("{} lacks the kernel {}", file.string(), kernel.name);
+  }
+  return functions;
+}
+
+// Those that a compiler may use unasked.
+std::vector<std::string> instruction_sets() {
+  constexpr std::string_view kFamilies[] = {"sse", "ssse", "avx",    "fma",   "f16c",
+                                            "bmi", "abm",  "popcnt", "movbe", "gfni",
+                                            "xop", "tbm",  "apx",    "asimd", "sve"};
+  std::istringstream words(processor_features());
+  std::vector<std::string> sets(std::istream_iterator<std::string>(words), {});
+  std::erase_if(sets, [&](const std::string& word) {
+    return std::ranges::none_of(kFamilies, [&](auto family) { return word.starts_with(family); });
+  });
+  return sets;
+}
+
 }  // namespace sluice::cpu

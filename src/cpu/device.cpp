@@ -30,6 +30,17 @@ class CpuDevice : public runtime::Device {
     return build_kernels(kernels);
   }
 
+  std::string export_kernels(std::span<const runtime::KernelCode> kernels) const override {
+    return cpu::export_kernels(kernels);
+  }
+
+  std::vector<void*> import_kernels(std::span<const runtime::KernelCode> kernels,
+                                    const std::filesystem::path& file) override {
+    return cpu::import_kernels(kernels, file);
+  }
+
+  std::vector<std::string> features() const override { return instruction_sets(); }
+
   void launch(const runtime::Launch& launch, std::span<int64_t> arguments,
               runtime::Stream) override {
     const auto function = reinterpret_cast<KernelFunction>(launch.function);

@@ -5,9 +5,12 @@
 
 namespace sluice::cpu {
 
-// float32 matmuls and convolutions through oneDNN, or null in a build without it. Executables
-// that share a library and a weight also share its packed copy.
+// Matmuls and convolutions of float32 or bytes through oneDNN, or null in a build without it.
+// Executables that share a library and a weight also share its packed copy.
 std::shared_ptr<runtime::Library> open_library();
+
+// Whether the library adds each pair of products of bytes in 16 bits, as it must without VNNI.
+bool saturates_byte_products();
 
 // For a framework, whose weights may change between calls: runs a matmul or convolution in
 // Sluice's own code where that is faster than `other`, and leaves it the rest. `other` must take a

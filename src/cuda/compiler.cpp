@@ -66,7 +66,8 @@ std::vector<std::string> compile_kernels(std::span<const runtime::KernelCode* co
   std::vector<std::string> cubins;
   std::vector<size_t> missing;
   for (const runtime::KernelCode* kernel : kernels) {
-    cubins.push_back(cache.read(kernel->name).value_or(""));
+    cubins.push_back(kernel->binary.empty() ? cache.read(kernel->name).value_or("")
+                                            : kernel->binary);
     if (cubins.back().empty()) missing.push_back(cubins.size() - 1);
   }
   if (!missing.empty()) log::info("compiling {} CUDA kernels", missing.size());

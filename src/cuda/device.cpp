@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <map>
 #include <mutex>
 
 #include "cuda/codegen.h"
+#include "cuda/compiler.h"
 #include "cuda/driver.h"
 #include "cuda/loaded_kernel.h"
 #include "cuda/slicing.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/rounding.h"
 
 namespace sluice::cuda {
@@ -63,13 +66,53 @@ class CudaDevice : public runtime::Device {
   std::string prelude() const override { return std::string(ptx_prelude()) + portable_prelude(); }
 
   std::vector<void*> build(std::span<const KernelCode* const> kernels) override {
+    return load(kernels, copy_kernel());
+  }
+
+  // Each cubin follows its length, and the copier's is the last.
+  std::string export_kernels(std::span<const KernelCode> kernels) const override {
+    const KernelCode copier = copy_kernel();
+    std::vector<const KernelCode*> all;
+    for (const KernelCode& kernel : kernels) all.push_back(&kernel);
+    all.push_back(&copier);
+    std::string file;
+    for (const std::string& cubin : compile_kernels(all, gpu_.capability)) {
+      const uint64_t length = cubin.size();
+      file.append(reinterpret_cast<const char*>(&length), sizeof length).append(cubin);
+    }
+    return file;
+  }
+
+  std::vector<void*> import_kernels(std::span<const KernelCode> kernels,
+                                    const std::filesystem::path& file) override {
+    std::vector<KernelCode> codes(kernels.begin(), kernels.end());
+    codes.push_back(copy_kernel());
+    const std::string contents = read_file(file, SIZE_MAX);
+    std::string_view rest = contents;
+    std::vector<const KernelCode*> own;
+    for (KernelCode& code : codes) {
+      uint64_t length = 0;
+      if (rest.size() <= sizeof length) fail("{} has too few kernels", file.string());
+      std::memcpy(&length, rest.data(), sizeof length);
+      code.binary = rest.substr(sizeof length, length);
+      rest.remove_prefix(sizeof length + code.binary.size());
+      if (&code != &codes.back()) own.push_back(&code);
+    }
+    activate();
+    return load(own, codes.back());
+  }
+
+  std::vector<std::string> features() const override {
+    return {fmt::format("sm_{}", gpu_.capability)};
+  }
+
+  std::vector<void*> load(std::span<const KernelCode* const> kernels, const KernelCode& copier) {
     const std::scoped_lock lock(kernels_mutex_);
     std::vector<const KernelCode*> fresh;
     for (const KernelCode* kernel : kernels) {
       if (!kernels_.contains(kernel->name)) fresh.push_back(kernel);
     }
     // The copier is built with the first kernels, while other cores are compiling too.
-    const KernelCode copier = copy_kernel();
     if (!copier_) fresh.push_back(&copier);
     std::vector<std::unique_ptr<LoadedKernel>> loaded = LoadedKernel::load(fresh, gpu_, name_);
     for (size_t i = 0; i < fresh.size(); ++i) kernels_[fresh[i]->name] = std::move(loaded[i]);

@@ -278,6 +278,9 @@ Value decomposition(const Node& node, std::span<const Value> operands) {
   const bool chooses = node.op == Op::kTake || node.op == Op::kMaxPool || node.op == Op::kRelu;
   std::vector<Value> in(operands.begin(), operands.end());
   if (!chooses) std::ranges::transform(in, in.begin(), widened);
+  if (node.type.dtype == DType::kInt32 && (node.op == Op::kMatMul || node.op == Op::kConv)) {
+    for (Value& factor : in) factor = cast(factor, DType::kInt32);
+  }
   return reshape(cast(expand_composite(node, in), node.type.dtype), node.type.shape);
 }
 

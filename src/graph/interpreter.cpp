@@ -69,6 +69,15 @@ Ints check_inputs(const Graph& graph, std::span<const Tensor> inputs, Symbols sy
   return values;
 }
 
+Tensor evaluate_or_blame(const Node& node, std::span<const Tensor> operands, Symbols symbols) try {
+  return evaluate(node, operands, symbols);
+} catch (const UnsupportedError&) {
+  throw;
+} catch (const InputError& error) {
+  if (node.name.empty()) throw;
+  fail("{} at node '{}'", error.what(), node.name);
+}
+
 }  // namespace
 
 Tensor evaluate(const Node& node, std::span<const Tensor> in, Symbols symbols) {
@@ -98,7 +107,8 @@ Tensor evaluate(const Node& node, std::span<const Tensor> in, Symbols symbols) {
     // These two have decompositions too, but slow ones.
     case Op::kTake: return eval::taken(in[0], in[1], node.get<Axis>().axis, shape);
     case Op::kMatMul:
-      return eval::multiplied(in[0], in[1], in.size() > 2 ? &in[2] : nullptr, shape);
+      return eval::multiplied(in[0].cast(dtype), in[1].cast(dtype),
+                              in.size() > 2 ? &in[2] : nullptr, shape);
     default: break;
   }
   if (is_composite(node.op)) return through_decomposition(node, in, shape);
@@ -118,7 +128,7 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const Tensor> inputs
       operands.push_back(--uses[operand->id] > 0 ? result : std::exchange(result, {}));
     }
     Tensor result = node->op == Op::kInput ? inputs[node->get<Placement>().index]
-                                           : evaluate(*node, operands, bound);
+                                           : evaluate_or_blame(*node, operands, bound);
     if (observer) observer(*node, result);
     if (uses[node->id] > 0) results[node->id] = std::move(result);
   }

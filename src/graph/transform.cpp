@@ -78,6 +78,20 @@ Graph rebuild(const Graph& graph, const Rebuilder& rebuilder) {
   return copier.finish();
 }
 
+Graph with_constant_inputs(const Graph& graph, const std::map<std::string, Tensor>& values) {
+  Copier copier(graph);
+  copier.copy_symbols();
+  for (const Value original : graph.nodes()) {
+    Node node = *original;
+    if (node.op == Op::kInput && values.contains(node.name)) {
+      node.op = Op::kConstant;
+      node.attributes = Literal{values.at(node.name)};
+    }
+    copier.copy(node);
+  }
+  return copier.finish();
+}
+
 Graph specialize(const Graph& graph, std::span<const int64_t> symbols) {
   const SymbolBinder bind{symbols};
   Copier copier(graph);

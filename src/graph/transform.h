@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "graph/graph.h"
 
@@ -19,6 +20,8 @@ Value decomposition(const Node& node, std::span<const Value> operands);
 // Leaves only primitives, and the composites that `keep` wants whole.
 Graph decompose(const Graph& graph, const std::function<bool(const Node&)>& keep = nullptr);
 
+// The inputs that `values` names become constants.
+Graph with_constant_inputs(const Graph& graph, const std::map<std::string, Tensor>& values);
 // Replaces every symbol by its value.
 Graph specialize(const Graph& graph, std::span<const int64_t> symbols);
 
@@ -32,6 +35,11 @@ Graph fold_constants(const Graph& graph, bool fold_large_views = false);
 Graph simplify(const Graph& graph);
 // MulAdd, AddSigmoid and MulAddSigmoid, where the values between have one user.
 Graph fuse_elementwise(const Graph& graph);
+
+// Where both factors of a matmul or convolution are quantized bytes, multiplies the bytes and
+// applies zero points and scales to the sums. It must come before constants are folded. If the
+// processor `saturates` each pair of products to 16 bits, weights are split in two.
+Graph multiply_bytes(const Graph& graph, bool saturates);
 
 // Turns matmuls of one tensor with several weights, such as those for Q, K and V, into one.
 Graph merge_matmuls(const Graph& graph);

@@ -255,8 +255,13 @@ class NodeVerifier {
     require(node_.operands.size() < 3 || x(2).shape() == Shape{size}, "the bias doesn't fit");
   }
 
+  void check_factors() const {
+    if (x(0).dtype() != DType::kUInt8 || x(1).dtype() != DType::kInt8) return same_dtype();
+    require(node_.type.dtype == DType::kInt32 && node_.operands.size() == 2, "dtypes differ");
+  }
+
   void check_matmul() const {
-    same_dtype();
+    check_factors();
     const Value a = x(0), b = x(1);
     require(a.rank() >= 2 && (b.rank() == 2 || b.rank() == a.rank()), "wrong ranks");
     require(a.size(-1) == b.size(-2), "inner sizes differ");
@@ -267,7 +272,7 @@ class NodeVerifier {
   }
 
   void check_conv(const Window& window) const {
-    same_dtype();
+    check_factors();
     const Value weight = x(1);
     require(x().rank() >= 3 && weight.rank() == x().rank(), "wrong ranks");
     require(Shape(weight.shape().begin() + 2, weight.shape().end()) == to_shape(window.kernel),

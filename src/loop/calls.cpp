@@ -67,6 +67,12 @@ bool GraphLowering::prefers_channels_last() const {
   return options_.channels_last && convolutions > 2 * images;
 }
 
+bool GraphLowering::must_be_channels_last(const graph::Node& node) const {
+  const bool convolves = node.op == Op::kConv || node.op == Op::kConvTranspose;
+  return convolves && options_.channels_last && options_.library &&
+         options_.library->needs_channels_last(node);
+}
+
 void GraphLowering::plan_epilogues() {
   const std::vector<int> uses = count_uses(graph_);
   const std::vector<std::vector<graph::Value>> users = find_users(graph_);
@@ -147,7 +153,8 @@ Shape GraphLowering::add_convolution_operands(const graph::Node& node, ExternCal
   const auto is_channels_last = [&](const TensorBox& t) {
     return program_->order_of(t.sizes(), t.element()).back() == 1 && !lies_as(t, first);
   };
-  const bool use_last = rank == 4 && (channels_last_ || is_channels_last(x));
+  const bool use_last =
+      must_be_channels_last(node) || (rank == 4 && (channels_last_ || is_channels_last(x)));
   const AxisOrder& order = use_last ? last : first;
   const bool stays = lies_as(weight, first) && (weight.as_view()->buffer->constant ||
                                                 options_.library->reads_row_major_weights());

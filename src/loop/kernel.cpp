@@ -38,35 +38,34 @@ int Kernel::passes() const {
   return passes;
 }
 
-Work work_of(const Kernel& kernel, std::span<const int64_t> symbols) {
+SymbolicWork work_of(const Kernel& kernel) {
   const auto iterations = [&](VarSet vars) {
-    int64_t count = 1;
+    Size count = 1;
     for (const auto& [extents, first] :
          {std::pair(&kernel.outer, 0), {&kernel.inner, kFirstInnerVar}}) {
       for (int i = 0; i < std::ssize(*extents); ++i) {
-        if (vars & var_bit(first + i)) count *= (*extents)[i].evaluate(symbols);
+        if (vars & var_bit(first + i)) count = count * (*extents)[i];
       }
     }
     return count;
   };
-  const auto elements = [&](const Buffer* buffer) {
-    return graph::product(buffer->layout.sizes).evaluate(symbols);
-  };
 
-  Work work;
-  std::map<const Buffer*, int64_t> loads;
+  std::map<const Buffer*, Size> loads;
+  std::map<VarSet, int64_t> ops;
   for (const Expr expr : kernel.expressions()) {
-    if (expr->buffer) loads[expr->buffer] += iterations(expr->vars);
-    if (expr->operands.empty() || expr->op == Op::kCast) continue;
-    work.flops += iterations(expr->vars | expr->operands[0]->vars);
+    if (expr->buffer) loads[expr->buffer] = loads[expr->buffer] + iterations(expr->vars);
+    if (!expr->operands.empty() && expr->op != Op::kCast)
+      ++ops[expr->vars | expr->operands[0]->vars];
   }
+  SymbolicWork work;
+  for (const auto& [vars, count] : ops) work.flops = work.flops + iterations(vars) * count;
   // An element that is read again is taken to come from a cache.
   for (const auto& [buffer, count] : loads) {
-    work.bytes += std::min(count, elements(buffer)) * size_of(buffer->layout.dtype);
+    const Size elements = min(count, graph::product(buffer->layout.sizes));
+    work.bytes = work.bytes + elements * size_of(buffer->layout.dtype);
   }
-  for (const Store& store : kernel.stores) {
-    work.bytes += iterations(store.index.vars()) * size_of(store.value->dtype);
-  }
+  for (const Store& store : kernel.stores)
+    work.bytes = work.bytes + iterations(store.index.vars()) * size_of(store.value->dtype);
   return work;
 }
 

@@ -27,6 +27,8 @@ class LibraryOffer {
   virtual bool writes_unaligned_rows() const { return false; }
   // If not, a generated kernel adds the bias.
   virtual bool adds_bias(const graph::Node& /*node*/) const { return true; }
+  // Whether this convolution is quick only when it is channels-last.
+  virtual bool needs_channels_last(const graph::Node& /*node*/) const { return false; }
   // If so, a row-major weight is not copied for a channels-last convolution.
   virtual bool reads_row_major_weights() const { return false; }
 };

@@ -73,6 +73,7 @@ GraphLowering::GraphLowering(const graph::Graph& graph, LoweringOptions options)
     : graph_(graph),
       options_(std::move(options)),
       environment_(graph.nodes().size()),
+      indexing_nodes_(graph.nodes().size()),
       demands_(graph.nodes().size()),
       pending_calls_(graph.nodes().size()),
       absorbed_(graph.nodes().size()),
@@ -91,13 +92,29 @@ std::shared_ptr<Program> GraphLowering::run() {
   declare_host_calls();
   for (const graph::Value value : graph_.nodes()) {
     const int first_new = std::ssize(program_->buffers);
+    std::set<std::string>& indexing = indexing_nodes_[value->id];
+    if (value->op == Op::kGather || value->op == Op::kScatter) indexing.insert(value->name);
+    for (const graph::Value operand : value->operands) indexing.merge(inlined_indexing(operand));
     if (!absorbed_[value->id]) lower(*value);
     for (int id = first_new; id < std::ssize(program_->buffers); ++id) {
       program_->buffers[id]->origin = info(value->op).name;
+      program_->buffers[id]->indexing_nodes = indexing;
     }
   }
+  std::set<std::string> indexing;
+  for (const graph::Output& output : graph_.outputs())
+    indexing.merge(inlined_indexing(output.value));
+  const size_t first_new = program_->buffers.size();
   add_outputs();
+  for (const auto& buffer : std::span(program_->buffers).subspan(first_new))
+    buffer->indexing_nodes = indexing;
   return program_;
+}
+
+std::set<std::string> GraphLowering::inlined_indexing(graph::Value value) {
+  const std::set<std::string>& names = indexing_nodes_[value->id];
+  if (names.empty() || value->op == Op::kCall) return {};
+  return absorbed_[value->id] || !box(value).as_view() ? names : std::set<std::string>();
 }
 
 void GraphLowering::find_demands() {
@@ -125,7 +142,7 @@ void GraphLowering::find_demands() {
       if (demand.strides) continue;
       if (passes_through && own.strides) demand.strides = strides_under(node, *own.strides);
       if (node.op == Op::kCall) demand.strides = node.get<graph::Callee>().operand_strides[i];
-      if (node.op == Op::kConv && i == 0 && channels_last_) {
+      if (i == 0 && ((node.op == Op::kConv && channels_last_) || must_be_channels_last(node))) {
         const AxisOrder order = channels_last_order(operand.rank());
         demand.strides = FixedLayout::dense(operand.dtype(), operand.shape(), order).strides;
       }

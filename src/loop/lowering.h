@@ -61,12 +61,14 @@ class GraphLowering {
   };
 
   void find_demands();
+  std::set<std::string> inlined_indexing(graph::Value value);
   void lower(const graph::Node& node);
   bool should_realize(const graph::Node& node) const;
   void add_outputs();
 
   // In calls.cpp.
   bool prefers_channels_last() const;
+  bool must_be_channels_last(const graph::Node& node) const;
   void plan_epilogues();
   void declare_host_calls();
   void lower_host_call(const graph::Node& node);
@@ -83,6 +85,7 @@ class GraphLowering {
   bool channels_last_ = false;
   // By node id.
   std::vector<TensorBox> environment_;
+  std::vector<std::set<std::string>> indexing_nodes_;  // As in Buffer.
   std::vector<Demand> demands_;
   std::vector<PendingCall> pending_calls_;
   std::vector<bool> absorbed_;  // Into a later node's pending call.

@@ -3,6 +3,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -39,6 +40,7 @@ struct Buffer {
   bool aligned = true;             // Whether kernels may take it to start as the device likes.
   std::optional<Tensor> constant;  // Its elements, if they are known.
   std::string_view origin;         // The graph op that it came from.
+  std::set<std::string> indexing_nodes;  // Names of the gathers and scatters that may be inside it.
 
   Buffer() = default;
   Buffer(const Buffer&) = delete;

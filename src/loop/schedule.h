@@ -62,7 +62,16 @@ struct Work {
   int64_t flops = 0;
   int64_t bytes = 0;
 };
-Work work_of(const Kernel& kernel, std::span<const int64_t> symbols);
+struct SymbolicWork {
+  Size flops, bytes;
+  Work evaluate(std::span<const int64_t> symbols) const {
+    return {flops.evaluate(symbols), bytes.evaluate(symbols)};
+  }
+};
+SymbolicWork work_of(const Kernel& kernel);
+inline Work work_of(const Kernel& kernel, std::span<const int64_t> symbols) {
+  return work_of(kernel).evaluate(symbols);
+}
 // Whether every index and loop counter is safely inside an int32.
 bool fits_32_bits(const Kernel& kernel, std::span<const int64_t> symbols);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "graph/builder.h"
+#include "onnx/host_ops.h"
 #include "onnx/op_table.h"
 #include "support/error.h"
 
@@ -166,6 +167,32 @@ void Call::refuse_beyond(int inputs, int outputs) const {
   }
 }
 
+std::vector<Value> Call::on_host(std::string_view op, const std::vector<Value>& operands,
+                                 const Shape& numbers, const ResultTypes& types,
+                                 const std::optional<Size>& likely_count) const {
+  const bool is_fixed = std::ranges::all_of(numbers, &Size::is_constant) &&
+                        std::ranges::all_of(operands, [&](Value x) { return known().is_fixed(x); });
+  if (is_fixed || !host().allowed()) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(operands.size());
+    for (const Value operand : operands) tensors.push_back(known().tensor(operand).aligned());
+    std::vector<Value> results;
+    for (const Tensor& result : run_host_op(op, {tensors, evaluate(numbers)}).tensors)
+      results.push_back(constant(graph(), result));
+    return results;
+  }
+
+  // What a loop's body finds is not there after a loop of no turns.
+  std::string key = fmt::format("{} {} {}", op, numbers, host().open_loops);
+  for (const Value operand : operands) key += fmt::format(" {}", operand->id);
+  std::vector<Value>& results = translator_.host_results[key];
+  if (results.empty()) {
+    const Size count = likely_count ? host().new_size(known().hint(*likely_count)) : 0;
+    results = host().call(op, operands, numbers, types(count));
+  }
+  return results;
+}
+
 std::vector<Item> Call::run(std::string_view name, const std::vector<Item>& arguments) {
   const Body& body = *attribute<std::shared_ptr<Body>>(name);
   if (body.inputs.size() < arguments.size())
@@ -179,7 +206,7 @@ std::vector<Item> Call::run(std::string_view name, const std::vector<Item>& argu
                .arguments = scope_.arguments};
   for (size_t i = 0; i < arguments.size(); ++i) inside.items[body.inputs[i]] = arguments[i];
   std::vector<Item> results = translator_.translate(inside);
-  graph().set_scope(scope_.prefix + node_.name);
+  graph().set_scope(host().node = this->name());
   return results;
 }
 

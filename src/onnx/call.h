@@ -12,6 +12,8 @@ class Call {
 
   graph::Graph& graph() const { return translator_.graph; }
   KnownValues& known() const { return translator_.known; }
+  HostCalls& host() const { return translator_.host; }
+  std::string name() const { return scope_.prefix + node_.name; }
   int opset() const { return scope_.opset; }
 
   // Inputs.
@@ -65,6 +67,13 @@ class Call {
   // or an output past these counts.
   void refuse_flags(std::initializer_list<std::string_view> names) const;
   void refuse_beyond(int inputs, int outputs) const;
+
+  // The results of an op of host_ops.h, which are constants if the operands are. With a
+  // `likely_count`, the op finds a count, and the results' types follow from that.
+  using ResultTypes = std::function<std::vector<graph::Type>(const graph::Size& count)>;
+  std::vector<graph::Value> on_host(std::string_view op, const std::vector<graph::Value>& operands,
+                                    const graph::Shape& numbers, const ResultTypes& types,
+                                    const std::optional<graph::Size>& likely_count = {}) const;
 
   // Translates the subgraph in the attribute `name` once more, and gives its outputs.
   std::vector<Item> run(std::string_view name, const std::vector<Item>& arguments);

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "graph/graph.h"
+#include "onnx/host_calls.h"
 #include "onnx/model.h"
 
 // From a Model to the graph IR. Importing is cheap and graphs share the model's weights, so a
@@ -36,16 +36,27 @@ graph::Graph import_graph(const Model& model, const Bindings& bindings = {});
 struct GeneralGraph {
   graph::Graph graph;
   std::vector<graph::Size> conditions;  // It is right wherever none of these is negative.
-
-  // `shapes` are those of the graph's inputs.
-  bool admits(std::span<const graph::Ints> shapes) const;
+  std::vector<DataSize> data_sizes;     // The last of its symbols.
 };
 
 using InputAxes = std::set<std::pair<std::string, int>>;
 
+// How a device multiplies bytes. See graph::multiply_bytes.
+enum class ByteProducts : uint8_t { kNone, kExact, kSaturating };
+
+// What a graph leaves open besides its inputs' sizes, and to whom. See HostPolicy.
+struct Generality {
+  HostWork host_work = HostWork::kNone;
+  ObservedSizes observed;
+  std::set<std::string> open_values;
+  ByteProducts byte_products = ByteProducts::kNone;
+  // Then the inputs' sizes are guesses that must stay open, and may be 0 or 1 too.
+  bool is_ahead_of_time = false;
+};
+
 // As import_graph, but the `varying` sizes are symbols, as far as the model's ops allow. The
 // result always admits the shapes in `bindings`.
 GeneralGraph import_general_graph(const Model& model, const Bindings& bindings,
-                                  const InputAxes& varying);
+                                  const InputAxes& varying, const Generality& generality = {});
 
 }  // namespace sluice::onnx

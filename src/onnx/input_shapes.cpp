@@ -90,7 +90,7 @@ std::optional<BoundInput> bind_directly(const Port& port, const Bindings& bindin
 
 }  // namespace
 
-std::vector<BoundInput> bind_inputs(const Model& model, const Bindings& bindings) {
+DimValues fixed_dims(const Model& model, const Bindings& bindings) {
   for (const auto& entry : bindings.shapes) model.input(entry.first);
   for (const auto& entry : bindings.constants) model.input(entry.first);
   check_dim_names(model, bindings.dims);
@@ -104,7 +104,11 @@ std::vector<BoundInput> bind_inputs(const Model& model, const Bindings& bindings
       known.emplace((*port.shape)[axis].name, input->shape[axis]);
   }
   known.erase("");
+  return known;
+}
 
+std::vector<BoundInput> bind_inputs(const Model& model, const Bindings& bindings) {
+  const DimValues known = fixed_dims(model, bindings);
   std::vector<BoundInput> inputs;
   for (const Port& port : model.inputs) {
     const auto input = bind_directly(port, bindings);

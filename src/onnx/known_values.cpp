@@ -17,6 +17,8 @@ using namespace graph;
 namespace {
 
 constexpr int64_t kMaxTrackedElements = 256;
+constexpr int64_t kMaxAskedSizes = 2 * int64_t{kMaxRank};
+constexpr int64_t kGuessedSize = 64;
 constexpr int64_t kMaxEvaluatedElements = int64_t{1} << 26;
 
 bool all_fixed(const Shape& sizes) { return std::ranges::all_of(sizes, &Size::is_constant); }
@@ -42,22 +44,43 @@ bool mentions_symbols(const Node& node) {
 bool KnownValues::is_fixed(Value value) {
   for (const Value node : graph_.nodes().subspan(is_fixed_.size())) {
     is_fixed_.push_back(
-        node->op != Op::kInput && all_fixed(node.shape()) && !mentions_symbols(*node) &&
+        node->op != Op::kInput && node->op != Op::kCall && all_fixed(node.shape()) &&
+        !mentions_symbols(*node) &&
         std::ranges::all_of(node->operands, [&](Value x) { return is_fixed_[x->id]; }));
   }
   return is_fixed_[value->id];
 }
 
-Tensor KnownValues::tensor(Value value) {
-  catch_up();
-  std::map<int, Value> missing;  // By id, so that operands come first.
-  std::vector<std::string> inputs;
+bool KnownValues::is_known(Value value) const {
+  return tensors_.contains(value->id) || symbolic_.contains(value->id);
+}
+
+std::map<int, Value> KnownValues::unknown_sources(Value value, bool through_symbols) const {
+  std::map<int, Value> missing;
   for (std::vector<Value> stack = {value}; !stack.empty();) {
     const Value next = stack.back();
     stack.pop_back();
-    if (tensors_.contains(next->id) || !missing.emplace(next->id, next).second) continue;
-    if (next->op == Op::kInput) inputs.push_back(next->name);
+    if (through_symbols ? tensors_.contains(next->id) : is_known(next)) continue;
+    if (!missing.emplace(next->id, next).second || next->op == Op::kCall) continue;
     stack.insert(stack.end(), next->operands.begin(), next->operands.end());
+  }
+  return missing;
+}
+
+bool KnownValues::depends_on_data(Value value) {
+  catch_up();
+  return std::ranges::any_of(unknown_sources(value, false), [](const auto& source) {
+    return source.second->op == Op::kInput || source.second->op == Op::kCall;
+  });
+}
+
+Tensor KnownValues::tensor(Value value) {
+  catch_up();
+  const std::map<int, Value> missing = unknown_sources(value, true);
+  std::vector<std::string> inputs;
+  for (const auto& [id, node] : missing) {
+    if (node->op == Op::kCall) fail("it needs a value that '{}' finds at run time", node->name);
+    if (node->op == Op::kInput) inputs.push_back(node->name);
   }
   if (!inputs.empty()) {
     throw ValuesNeeded(fmt::format("the value of input '{0}' decides a shape, an axis or a branch: "
@@ -77,12 +100,90 @@ Tensor KnownValues::tensor(Value value) {
   return tensors_.at(value->id);
 }
 
-Shape KnownValues::sizes(Value value) {
+Shape KnownValues::sizes(Value value, bool asks_host) {
   catch_up();
   if (is_floating(value.dtype())) fail("it wants integers, not {}", value.type());
   if (product(value.shape()).value() > kMaxNodes) fail("{} is too long a list", value.type());
-  if (!symbolic_.contains(value->id)) tensor(value);
+  if (asks_host && host_.allowed()) resolve(value, 0);
+  if (!is_known(value)) tensor(value);
   return elements(value);
+}
+
+// Inputs that are a few integers or flags are more likely settings than data.
+bool KnownValues::is_steered(Value value) const {
+  bool has_inputs = false;
+  for (const auto& [id, node] : unknown_sources(value, false)) {
+    if (node->op == Op::kCall) return false;
+    if (node->op != Op::kInput) continue;
+    has_inputs = true;
+    if (is_floating(node.dtype()) || node.rank() > 1 || !all_fixed(node.shape()) ||
+        product(node.shape()).value() > kMaxAskedSizes ||
+        host_.policy.open_values.contains(node->name))
+      return false;
+  }
+  return has_inputs;
+}
+
+// Asks as near to the data as it can, so that what is known of the other elements stays known.
+void KnownValues::resolve(Value value, int depth) {
+  if (is_known(value) || is_fixed(value) || is_steered(value)) return;
+  const int64_t count = product(value.shape()).value();
+  const auto is_no_larger = [&](Value operand) {
+    return (operand.dtype() == DType::kInt64 || operand.dtype() == DType::kInt32) &&
+           all_fixed(operand.shape()) && product(operand.shape()).value() <= count;
+  };
+  if (count > kMaxAskedSizes) return;
+  const Op op = value->op;
+  if (depth < kMaxNesting && (is_view(op) || op == Op::kConcat || op == Op::kCast) &&
+      std::ranges::all_of(value->operands, is_no_larger)) {
+    for (const Value operand : value->operands) {
+      resolve(operand, depth + 1);
+      if (!is_known(operand)) tensor(operand);
+    }
+    learn(*value);
+    if (is_known(value)) return;
+  }
+  Shape asked;
+  for (int64_t i = 0; i < count; ++i)
+    asked.push_back(host_.new_size(value.dtype() == DType::kBool ? 1 : kGuessedSize));
+  host_.call("sizes", {value}, {}, {});
+  symbolic_[value->id] = std::move(asked);
+}
+
+// The graph's own checks give symbolic sizes the benefit of the doubt.
+void KnownValues::require_valid(const Node& node) {
+  const auto at_most = [&](const Size& a, const Size& b) {
+    if (!(b - a).is_constant() && less(b, a))
+      fail("{}: its sizes don't fit: {} is over {}", node.op, hint(a), hint(b));
+  };
+  const Shape& shape = node.type.shape;
+  for (const Size& size : shape) at_most(0, size);
+  if (node.operands.empty()) return;
+  const Shape& from = node.operands[0].shape();
+  if (node.op == Op::kReshape) {
+    at_most(product(from), product(shape));
+    at_most(product(shape), product(from));
+  } else if (const auto* slicing = std::get_if<Slicing>(&node.attributes)) {
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] == 0) continue;
+      const Size& first = slicing->starts[axis];
+      const Size last = first + (shape[axis] - 1) * slicing->steps[axis];
+      at_most(0, slicing->steps[axis] > 0 ? first : last);
+      at_most((slicing->steps[axis] > 0 ? last : first) + 1, from[axis]);
+    }
+  } else if (const auto* indexing = std::get_if<Indexing>(&node.attributes)) {
+    const Shape& positions = node.op == Op::kScatter ? node.operands[1].shape() : shape;
+    for (size_t axis = 0; axis < from.size(); ++axis) {
+      const int followed = indexing->follows[axis];
+      if (followed != Indexing::kIndexed) at_most(positions[followed], from[axis]);
+    }
+  } else if (node.op == Op::kMatMul) {  // Libraries refuse a sum of no terms.
+    at_most(1, from.back());
+  } else if (node.op == Op::kAttention) {
+    at_most(1, node.operands[1].size(2));
+  } else if (std::holds_alternative<Window>(node.attributes)) {
+    for (size_t axis = 1; axis < from.size(); ++axis) at_most(1, from[axis]);
+  }
 }
 
 Value KnownValues::folded(Value value) {
@@ -117,7 +218,11 @@ int64_t KnownValues::hint(const Size& size) const {
 }
 
 void KnownValues::catch_up() {
-  while (nodes_seen_ < graph_.nodes().size()) learn(*graph_.nodes()[nodes_seen_++]);
+  while (nodes_seen_ < graph_.nodes().size()) {
+    const Node& node = *graph_.nodes()[nodes_seen_++];
+    if (!graph_.symbols().empty()) require_valid(node);
+    learn(node);
+  }
 }
 
 void KnownValues::learn(const Node& node) {
@@ -127,7 +232,8 @@ void KnownValues::learn(const Node& node) {
   }
   // Whole layers can be costly, and a quantized weight must keep its Dequantize.
   const bool is_layer = info(node.op).form == Form::kComposite && node.op != Op::kTake;
-  if (node.op == Op::kInput || is_layer || !is_tracked(node.type)) return;
+  const bool is_given = node.op == Op::kInput || info(node.op).form == Form::kHost;
+  if (is_given || is_layer || !is_tracked(node.type)) return;
 
   std::vector<Tensor> operands;
   for (const Value operand : node.operands) {

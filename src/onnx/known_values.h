@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "graph/graph.h"
+#include "onnx/host_calls.h"
 
 namespace sluice::onnx {
 
@@ -10,14 +10,17 @@ namespace sluice::onnx {
 // each small tensor that depends only on constants and sizes.
 class KnownValues {
  public:
-  explicit KnownValues(graph::Graph& graph) : graph_(graph) {}
+  KnownValues(graph::Graph& graph, HostCalls& host) : graph_(graph), host_(host) {}
 
   // Whether it depends on no input and no symbol.
   bool is_fixed(graph::Value value);
+  // Whether it depends on an input's or a host op's elements.
+  bool depends_on_data(graph::Value value);
   // The elements, however many. ValuesNeeded if they depend on inputs; an InputError if on symbols.
   Tensor tensor(graph::Value value);
-  // The elements of an integer tensor, which may depend on symbols.
-  graph::Shape sizes(graph::Value value);
+  // The elements of an integer tensor, which may depend on symbols. With `asks_host`, those that
+  // depend on data become new symbols if that is allowed.
+  graph::Shape sizes(graph::Value value, bool asks_host = true);
   // A constant in place of `value` if that is known, uniform if it can be; else `value`.
   graph::Value folded(graph::Value value);
 
@@ -30,6 +33,12 @@ class KnownValues {
   const std::vector<graph::Size>& conditions() const { return conditions_; }
 
  private:
+  bool is_known(graph::Value value) const;
+  // What `value` is computed from but is not known, by id, so that operands come first.
+  std::map<int, graph::Value> unknown_sources(graph::Value value, bool through_symbols) const;
+  bool is_steered(graph::Value value) const;
+  void resolve(graph::Value value, int depth);
+  void require_valid(const graph::Node& node);
   void catch_up();
   void learn(const graph::Node& node);
   std::optional<graph::Shape> symbolic_result(const graph::Node& node);
@@ -38,6 +47,7 @@ class KnownValues {
   graph::Shape elements(graph::Value value) const;
 
   graph::Graph& graph_;
+  HostCalls& host_;
   size_t nodes_seen_ = 0;
   std::vector<bool> is_fixed_;  // By node id.
   // By node id. A node is in one of these at most.

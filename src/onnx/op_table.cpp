@@ -8,10 +8,12 @@ namespace sluice::onnx {
 
 const std::vector<OpFamily>& op_families() {
   static const std::vector<OpFamily> families = {
-      elementwise_ops(),      generator_ops(),     layout_ops(),
-      indexing_ops(),         reduction_ops(),     normalization_ops(),
-      product_ops(),          window_ops(),        attention_ops(),
-      quantization_ops(),     resampling_ops(),    recurrent_ops(),
+      elementwise_ops(),      generator_ops(),     random_ops(),
+      layout_ops(),           indexing_ops(),      selection_ops(),
+      reduction_ops(),        normalization_ops(), product_ops(),
+      window_ops(),           attention_ops(),     sequence_model_ops(),
+      quantization_ops(),     packing_ops(),       resampling_ops(),
+      vision_ops(),           signal_ops(),        recurrent_ops(),
       control_ops(),          contrib_fused_ops(), contrib_attention_ops(),
       contrib_quantized_ops()};
   return families;

@@ -134,6 +134,7 @@ Value with_parameters(Value product, Value weight, Value bias) {
 }
 
 Value with_bias(const Match& m) {
+  if (m[0].dtype() != m[0]->operands[0].dtype()) return {};  // A product of bytes takes none.
   const int axis = m[0]->op == Op::kMatMul ? m[0].rank() - 1 : 1;
   const Value bias = parameter_over(m[1], axis, axis + 1);
   return bias ? with_parameters(m[0], m[0]->operands[1], bias) : Value();

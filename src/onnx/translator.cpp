@@ -53,7 +53,7 @@ void Translator::translate_node(const NodeDef& node, Scope& scope) {
   try {
     spend(1);
     for (const std::string& name : node.inputs) inputs.push_back(look_up(name, scope));
-    graph.set_scope(scope.prefix + node.name);
+    graph.set_scope(host.node = scope.prefix + node.name);
     std::vector<Item> outputs = apply(node, inputs, scope);
 
     for (size_t i = 0; i < node.outputs.size(); ++i) {

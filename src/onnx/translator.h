@@ -31,7 +31,8 @@ struct Scope {
 // Adds the nodes of ONNX bodies to one graph. Functions are inlined.
 class Translator {
  public:
-  Translator(const Model& model, graph::Graph& graph) : graph(graph), known(graph), model_(model) {}
+  Translator(const Model& model, graph::Graph& graph, HostPolicy policy = {})
+      : graph(graph), host(graph, std::move(policy)), known(graph, host), model_(model) {}
 
   // Gives the outputs of `scope.body`, whose inputs are in `scope.items`.
   std::vector<Item> translate(Scope& scope);
@@ -40,7 +41,10 @@ class Translator {
   void spend(int64_t steps);
 
   graph::Graph& graph;
+  HostCalls host;
   KnownValues known;
+  // Host ops by name, operands and numbers. One that is met again gives the same sizes.
+  std::map<std::string, std::vector<graph::Value>> host_results;
   // The inputs of the node that failed, if one has.
   std::optional<std::vector<Item>> inputs_at_fault;
 

@@ -155,11 +155,14 @@ std::shared_ptr<runtime::Device> open_device(std::string_view kind, int index) {
   fail<UnsupportedError>("there is no device '{}': Sluice compiles for cpu and cuda", kind);
 }
 
-std::unique_ptr<runtime::Executable> compile(graph::Graph graph, const CompileOptions& options) {
+loop::Schedule compile_to_schedule(graph::Graph graph, const CompileOptions& options) {
   Explanation explanation;
-  loop::Schedule schedule = dump_root()
-                                ? schedule_and_explain(std::move(graph), options, explanation)
-                                : schedule_graph(std::move(graph), options, nullptr);
+  return dump_root() ? schedule_and_explain(std::move(graph), options, explanation)
+                     : schedule_graph(std::move(graph), options, nullptr);
+}
+
+std::unique_ptr<runtime::Executable> compile(graph::Graph graph, const CompileOptions& options) {
+  loop::Schedule schedule = compile_to_schedule(std::move(graph), options);
   runtime::Environment environment = options.environment;
   environment.overlap_launches &= pass_manager(options.disable).enabled(kOverlapPass);
   return std::make_unique<runtime::Executable>(std::move(schedule), std::move(environment));

@@ -52,7 +52,10 @@ struct Explanation {
 // explanation to a new folder there.
 std::unique_ptr<runtime::Executable> compile(graph::Graph graph, const CompileOptions& options);
 
-// The same, but nothing is built.
+// The same up to the schedule, from which code is generated.
+loop::Schedule compile_to_schedule(graph::Graph graph, const CompileOptions& options);
+
+// What compile() does. Nothing is built.
 Explanation explain(graph::Graph graph, const CompileOptions& options);
 
 // What `disable` may name.

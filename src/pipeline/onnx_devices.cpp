@@ -1,6 +1,5 @@
 #include "pipeline/onnx_devices.h"
 
-#include <mutex>
 #include <utility>
 
 #include "cpu/library.h"
@@ -8,35 +7,22 @@
 #include "graph/builder.h"
 #include "graph/interpreter.h"
 #include "graph/transform.h"
-#include "pipeline/compile.h"
+#include "runtime/device.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace sluice::onnx {
 namespace {
 
-Runner interpreted(const graph::Graph& graph) {
-  return [&graph](std::span<const Tensor> inputs) {
-    std::vector<Tensor> outputs = graph::interpret(graph, inputs);
-    for (Tensor& output : outputs) output = output.clone();
-    return outputs;
-  };
+// cuDNN pads both sides alike, and models from TensorFlow often don't. oneDNN's quick kernels pad
+// no further than they unroll, and the dilated ones of speech models do.
+bool library_can_pad(const graph::Window& window, bool is_gpu) {
+  constexpr int64_t kWidestQuickPadding = 12;
+  if (is_gpu) return window.pad_before == window.pad_after;
+  return std::max(window.pad_before.back(), window.pad_after.back()) <= kWidestQuickPadding;
 }
 
-Compiler cpu_compiler() {
-  const CompileOptions options{{.device = open_device("cpu"), .library = cpu::open_library()}};
-  return [options](const graph::Graph& graph) -> Runner {
-    const std::shared_ptr executable = compile(graph::eliminate_dead_code(graph), options);
-    return [executable](std::span<const Tensor> inputs) { return executable->run(inputs); };
-  };
-}
-
-// cuDNN pads both sides alike, and models from TensorFlow often don't.
-graph::Value with_even_padding(graph::Graph&, const graph::Node& node,
-                               std::span<const graph::Value> operands) {
-  if (node.op != graph::Op::kConv) return {};
-  graph::Window window = node.get<graph::Window>();
-  if (window.pad_before == window.pad_after) return {};
+graph::Value with_explicit_padding(graph::Window window, std::span<const graph::Value> operands) {
   const auto take_out = [](graph::Ints& amounts) {
     graph::Shape on_all_axes(2);
     for (int64_t& amount : amounts) on_all_axes.emplace_back(std::exchange(amount, 0));
@@ -46,29 +32,60 @@ graph::Value with_even_padding(graph::Graph&, const graph::Node& node,
   return conv(x, operands[1], operands.size() > 2 ? operands[2] : graph::Value(), window);
 }
 
-Compiler cuda_compiler(int index) {
-  const CompileOptions options{
-      {.device = open_device("cuda", index), .library = cuda::open_library()}};
-  const auto turn = std::make_shared<std::mutex>();  // The library serves one run at a time.
-  return [options, turn](const graph::Graph& graph) -> Runner {
-    const std::shared_ptr executable = compile(rebuild(graph, with_even_padding), options);
-    return [executable, turn](std::span<const Tensor> inputs) {
-      const std::lock_guard lock(*turn);
-      return executable->run(inputs);
-    };
-  };
-}
-
 }  // namespace
 
-Compiler compiler_for(std::string_view device) {
-  if (device == "interpreter") return interpreted;
-  if (device == "cpu") return cpu_compiler();
-  if (device == "cuda") return cuda_compiler(0);
-  if (device.starts_with("cuda:")) {
-    if (const auto index = parse_number<int>(device.substr(5))) return cuda_compiler(*index);
+Engine::Engine(std::string_view device) {
+  if (device == "interpreter") return;
+  if (device == "cpu") {
+    options_.environment = {.device = open_device("cpu"), .library = cpu::open_library()};
+    return;
   }
-  fail("the device is '{}', not cpu, cuda, cuda:N or interpreter", device);
+  const std::optional<int> index = device == "cuda" ? 0
+                                   : device.starts_with("cuda:")
+                                       ? parse_number<int>(device.substr(5))
+                                       : std::nullopt;
+  if (!index) fail("the device is '{}', not cpu, cuda, cuda:N or interpreter", device);
+  options_.environment = {.device = open_device("cuda", *index), .library = cuda::open_library()};
+}
+
+bool Engine::is_gpu() const {
+  return environment().device && environment().device->target().is_gpu;
+}
+
+Generality Engine::generality() const {
+  if (is_gpu()) return {.host_work = HostWork::kWhereNeeded};
+  Generality generality{.host_work = HostWork::kWhereFaster};
+  if (environment().library) {
+    generality.byte_products =
+        cpu::saturates_byte_products() ? ByteProducts::kSaturating : ByteProducts::kExact;
+  }
+  return generality;
+}
+
+graph::Graph Engine::adapted(const graph::Graph& graph) const {
+  return rebuild(graph, [&](graph::Graph&, const graph::Node& node, auto operands) {
+    const bool stays = node.op != graph::Op::kConv || node.type.dtype != operands[0].dtype() ||
+                       library_can_pad(node.get<graph::Window>(), is_gpu());
+    return stays ? graph::Value() : with_explicit_padding(node.get<graph::Window>(), operands);
+  });
+}
+
+loop::Schedule Engine::schedule(const graph::Graph& graph) const {
+  return compile_to_schedule(adapted(graph), options_);
+}
+
+std::vector<Tensor> Engine::run(Stage& stage, std::span<const Tensor> inputs,
+                                std::span<const int64_t> symbols) const {
+  if (!environment().device) {
+    std::vector<Tensor> outputs = graph::interpret(stage.graph, inputs, nullptr, symbols);
+    for (Tensor& output : outputs) output = output.clone();
+    return outputs;
+  }
+  if (const std::lock_guard lock(stage.building); !stage.executable)
+    stage.executable = sluice::compile(adapted(stage.graph), options_);
+  std::unique_lock turn(turn_, std::defer_lock);
+  if (is_gpu()) turn.lock();
+  return stage.executable->run(inputs, symbols);
 }
 
 }  // namespace sluice::onnx

@@ -1,18 +1,39 @@
 #pragma once
 
-#include <functional>
+#include <mutex>
 
-#include "graph/graph.h"
+#include "onnx/importer.h"
+#include "pipeline/compile.h"
 
-// Where a Session's graphs run.
 namespace sluice::onnx {
 
-// From host tensors to fresh host tensors. Several threads may call it at once.
-using Runner = std::function<std::vector<Tensor>(std::span<const Tensor>)>;
-// The graph must outlive its runner.
-using Compiler = std::function<Runner(const graph::Graph&)>;
+// One graph of a model. It is compiled when it first runs, unless it came compiled.
+struct Stage {
+  graph::Graph graph;
+  std::mutex building;
+  std::unique_ptr<runtime::Executable> executable;
+};
 
-// Opens "cpu", "cuda", "cuda:N" or "interpreter".
-Compiler compiler_for(std::string_view device);
+// Where a Session's graphs run. Several threads may use it at once.
+class Engine {
+ public:
+  // Opens "cpu", "cuda", "cuda:N" or "interpreter".
+  explicit Engine(std::string_view device);
+
+  // What the importer should do for this device.
+  Generality generality() const;
+  const runtime::Environment& environment() const { return options_.environment; }
+  loop::Schedule schedule(const graph::Graph& graph) const;
+  // From host tensors to fresh host tensors.
+  std::vector<Tensor> run(Stage& stage, std::span<const Tensor> inputs,
+                          std::span<const int64_t> symbols) const;
+
+ private:
+  bool is_gpu() const;
+  graph::Graph adapted(const graph::Graph& graph) const;
+
+  CompileOptions options_;   // With no device for the interpreter.
+  mutable std::mutex turn_;  // CUDA's libraries serve one run at a time.
+};
 
 }  // namespace sluice::onnx

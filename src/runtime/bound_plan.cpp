@@ -1,5 +1,7 @@
 #include "runtime/bound_plan.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 #include <set>
@@ -25,6 +27,12 @@ constexpr int kRunsForTheScheduler = 5;
 
 TensorSpec spec_of(const loop::FixedLayout& layout, std::span<const int64_t> symbols) {
   return {layout.dtype, evaluate(layout.sizes, symbols), evaluate(layout.strides, symbols)};
+}
+
+// One kernel may hold several nodes that index.
+std::string blame(const KernelFacts& facts) {
+  if (facts.indexing_nodes.empty()) return {};
+  return fmt::format(" at node '{}'", fmt::join(facts.indexing_nodes, "' or '"));
 }
 
 }  // namespace
@@ -67,7 +75,11 @@ class BoundPlan::Frame {
       arguments_.push_back(std::bit_cast<int64_t>(locate(storage).second));
     }
     arguments_.insert(arguments_.end(), step.sizes.begin(), step.sizes.end());
-    device_.launch(step.launch, arguments_, stream_);
+    try {
+      device_.launch(step.launch, arguments_, stream_);
+    } catch (const InputError& error) {
+      fail("{}{}", error.what(), blame(*step.facts));
+    }
   }
 
   void enqueue(const CallStep& step) {
@@ -104,8 +116,8 @@ BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols, SliceLi
     : plan_(plan), limits_(limits) {
   const std::vector<loop::Step>& steps = plan.schedule().steps;
   for (int i = 0; i < std::ssize(steps); ++i) {
-    if (const auto* kernel = std::get_if<loop::Kernel>(&steps[i])) {
-      steps_.emplace_back(bind(*kernel, i, symbols));
+    if (std::holds_alternative<loop::Kernel>(steps[i])) {
+      steps_.emplace_back(bind(i, symbols));
     } else {
       steps_.emplace_back(bind(*std::get<const loop::ExternCall*>(steps[i]), symbols));
     }
@@ -114,10 +126,9 @@ BoundPlan::BoundPlan(const Plan& plan, std::span<const int64_t> symbols, SliceLi
   make_segments();
 }
 
-BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
-                                      std::span<const int64_t> symbols) const {
-  const auto& [code, function] = plan_.kernel(step, symbols);
-  KernelStep bound;
+BoundPlan::KernelStep BoundPlan::bind(int step, std::span<const int64_t> symbols) const {
+  const auto& [code, function, facts] = plan_.kernel(step, symbols);
+  KernelStep bound{.facts = &facts};
   bound.launch = {
       .function = function,
       .tasks = code.tasks.evaluate(symbols),
@@ -125,7 +136,7 @@ BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
       .cluster = code.cluster,
       .serial = code.serial,
       .buffer_count = static_cast<int>(code.buffers.size()),
-      .work = work_of(kernel, symbols),
+      .work = facts.work.evaluate(symbols),
       .slice_seconds = limits_.kernel_seconds,
       // The scheduler can put no gate between launches that overlap.
       .may_overlap = plan_.environment().overlap_launches && limits_.kernel_seconds == 0};
@@ -134,12 +145,9 @@ BoundPlan::KernelStep BoundPlan::bind(const loop::Kernel& kernel, int step,
   if (bound.launch.tasks == 0) return bound;
 
   // A kernel reads element 0 in place of a bad index, and here there is none.
-  for (const loop::Expr expr : kernel.expressions()) {
-    if (expr->kind == loop::ExprNode::Kind::kChecked && !expr->guard &&
-        expr->index.offset().evaluate(symbols) == 0 &&
-        graph::product(kernel.inner).evaluate(symbols) != 0) {
-      fail("index out of range: the indexed axis is empty");
-    }
+  for (const graph::Size& extent : facts.indexed_extents) {
+    if (extent.evaluate(symbols) == 0 && facts.row.evaluate(symbols) != 0)
+      fail("index out of range{}: the indexed axis is empty", blame(facts));
   }
   return bound;
 }
@@ -260,11 +268,9 @@ std::vector<Replayer::Port> BoundPlan::ports_of(const Segment& segment) const {
       for (const Place& operand : call->operands) used.insert(operand.storage);
       continue;
     }
-    const std::vector<int>& storages = std::get<KernelStep>(steps_[i].work).storages;
-    used.insert(storages.begin(), storages.end());
-    for (const loop::Store& store : std::get<loop::Kernel>(plan_.schedule().steps[i]).stores) {
-      stored.insert(store.buffer->storage->id);
-    }
+    const auto& kernel = std::get<KernelStep>(steps_[i].work);
+    used.insert(kernel.storages.begin(), kernel.storages.end());
+    stored.insert(kernel.facts->stored.begin(), kernel.facts->stored.end());
   }
   std::vector<Replayer::Port> ports = {{arena_storage(), segment.arena, Use::kScratch}};
   for (const int id : segment.allocated_before) ports.push_back({id, specs_[id], Use::kWritten});

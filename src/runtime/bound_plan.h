@@ -33,6 +33,7 @@ class BoundPlan {
     Launch launch;
     std::vector<int> storages;
     Ints sizes;
+    const KernelFacts* facts = nullptr;
   };
   struct CallStep {
     Routine routine;  // Null if there is nothing to do.
@@ -54,7 +55,7 @@ class BoundPlan {
   };
   class Frame;
 
-  KernelStep bind(const loop::Kernel& kernel, int step, std::span<const int64_t> symbols) const;
+  KernelStep bind(int step, std::span<const int64_t> symbols) const;
   CallStep bind(const loop::ExternCall& call, std::span<const int64_t> symbols) const;
   void find_specs(std::span<const int64_t> symbols);
   void make_segments();

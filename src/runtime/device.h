@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <span>
@@ -25,6 +26,7 @@ struct KernelCode {
   bool serial = false;
   // Other code for the same work and arguments, for the device to time and choose among.
   std::vector<KernelCode> candidates;
+  std::string binary;  // Its machine code, if it came with that in place of source.
 };
 
 struct Launch {
@@ -73,6 +75,17 @@ class Device {
   virtual std::string prelude() const = 0;
   // A function for each kernel, valid until the process ends. No two kernels have one name.
   virtual std::vector<void*> build(std::span<const KernelCode* const> kernels) = 0;
+
+  // For another process, which may have no compiler: the kernels' machine code as one file, and
+  // their functions from that file. A processor with all of features() can run them.
+  virtual std::string export_kernels(std::span<const KernelCode> /*kernels*/) const {
+    throw UnsupportedError("this device's kernels can't be saved");
+  }
+  virtual std::vector<void*> import_kernels(std::span<const KernelCode> /*kernels*/,
+                                            const std::filesystem::path& /*file*/) {
+    throw UnsupportedError("this device's kernels can't be loaded");
+  }
+  virtual std::vector<std::string> features() const { return {}; }
 
   // The calling thread is about to use the device.
   virtual void activate() {}

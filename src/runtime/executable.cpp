@@ -6,6 +6,7 @@
 #include <list>
 
 #include "runtime/bound_plan.h"
+#include "runtime/saved_plan.h"
 #include "support/error.h"
 
 namespace sluice::runtime {
@@ -26,8 +27,9 @@ struct Binding {
 }  // namespace
 
 struct Executable::State {
-  State(loop::Schedule schedule, Environment environment)
-      : plan(std::move(schedule), std::move(environment)) {}
+  State(loop::Schedule schedule, Environment environment,
+        std::optional<std::map<int, Plan::BuiltKernel>> kernels = {})
+      : plan(std::move(schedule), std::move(environment), std::move(kernels)) {}
 
   // Bindings are made and destroyed outside the lock, since both may call the host.
   std::shared_ptr<Binding> bind(std::span<const int64_t> symbols, Stream stream) {
@@ -82,6 +84,10 @@ struct Executable::State {
 Executable::Executable(loop::Schedule schedule, Environment environment)
     : state_(std::make_unique<State>(std::move(schedule), std::move(environment))) {}
 
+Executable::Executable(SavedPlan saved, Environment environment)
+    : state_(std::make_unique<State>(std::move(saved.schedule), std::move(environment),
+                                     std::move(saved.kernels))) {}
+
 Executable::~Executable() = default;
 
 std::vector<Memory> Executable::run(std::vector<Memory> inputs, std::span<const int64_t> symbols,
@@ -105,24 +111,32 @@ std::vector<Memory> Executable::run(std::vector<Memory> inputs, std::span<const 
 
 std::vector<Tensor> Executable::run(std::span<const Tensor> inputs) const {
   const graph::Graph& signature = state_->plan.schedule().signature;
-  const Environment& environment = state_->plan.environment();
-  const auto& [device, host] = std::tie(environment.device, environment.host);
   std::vector<Ints> shapes;
   for (const Tensor& input : inputs) shapes.push_back(input.shape());
   const Ints symbols = bind_symbols(signature, shapes);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const graph::Value declared = signature.inputs()[i];
+    if (inputs[i].dtype() != declared.dtype()) {
+      fail("input '{}' must be {}, got {}", declared->name, declared.dtype(), inputs[i].dtype());
+    }
+  }
+  return run(inputs, symbols);
+}
 
+std::vector<Tensor> Executable::run(std::span<const Tensor> inputs,
+                                    std::span<const int64_t> symbols) const {
+  const Environment& environment = state_->plan.environment();
+  const auto& [device, host] = std::tie(environment.device, environment.host);
   device->activate();
   const std::shared_ptr<Binding> binding = state_->bind(symbols, nullptr);
   std::vector<Memory> memory;
   for (const Tensor& input : inputs) {
-    const graph::Value declared = signature.inputs()[memory.size()];
-    if (input.dtype() != declared.dtype()) {
-      fail("input '{}' must be {}, got {}", declared->name, declared.dtype(), input.dtype());
-    }
+    const TensorSpec& spec = binding->bound.inputs().at(memory.size());
+    SLUICE_ASSERT(input.dtype() == spec.dtype && input.shape() == spec.sizes);
     if (host->reads_host_memory()) {
       memory.push_back({const_cast<std::byte*>(input.data())});
     } else {
-      memory.push_back(host->allocate(binding->bound.inputs()[memory.size()], nullptr));
+      memory.push_back(host->allocate(spec, nullptr));
       device->transfer({memory.back().data, input.data(), input.nbytes()}, nullptr);
     }
   }

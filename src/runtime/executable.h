@@ -14,6 +14,7 @@ struct Schedule;
 namespace sluice::runtime {
 
 class Device;
+struct SavedPlan;
 
 struct Environment {
   std::shared_ptr<Device> device;
@@ -28,6 +29,7 @@ class Executable {
  public:
   // Builds the kernels, or finds them in the cache.
   Executable(loop::Schedule schedule, Environment environment);
+  Executable(SavedPlan saved, Environment environment);
   ~Executable();
 
   // Enqueues the whole plan on `stream`. Inputs lie as the graph says, and each is dropped after
@@ -38,6 +40,8 @@ class Executable {
   // From and to host memory, for a graph whose inputs and outputs are row-major and apart. The
   // inputs' shapes bind the symbols; an InputError names one that does not fit.
   std::vector<Tensor> run(std::span<const Tensor> inputs) const;
+  // The same with the symbols given. The inputs must have the types that follow from them.
+  std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<const int64_t> symbols) const;
 
   // How many runs replayed a CUDA graph.
   int64_t replays() const;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <mutex>
 #include <vector>
 
 #include "support/error.h"
@@ -20,15 +21,12 @@ constexpr uintmax_t kMostCacheBytes = uintmax_t{512} << 20;
 // A file's time is that of its last use, to within half of this.
 constexpr std::chrono::minutes kInUse(60);
 
-fs::path cache_root() {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return fs::path(value ? value : "");
-  };
-  if (const fs::path own = variable("SLUICE_CACHE_DIR"); !own.empty()) return fs::absolute(own);
-  if (const fs::path xdg = variable("XDG_CACHE_HOME"); !xdg.empty()) return xdg / "sluice";
-  if (const fs::path home = variable("HOME"); !home.empty()) return home / ".cache" / "sluice";
-  fail("there is nowhere to keep compiled kernels: set SLUICE_CACHE_DIR");
+std::mutex used_files_mutex;
+std::vector<fs::path> used_files;
+
+void note_use(fs::path file) {
+  const std::scoped_lock lock(used_files_mutex);
+  used_files.push_back(std::move(file));
 }
 
 struct CachedFile {
@@ -59,6 +57,22 @@ std::vector<CachedFile> cached_files(const fs::path& root) {
 
 }  // namespace
 
+fs::path cache_root() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return fs::path(value ? value : "");
+  };
+  if (const fs::path own = variable("SLUICE_CACHE_DIR"); !own.empty()) return fs::absolute(own);
+  if (const fs::path xdg = variable("XDG_CACHE_HOME"); !xdg.empty()) return xdg / "sluice";
+  if (const fs::path home = variable("HOME"); !home.empty()) return home / ".cache" / "sluice";
+  fail("there is nowhere to keep compiled kernels: set SLUICE_CACHE_DIR");
+}
+
+std::vector<fs::path> used_cache_files(size_t skipped) {
+  const std::scoped_lock lock(used_files_mutex);
+  return {used_files.begin() + std::min(skipped, used_files.size()), used_files.end()};
+}
+
 std::string digest(std::string_view text) {
   return fmt::format("{:0{}x}", std::hash<std::string_view>()(text), kDigestLength);
 }
@@ -81,7 +95,9 @@ std::optional<std::string> KernelCache::read(std::string_view kernel) const {
   if (binary.size() < kDigestLength) return {};
   const std::string expected = binary.substr(binary.size() - kDigestLength);
   binary.resize(binary.size() - kDigestLength);
-  return digest(binary) == expected ? std::optional(std::move(binary)) : std::nullopt;
+  if (digest(binary) != expected) return {};
+  note_use(path_of(kernel));
+  return binary;
 }
 
 void KernelCache::write(std::span<const std::string> kernels, std::string_view binary) const {
@@ -98,6 +114,7 @@ void KernelCache::write(std::span<const std::string> kernels, std::string_view b
   // Links are made from a name that only this binary has: another writer may replace any other.
   const fs::path shared = path_of(kernels.size() == 1 ? kernels[0] : digest(binary));
   write_file_atomically(shared, contents);
+  for (const std::string& kernel : kernels) note_use(path_of(kernel));
   if (kernels.size() == 1) return;
   for (const std::string& kernel : kernels) {
     fs::create_hard_link(shared, path_of(kernel), error);

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace sluice::runtime {
 
@@ -27,6 +28,10 @@ class KernelCache {
   std::filesystem::path folder_;
   std::string extension_;
 };
+
+// The cache's folder, and the files in it that this process has read or written, in order.
+std::filesystem::path cache_root();
+std::vector<std::filesystem::path> used_cache_files(size_t skipped);
 
 // If the kernels under `root` take more than `most_bytes`, deletes those that were used least
 // recently. It spares any used in the last half hour, and files of other kinds. A process's first

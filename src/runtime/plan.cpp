@@ -29,13 +29,32 @@ std::vector<KernelCode> generate_kernels(const loop::Schedule& schedule, const D
   return kernels;
 }
 
-Plan::Plan(loop::Schedule schedule, Environment environment)
+KernelFacts facts_of(const loop::Kernel& kernel) {
+  KernelFacts facts{work_of(kernel), graph::product(kernel.inner)};
+  for (const loop::Expr expr : kernel.expressions()) {
+    if (expr->kind == loop::ExprNode::Kind::kChecked && !expr->guard)
+      facts.indexed_extents.push_back(expr->index.offset());
+  }
+  for (const loop::Buffer* node : kernel.nodes)
+    facts.indexing_nodes.insert(node->indexing_nodes.begin(), node->indexing_nodes.end());
+  facts.indexing_nodes.erase("");
+  for (const loop::Store& store : kernel.stores) facts.stored.push_back(store.buffer->storage->id);
+  return facts;
+}
+
+Plan::Plan(loop::Schedule schedule, Environment environment,
+           std::optional<std::map<int, BuiltKernel>> kernels)
     : schedule_(std::move(schedule)),
       environment_(std::move(environment)),
-      storages_(program().buffers.size()) {
+      storages_(program().buffers.size()),
+      came_built_(kernels) {
   if (!environment_.host) environment_.host = make_plain_host(environment_.device);
   environment_.device->activate();
-  build_kernels();
+  if (kernels) {
+    kernels_ = std::move(*kernels);
+  } else {
+    build_kernels();
+  }
   find_lifetimes();
   load_constants();
 }
@@ -54,7 +73,8 @@ void Plan::build_kernels() {
     code->source = {};
     code->candidates = {};
     void* function = functions[number_of[code->name]];
-    kernels_[step] = {std::move(*code++), function};
+    kernels_[step] = {std::move(*code++), function,
+                      facts_of(std::get<loop::Kernel>(schedule_.steps[step]))};
   }
 }
 
@@ -113,7 +133,7 @@ void Plan::load_constants() {
 const Plan::BuiltKernel& Plan::kernel(int step, std::span<const int64_t> symbols) const {
   Device& device = *environment_.device;
   const auto& kernel = std::get<loop::Kernel>(schedule_.steps[step]);
-  if (!needs_wide_indices(device, kernel, symbols) ||
+  if (came_built_ || !needs_wide_indices(device, kernel, symbols) ||
       needs_wide_indices(device, kernel, program().hints)) {
     return kernels_.at(step);
   }
@@ -122,6 +142,7 @@ const Plan::BuiltKernel& Plan::kernel(int step, std::span<const int64_t> symbols
   if (!built.function) {
     const loop::ExprPool::Scope scope(schedule_.program->pool);
     built.code = device.generate(kernel, program().hints, /*wide=*/true);
+    built.facts = kernels_.at(step).facts;
     built.function = device.build(std::array{&std::as_const(built.code)})[0];
   }
   return built;

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "runtime/device.h"
@@ -12,6 +13,17 @@ namespace sluice::runtime {
 
 // One for each kernel among the steps, with 32-bit indices if the symbols' hints allow them.
 std::vector<KernelCode> generate_kernels(const loop::Schedule& schedule, const Device& device);
+
+// What a run needs to know of a kernel's loop IR.
+struct KernelFacts {
+  loop::SymbolicWork work;
+  graph::Size row;               // The iterations of its inner loops.
+  graph::Shape indexed_extents;  // Of the axes that it always indexes by data.
+  std::set<std::string> indexing_nodes;
+  std::vector<int> stored;  // The storages that it writes.
+};
+
+KernelFacts facts_of(const loop::Kernel& kernel);
 
 // A schedule with its kernels built and its constants on the device.
 class Plan {
@@ -28,9 +40,12 @@ class Plan {
   struct BuiltKernel {
     KernelCode code;
     void* function = nullptr;
+    KernelFacts facts;
   };
 
-  Plan(loop::Schedule schedule, Environment environment);
+  // Builds the kernels, unless they are given, by step.
+  Plan(loop::Schedule schedule, Environment environment,
+       std::optional<std::map<int, BuiltKernel>> kernels = {});
 
   const loop::Schedule& schedule() const { return schedule_; }
   const loop::Program& program() const { return *schedule_.program; }
@@ -48,6 +63,7 @@ class Plan {
   loop::Schedule schedule_;
   Environment environment_;
   std::vector<Storage> storages_;
+  bool came_built_;
   std::map<int, BuiltKernel> kernels_;
   mutable std::mutex wide_mutex_;
   mutable std::map<int, BuiltKernel> wide_kernels_;

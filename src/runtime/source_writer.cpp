@@ -35,6 +35,14 @@ bool needs_rounding(Expr expr) {
   return std::ranges::count(kExact, expr->op) == 0;
 }
 
+// Whether a compiler does much better for knowing this second operand.
+bool simplifies(Op op, Expr operand) {
+  if (operand->kind != Kind::kConstant || !operand->constant.real()) return false;
+  int exponent = 0;
+  return op == Op::kPow ||
+         (op == Op::kDiv && std::frexp(*operand->constant.real(), &exponent) == 0.5);
+}
+
 // For people who read a profile: the kind of kernel and its most telling ops.
 std::string name_stem(const loop::Kernel& kernel) {
   std::string stem = kernel.is_scan() ? "scan" : kernel.inner.empty() ? "pointwise" : "reduce";
@@ -162,7 +170,7 @@ std::string SourceWriter::unrounded_value(Expr expr) {
 
 const SourceWriter::Name& SourceWriter::emit(Expr expr) {
   if (const auto found = values_.find(expr); found != values_.end()) return found->second;
-  if (expr->kind == Kind::kConstant) return values_[expr] = {literal(expr)};
+  if (expr->kind == Kind::kConstant) return values_[expr] = {constant(expr)};
   SLUICE_ASSERT(expr->kind != Kind::kReduce && expr->kind != Kind::kScan);
 
   Name name;
@@ -190,6 +198,17 @@ const SourceWriter::Name& SourceWriter::emit(Expr expr) {
   return values_[expr] = std::move(name);
 }
 
+std::string SourceWriter::constant(Expr expr) {
+  const double* real = expr->constant.real();
+  if (!passes_scalars_ || !real || value_type(expr->dtype) != "f32" || !std::isfinite(*real) ||
+      *real == 0 || std::abs(*real) == 1)
+    return literal(expr);
+  const std::string name = fresh_name("c");
+  const int64_t bits = std::bit_cast<uint32_t>(static_cast<float>(*real));
+  append(0, fmt::format("const f32 {} = bit_cast<f32>(u32({}));", name, argument(bits)));
+  return name;
+}
+
 std::string SourceWriter::formula(Expr expr) {
   switch (expr->kind) {
     case Kind::kIndex: return index(expr->index);
@@ -207,7 +226,10 @@ std::string SourceWriter::formula(Expr expr) {
 std::string SourceWriter::application(Expr expr) {
   std::vector<std::string> operands;
   operands.reserve(expr->operands.size());
-  for (const Expr operand : expr->operands) operands.push_back(value(operand));
+  for (const Expr operand : expr->operands) {
+    const bool is_spelled = !operands.empty() && simplifies(expr->op, operand);
+    operands.push_back(is_spelled ? literal(operand) : value(operand));
+  }
   if (expr->op == Op::kCast) {
     return fmt::format("op_cast<{}>({})", value_type(expr->dtype), operands[0]);
   }
@@ -245,7 +267,10 @@ std::string SourceWriter::index(const loop::Index& index) {
 }
 
 std::string SourceWriter::size(const graph::Size& size) {
-  if (size.is_constant()) return std::to_string(size.value());
+  return size.is_constant() ? std::to_string(size.value()) : argument(size);
+}
+
+std::string SourceWriter::argument(const graph::Size& size) {
   const size_t number = std::ranges::find(sizes_, size) - sizes_.begin();
   if (number == sizes_.size()) sizes_.push_back(size);
   return fmt::format("s{}", number);
@@ -253,6 +278,10 @@ std::string SourceWriter::size(const graph::Size& size) {
 
 std::string SourceWriter::address(const loop::Buffer& buffer, const loop::Index& at) {
   const size_t number = std::ranges::find(buffers_, buffer.storage) - buffers_.begin();
+  const bool is_part = passes_scalars_ && buffer.overwrites && at.offset() != 0 &&
+                       kernel_.stores[0].buffer == &buffer;
+  if (is_part)
+    return fmt::format("p{} + {} + ({})", number, argument(at.offset()), index(at - at.offset()));
   return fmt::format("p{} + ({})", number, index(at));
 }
 

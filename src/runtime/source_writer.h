@@ -69,6 +69,9 @@ class SourceWriter {
 
   // These may call fast_NAME in place of op_NAME.
   void approximate(std::unordered_set<loop::Expr> exprs) { approximated_ = std::move(exprs); }
+  // Floats, and where a part of a concatenation starts, become arguments among the sizes. Kernels
+  // that differ only in those are then one kernel.
+  void pass_scalars() { passes_scalars_ = true; }
   bool checks_indices() const { return checks_indices_; }
   // Of the pointer to buffer i, such as "const f32*".
   std::string pointer_type(size_t i) const;
@@ -92,6 +95,8 @@ class SourceWriter {
 
   int depth() const { return static_cast<int>(blocks_.size()) - 1; }
   void append(int depth, std::string_view line);
+  std::string argument(const graph::Size& size);
+  std::string constant(loop::Expr expr);
   const Name& emit(loop::Expr expr);
   std::string formula(loop::Expr expr);
   std::string application(loop::Expr expr);
@@ -105,6 +110,7 @@ class SourceWriter {
   std::unordered_set<loop::Expr> approximated_;
   int names_ = 0;
   bool checks_indices_ = false;
+  bool passes_scalars_ = false;
 };
 
 }  // namespace sluice::runtime

@@ -12,6 +12,7 @@
 
 #include "support/error.h"
 #include "support/files.h"
+#include "support/python.h"
 #include "support/text.h"
 
 namespace sluice::stablehlo {
@@ -20,18 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kStatusOfBadInput = 2;
-
-std::string find_python() {
-  if (const char* chosen = std::getenv("SLUICE_PYTHON"); chosen && *chosen) return chosen;
-  std::error_code ignored;
-  for (fs::path folder = fs::read_symlink("/proc/self/exe", ignored); folder.has_relative_path();
-       folder = folder.parent_path()) {
-    if (folder.filename() != "site-packages") continue;
-    const fs::path python = (folder / "../../../bin/python3").lexically_normal();
-    if (fs::exists(python, ignored)) return python;
-  }
-  return "python3";
-}
 
 std::string read_to_end(const Descriptor& pipe) {
   std::string contents;

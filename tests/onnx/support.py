@@ -35,3 +35,50 @@ def check(model, device="INTERPRETER", tolerance=1e-5, **inputs):
     prepared = Backend.prepare(model, device)
     assert_close(prepared.run(inputs), truth(model, inputs), tolerance)
     return prepared.describe(inputs)
+
+
+def compilations_for(model, calls, device="INTERPRETER"):
+    """Compares each call with onnxruntime."""
+    prepared = Backend.prepare(model, device)
+    for inputs in calls:
+        assert_close(prepared.run(inputs), truth(model, inputs))
+    return prepared.compilations
+
+
+DETECTOR = parse(
+    """(float[40,4] boxes, float[40] scores) => (float[] found) {
+        likely = Greater (scores, least)
+        kept_boxes = Compress <axis = 0> (boxes, likely)
+        kept_scores = Compress <axis = 0> (scores, likely)
+        b = Unsqueeze (kept_boxes, first)
+        s = Unsqueeze (kept_scores, both)
+        selected = NonMaxSuppression (b, s, most, least)
+        positions = Gather <axis = 1> (selected, two)
+        found = Gather (kept_boxes, positions)
+    }""",
+    least=np.float32(0.3),
+    first=[0],
+    both=[0, 1],
+    most=[25],
+    two=np.int64(2),
+)
+
+
+def scenes():
+    """Inputs of DETECTOR. The last has no box."""
+    return [{"boxes": normal(40, 4), "scores": normal(40) + bias} for bias in (0, 1, -1, 3, -9)]
+
+
+COUNTED_LOOP = parse(
+    """(float[2] x, int64 most) => (float[] y, float[] all) {
+        y, all = Loop (most, yes, x) <
+            body = turn (int64 i, bool c, float[2] s) => (bool more, float[2] t, float[2] seen) {
+                t = Add (s, s)
+                seen = Mul (t, x)
+                top = ReduceMax <keepdims = 0> (t)
+                more = Less (top, limit)
+            }>
+    }""",
+    yes=True,
+    limit=np.float32(1000),
+)

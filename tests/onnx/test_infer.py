@@ -136,9 +136,9 @@ def test_inputs_that_disagree_are_named(refusal):
 
 
 def test_all_unsupported_ops_are_listed_at_once(refusal):
-    nodes = "[one] a = Det (x) [two] b = Unique (a) [three] y = local.Magic (b)"
+    nodes = "[one] a = Adagrad (x) [two] b = ImageDecoder (a) [three] y = local.Magic (b)"
     model = parse(f"(float[2,40] x) => (float[] y) {{ {nodes} }}")
-    assert "Det at 'one'; Unique at 'two'; local.Magic at 'three'" in refusal(model, x=X)
+    assert "Adagrad at 'one'; ImageDecoder at 'two'; local.Magic at 'three'" in refusal(model, x=X)
     assert not Backend.is_compatible(model)
 
 

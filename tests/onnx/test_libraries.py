@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sluice.onnx import Backend
-from tests.onnx.support import assert_close, normal, parse
+from tests.onnx.support import assert_close, check, normal, parse
 
 DTYPES = {"float": (np.float32, 1e-5), "float16": (np.float16, 5e-3)}
 
@@ -83,3 +83,30 @@ def test_weights_may_lie_at_any_offset_in_the_file(device, dtype, tmp_path):
         path = tmp_path / f"{shift}.onnx"
         path.write_bytes(model.SerializeToString())
         assert_close(Backend.run_model(path, [x], device), [x @ weight])
+
+
+def test_kernels_that_differ_only_in_a_scalar_or_an_offset_are_one(monkeypatch, tmp_path):
+    parts = [f"p{i}" for i in range(48)]
+    nodes = " ".join(f"{name} = Mul (x, k{name})" for name in parts)
+    model = parse(
+        f"(float[3,5] x) => (float[] y) {{ {nodes} y = Concat <axis = 1> ({', '.join(parts)}) }}",
+        **{f"k{name}": np.float32(i + 1.5) for i, name in enumerate(parts)},
+    )
+    monkeypatch.setenv("SLUICE_DUMP_DIR", str(tmp_path))
+    check(model, "CPU", x=normal(3, 5))
+    [source] = tmp_path.glob("*/kernels.cpp")
+    assert source.read_text().count('extern "C" int sluice_') == 2  # The first part, and the rest.
+
+
+@pytest.mark.parametrize(("taps", "dilation"), [(7, 12), (25, 1)])
+def test_a_wide_convolution_of_sound_adds_its_residual(taps, dilation):
+    window = f"dilations = [{dilation}], pads = {[taps // 2 * dilation] * 2}"
+    model = parse(
+        f"""(float[1,128,50] x) => (float[] y) {{
+            c = Conv <{window}> (x, w)
+            s = Add (c, x)
+            y = Relu (s)
+        }}""",
+        w=normal(128, 128, taps),
+    )
+    check(model, "CPU", x=normal(1, 128, 50))

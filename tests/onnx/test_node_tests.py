@@ -14,7 +14,7 @@ def surprises(names, device):
     return {
         name: ending
         for name, ending in endings.items()
-        if ending[0] != ("refused" if name in REFUSED else "passed")
+        if ending[0] not in (["refused"] if name in REFUSED else ["passed", "random"])
     }
 
 

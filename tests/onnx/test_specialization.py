@@ -5,14 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from sluice.onnx import Backend
-from tests.onnx.support import assert_close, normal, parse, truth
-
-
-def compilations_for(model, calls, device="INTERPRETER"):
-    prepared = Backend.prepare(model, device)
-    for inputs in calls:
-        assert_close(prepared.run(inputs), truth(model, inputs))
-    return prepared.compilations
+from tests.onnx.support import assert_close, compilations_for, normal, parse
 
 
 def test_a_size_that_changes_becomes_a_symbol(device):
@@ -42,7 +35,7 @@ def test_a_clamped_slice_is_right_on_both_sides_of_its_bound():
 
 
 def test_an_op_that_needs_fixed_sizes_gets_them():
-    model = parse('(float[n] x) => (float[] y) { y = Resize (x, "", by) }', by=np.float32([1.5]))
+    model = parse('(float[n] x) => (float[] y) { y = Resize (x, "", by) }', by=np.float32([1.7]))
     assert compilations_for(model, [{"x": normal(n)} for n in (2, 4, 6, 4, 2)]) == 3
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from sluice.backend.artifacts import SavedFunction, collecting_kernels
 from sluice.backend.options import Options
 from sluice.backend.program import build_program
 from sluice.backend.tracing import trace_to_aten
@@ -28,4 +29,12 @@ def compile_fx(
     if torch._guards.TracingContext.try_get() is None:
         # Dynamo supplies the guards, without which other inputs would give wrong results.
         return torch.compile(module, backend=partial(compile_fx, mode=mode, options=options))
-    return trace_to_aten(module, example_inputs, partial(build_program, options=settings), settings)
+    build = partial(build_program, options=settings)
+    if not torch._functorch.config.force_autograd_cache:  # Which `aot_compile` sets.
+        return trace_to_aten(module, example_inputs, build, settings)
+
+    without_cache = {"force_autograd_cache": False, "bundled_autograd_cache": False}
+    with collecting_kernels() as kernels, torch._functorch.config.patch(without_cache):
+        function = trace_to_aten(module, example_inputs, build, settings)
+    given = {"options": dict(options)} if options else {"mode": mode}
+    return SavedFunction(module, function, given, kernels)

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from sluice.backend import calls
+from sluice.backend.artifacts import collecting_kernels, record_kernels
 from sluice.backend.layouts import example, is_plain, tensors_of, with_strides
 from sluice.backend.options import Options
 from sluice.backend.reference import interpreted
@@ -47,13 +48,16 @@ def build_program(module: GraphModule, options: Options) -> Callable[[list[Any]]
 def _compiled(region: Region, options: Options) -> Callable[..., Any]:
     from sluice.executable import Executable
 
-    return Executable(
-        region.graph,
-        region.device,
-        region.callees,
-        disable=list(options.disable),
-        replay=options.cuda_graphs,
-    )
+    with collecting_kernels() as kernels:
+        executable = Executable(
+            region.graph,
+            region.device,
+            region.callees,
+            disable=list(options.disable),
+            replay=options.cuda_graphs,
+        )
+    record_kernels(kernels)
+    return executable
 
 
 class ProgramWriter:

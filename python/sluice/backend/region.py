@@ -112,6 +112,18 @@ class Region:
             )
         return self._import(node)[1]
 
+    def declare_input(self, node: Node) -> None:
+        """Makes a tensor from outside the next input, and row-major whatever its example is."""
+        tensor = example(node)
+        value = self._add_input(node.name, "", tensor.dtype, self.symbols.shape(tensor.shape), [])
+        self._outside[node] = len(self.inputs) - 1, value
+
+    def stand_in_for(self, node: Node) -> None:
+        """Lets later nodes be tried, though this one could not be added."""
+        self.values.pop(node, None)
+        if isinstance(example(node), torch.Tensor):
+            self.declare_input(node)
+
     def draw_seed(self) -> tuple[ir.Value, int]:
         """A number from PyTorch's generator, fresh in each run, and how many drew it before."""
         if self._seed is None:

@@ -9,7 +9,7 @@ using runtime::Ints;
 Layout image(const runtime::TensorSpec& spec, bool channels_last) {
   constexpr Tag kChannelsFirst[] = {Tag::ncw, Tag::nchw, Tag::ncdhw};
   constexpr Tag kChannelsLast[] = {Tag::nwc, Tag::nhwc, Tag::ndhwc};
-  return {spec.sizes, kFloat,
+  return {spec.sizes, type_of(spec),
           (channels_last ? kChannelsLast : kChannelsFirst)[spec.sizes.size() - 3]};
 }
 
@@ -42,19 +42,34 @@ runtime::Routine prepare_convolution(const runtime::Call& call,
   const Layout x = image(call.operands[0], is_channels_last(call));
   const Layout result = image(call.results[0], is_channels_last(call));
   const Layout bias = has_bias(call) ? Layout(call.operands[2].sizes, kFloat, Tag::a) : Layout();
-  const auto make = [&]<class Kind>(Kind, dnnl::algorithm algorithm) {
-    const auto description =
-        describe<Kind>(attributes_for(call, result), dnnl::prop_kind::forward_inference, algorithm,
-                       x, Layout(weight.sizes, kFloat, Tag::any), bias, result, window.strides,
-                       gaps, window.pad_before, window.pad_after);
-    return std::make_shared<Primitive>(description, call,
-                                       Layout(weight.sizes, kFloat, weight.strides), cache);
+  const auto describe_for = [&](const runtime::Call& form) -> dnnl::primitive_desc {
+    const auto as = [&]<class Kind>(Kind, dnnl::algorithm algorithm) {
+      return describe<Kind>(attributes_for(form, result), dnnl::prop_kind::forward_inference,
+                            algorithm, x, Layout(weight.sizes, type_of(weight), Tag::any), bias,
+                            result, window.strides, gaps, window.pad_before, window.pad_after);
+    };
+    if (call.op == graph::Op::kConv)
+      return as(dnnl::convolution_forward(), dnnl::algorithm::convolution_direct);
+    return as(dnnl::deconvolution_forward(), dnnl::algorithm::deconvolution_direct);
   };
-  const auto primitive =
-      call.op == graph::Op::kConv
-          ? make(dnnl::convolution_forward(), dnnl::algorithm::convolution_direct)
-          : make(dnnl::deconvolution_forward(), dnnl::algorithm::deconvolution_direct);
-  return [primitive](auto operands, auto results, auto) { primitive->run(operands, results[0]); };
+  const Layout given(weight.sizes, type_of(weight), weight.strides);
+  const dnnl::primitive_desc description = describe_for(call);
+  if (!call.epilogue.has_residual || !is_channels_last(call) ||
+      std::string_view(description.impl_info_str()).find("gemm:") == std::string_view::npos) {
+    const auto primitive = std::make_shared<Primitive>(description, call, given, cache);
+    return [primitive](auto operands, auto results, auto) { primitive->run(operands, results[0]); };
+  }
+
+  // oneDNN 2's channels-last fallback adds the wrong elements of a residual.
+  runtime::Call bare = call;
+  bare.epilogue = {};
+  bare.operands.pop_back();
+  const auto primitive = std::make_shared<Primitive>(describe_for(bare), bare, given, cache);
+  return [primitive, finish = prepare_epilogue(call, result)](auto operands, auto results,
+                                                              auto stream) {
+    primitive->run(operands, results[0]);
+    finish(operands, results, stream);
+  };
 }
 
 }  // namespace sluice::cpu::onednn

@@ -12,7 +12,10 @@ namespace {
 class OneDnn : public runtime::Library {
  public:
   bool takes(const graph::Node& node) const override {
-    if (node.type.dtype != DType::kFloat32 || runtime::has_empty_operand(node)) return false;
+    const bool has_bytes =
+        node.type.dtype == DType::kInt32 && node.operands[0].dtype() == DType::kUInt8;
+    if ((node.type.dtype != DType::kFloat32 && !has_bytes) || runtime::has_empty_operand(node))
+      return false;
     const auto* window = std::get_if<graph::Window>(&node.attributes);
     if (!window) return node.op == graph::Op::kMatMul;
     return window->kernel.size() <= 3 && std::ranges::min(window->pad_before) >= 0 &&
@@ -20,7 +23,12 @@ class OneDnn : public runtime::Library {
   }
 
   bool fuses(const graph::Node& node, loop::Epilogue) const override {
-    return node.op != graph::Op::kConvTranspose;
+    return node.op != graph::Op::kConvTranspose && node.type.dtype == DType::kFloat32;
+  }
+
+  // Images of floats are left to the graph's own choice.
+  bool needs_channels_last(const graph::Node& node) const override {
+    return node.type.shape.size() == 3 || node.type.dtype == DType::kInt32;
   }
 
   runtime::Routine prepare(const runtime::Call& call) override try {
@@ -38,5 +46,13 @@ class OneDnn : public runtime::Library {
 }  // namespace
 
 std::shared_ptr<runtime::Library> open_library() { return std::make_shared<OneDnn>(); }
+
+bool saturates_byte_products() {
+  const auto has = [](dnnl::cpu_isa wanted) {
+    const auto bits = static_cast<unsigned>(wanted);
+    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+  };
+  return !has(dnnl::cpu_isa::avx512_core_vnni) && !has(dnnl::cpu_isa::avx2_vnni);
+}
 
 }  // namespace sluice::cpu

@@ -8,4 +8,6 @@ std::shared_ptr<runtime::Library> open_library() {
   return nullptr;
 }
 
+bool saturates_byte_products() { return false; }
+
 }  // namespace sluice::cpu

@@ -10,9 +10,11 @@ namespace {
 
 using runtime::MatmulLayout;
 
-Layout matrix(int64_t rows, int64_t columns, MatmulLayout::Matrix lie) {
+Layout matrix(const runtime::TensorSpec& spec, int64_t rows, int64_t columns,
+              MatmulLayout::Matrix lie) {
   using Dims = dnnl::memory::dims;
-  return {{rows, columns}, kFloat, lie.is_row_major ? Dims{lie.pitch, 1} : Dims{1, lie.pitch}};
+  return {
+      {rows, columns}, type_of(spec), lie.is_row_major ? Dims{lie.pitch, 1} : Dims{1, lie.pitch}};
 }
 
 // A primitive plans for as many threads as OpenMP offers while it is made.
@@ -37,11 +39,11 @@ runtime::Routine prepare_matmul(const runtime::Call& call, std::shared_ptr<Packe
   const bool deals_out = starts.size() > 1 && std::ssize(starts) >= omp_get_max_threads();
   const ThreadLimit limit(deals_out ? 1 : omp_get_max_threads());
 
-  const Layout b = matrix(layout.k, layout.n, layout.b);
-  const Layout result({layout.m, layout.n}, kFloat, Tag::ab);
+  const Layout b = matrix(call.operands[1], layout.k, layout.n, layout.b);
+  const Layout result({layout.m, layout.n}, type_of(call.results[0]), Tag::ab);
   const auto description = describe<dnnl::matmul>(
-      attributes_for(call, result), matrix(layout.m, layout.k, layout.a),
-      packs ? Layout({layout.k, layout.n}, kFloat, Tag::any) : b,
+      attributes_for(call, result), matrix(call.operands[0], layout.m, layout.k, layout.a),
+      packs ? Layout({layout.k, layout.n}, type_of(call.operands[1]), Tag::any) : b,
       has_bias(call) ? Layout({1, layout.n}, kFloat, Tag::ab) : Layout(), result);
   auto primitive = std::make_shared<Primitive>(description, call, b, packs ? cache : nullptr);
 

@@ -41,6 +41,15 @@ const dnnl::engine& engine() {
   return *cpu;
 }
 
+dnnl::memory::data_type type_of(const runtime::TensorSpec& spec) {
+  switch (spec.dtype) {
+    case DType::kUInt8: return dnnl::memory::data_type::u8;
+    case DType::kInt8: return dnnl::memory::data_type::s8;
+    case DType::kInt32: return dnnl::memory::data_type::s32;
+    default: return kFloat;
+  }
+}
+
 dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& result) {
   dnnl::post_ops steps;
   if (call.epilogue.has_residual) steps.append_binary(dnnl::algorithm::binary_add, result);
@@ -55,6 +64,20 @@ dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& res
   attributes.set_post_ops(steps);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // Or only one thread may run it.
   return attributes;
+}
+
+runtime::Routine prepare_epilogue(runtime::Call call, const Layout& result) {
+  call.epilogue.has_residual = false;
+  dnnl::primitive_attr attributes = attributes_for(call, result);
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::library);
+  const dnnl::binary add(
+      describe<dnnl::binary>(attributes, dnnl::algorithm::binary_add, result, result, result));
+  return [add, result](auto operands, auto results, auto) {
+    const dnnl::memory sums(result, engine(), results[0].data);
+    add.execute(thread_stream(), {{DNNL_ARG_SRC_0, sums},
+                                  {DNNL_ARG_SRC_1, {result, engine(), operands.back().data}},
+                                  {DNNL_ARG_DST, sums}});
+  };
 }
 
 std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& given,
@@ -80,6 +103,7 @@ Primitive::Primitive(const dnnl::primitive_desc& description, const runtime::Cal
       bias_(has_bias(call) ? description.weights_desc(1) : Layout()),
       result_(description.dst_desc(0)),
       scratch_(description.scratchpad_desc()),
+      factor_bytes_(size_of(call.operands[0].dtype)),
       has_residual_(call.epilogue.has_residual),
       cache_(std::move(cache)) {
   log::debug("oneDNN runs a {} with {}", call.op, description.impl_info_str());
@@ -94,12 +118,12 @@ dnnl::memory Primitive::weight_for_kernel(void* data) {
 
 void Primitive::run(std::span<const runtime::Memory> operands, const runtime::Memory& result,
                     int64_t x_offset, int64_t weight_offset, int64_t result_offset) {
-  const auto at = [](const runtime::Memory& memory, int64_t offset) {
-    return static_cast<float*>(memory.data) + offset;
+  const auto at = [](const runtime::Memory& memory, int64_t offset, size_t width = sizeof(float)) {
+    return static_cast<char*>(memory.data) + offset * width;
   };
   std::unordered_map<int, dnnl::memory> arguments = {
-      {DNNL_ARG_SRC, {x_, engine(), at(operands[0], x_offset)}},
-      {DNNL_ARG_WEIGHTS, weight_for_kernel(at(operands[1], weight_offset))},
+      {DNNL_ARG_SRC, {x_, engine(), at(operands[0], x_offset, factor_bytes_)}},
+      {DNNL_ARG_WEIGHTS, weight_for_kernel(at(operands[1], weight_offset, factor_bytes_))},
       {DNNL_ARG_DST, {result_, engine(), at(result, result_offset)}},
       {DNNL_ARG_SCRATCHPAD, {scratch_, engine(), thread_scratch(scratch_)}}};
   if (!bias_.is_zero()) arguments[DNNL_ARG_BIAS] = {bias_, engine(), operands[2].data};

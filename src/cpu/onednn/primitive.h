@@ -13,6 +13,8 @@ using Layout = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 inline constexpr auto kFloat = dnnl::memory::data_type::f32;
 
+dnnl::memory::data_type type_of(const runtime::TensorSpec& spec);
+
 const dnnl::engine& engine();
 
 // The call's epilogue, for a result that lies as `result`.
@@ -60,12 +62,15 @@ class Primitive {
 
   dnnl::primitive primitive_;
   Layout x_, given_weight_, kernel_weight_, bias_, result_, scratch_;
+  size_t factor_bytes_;  // Of an element. Results have four.
   bool has_residual_;
   std::shared_ptr<PackedWeights> cache_;
   std::once_flag packs_;
   std::shared_ptr<dnnl::memory> packed_;
 };
 
+// The call's residual and activation, applied to its result in place.
+runtime::Routine prepare_epilogue(runtime::Call call, const Layout& result);
 runtime::Routine prepare_matmul(const runtime::Call& call, std::shared_ptr<PackedWeights> cache);
 runtime::Routine prepare_convolution(const runtime::Call& call,
                                      std::shared_ptr<PackedWeights> cache);

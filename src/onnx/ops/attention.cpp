@@ -76,6 +76,24 @@ Value convert_attention(Call& call) {
   return call[0].rank() == 3 ? join_heads(y) : y;
 }
 
+Value convert_flex_attention(Call& call) {
+  const Value q = call.ranked(0, 4, 4), k = call.ranked(1, 4, 4), v = call.ranked(2, 4, 4);
+  const double scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(q.size(3).value());
+  if (!call.has("score_mod") && !call.has("prob_mod"))
+    return attention(q, k, v, {}, {.scale = scale});
+  const auto modified = [&](std::string_view name, Value x) {
+    if (!call.has(name)) return x;
+    const std::vector<Item> results = call.run(name, {x});
+    if (results.size() != 1 || !results[0].tensor) fail("its {} must give one tensor", name);
+    return results[0].tensor;
+  };
+  Value scores = attention_scores(q, k, scale);
+  if (call.has("softmax_precision"))
+    scores = cast(scores, element_type(call.integer("softmax_precision")).dtype);
+  const Value weights = modified("prob_mod", softmax(modified("score_mod", scores), 3));
+  return cast(weighted_values(weights, v), v.dtype());
+}
+
 Value convert_rotary_embedding(Call& call) {
   const Value x = input_heads(call, 0, "num_heads");
   const int64_t given_width = call.integer("rotary_embedding_dim", 0);
@@ -93,6 +111,7 @@ OpFamily attention_ops() {
   return {"Attention",
           {
               {"Attention", convert_attention, "The softmax is at least float32."},
+              {"ai.onnx.preview.FlexAttention", convert_flex_attention},
               {"RotaryEmbedding", convert_rotary_embedding},
           }};
 }

@@ -42,14 +42,36 @@ Value convert_shape(Call& call) {
   return size_vector(call.graph(), sub_shape(call[0].shape(), start, std::max(start, end)));
 }
 
+// The integer that a scalar is, or was cast from. Null if there is none.
+Value integer_behind(const Call& call, Value x) {
+  while (x->op == Op::kReshape || (x->op == Op::kCast && x.dtype() >= DType::kFloat32))
+    x = x->operands[0];
+  if (!is_floating(x.dtype())) return reshape(x, {});
+  if (!call.known().is_fixed(x)) return {};
+  const double value = call.known().tensor(x).to_vector<double>().front();
+  const bool is_whole = value == std::floor(value) && std::abs(value) <= kMaxElements;
+  return is_whole ? full(call.graph(), {DType::kInt64, {}}, static_cast<int64_t>(value)) : Value();
+}
+
 Size range_length(const Call& call) {
+  std::vector<Value> bounds = {reshape(call[0], {}), reshape(call[1], {}), reshape(call[2], {})};
+  const auto size_of = [&](Value x) { return call.known().sizes(x).front(); };
   if (is_floating(call[0].dtype())) {
-    const double length = std::ceil((call.number(1) - call.number(0)) / call.number(2));
-    if (!(length <= kMaxElements)) fail("its length {} is over the limit", length);
-    return static_cast<int64_t>(std::max(length, 0.0));
+    const auto exact = [&](int i) { return cast(bounds[i], DType::kFloat64); };
+    const Value length = maximum(map(Op::kCeil, (exact(1) - exact(0)) / exact(2)), 0);
+    if (call.known().is_fixed(length)) {
+      const double known = call.known().tensor(length).values<double>().front();
+      if (!(known <= kMaxElements)) fail("its length {} is over the limit", known);
+    }
+    for (Value& bound : bounds) bound = integer_behind(call, bound);
+    if (std::ranges::count(bounds, Value())) return size_of(as_index(length));
   }
-  const Size span = call.size(1) - call.size(0);
-  const Size step = call.size(2).value();
+  if (call.known().depends_on_data(bounds[2]) && call.host().allowed()) {
+    const Value span = bounds[0] - bounds[1];
+    return size_of(maximum(-elementwise(Op::kFloorDiv, {span, bounds[2]}), 0));
+  }
+  const Size span = size_of(bounds[1]) - size_of(bounds[0]);
+  const Size step = size_of(bounds[2]).value();
   const Size length = step.value() < 0 ? ceil_div(-span, -step) : ceil_div(span, step);
   return call.known().less(length, 0) ? 0 : length;
 }

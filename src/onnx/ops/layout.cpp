@@ -23,7 +23,8 @@ Value convert_reshape(Call& call) {
   const Value x = call[0];
   Shape shape = call.sizes(1);
   for (int axis = 0; axis < std::ssize(shape) && !call.flag("allowzero"); ++axis) {
-    if (call.known().equal(shape[axis], 0)) shape[axis] = x.size(axis);
+    const bool is_copy = axis < x.rank() && shape[axis] == x.size(axis);
+    if (!is_copy && call.known().equal(shape[axis], 0)) shape[axis] = x.size(axis);
   }
   if (const auto open = std::ranges::find(shape, Size(-1)); open != shape.end()) {
     *open = 1;
@@ -102,12 +103,12 @@ Value python_slice(KnownValues& known, Value x, int axis, Size start, Size end, 
     if (at.is_constant()) at = tame(at.value());
     return known.clamp(known.less(at, 0) ? at + size : at, low, high);
   };
-  if (known.equal(size, 0)) return x;
+  if (step > 0 ? size == 0 : known.equal(size, 0)) return x;
   step = tame(step);
   start = bound(start, 0, step > 0 ? size : size - 1);
   end = step > 0 ? bound(end, 0, size) : bound(end, -1, size - 1);
   const Size span = step > 0 ? end - start : start - end;
-  if (known.less(span, 1)) return slice(x, axis, 0, 0);
+  if (span == 0 || known.less(span, 0)) return slice(x, axis, 0, 0);
   return slice(x, axis, start, ceil_div(span, std::abs(step)), step);
 }
 

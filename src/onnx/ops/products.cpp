@@ -138,13 +138,34 @@ Value convert_einsum(Call& call) {
   return arrange(result, wanted).value;
 }
 
+Value convert_det(Call& call) {
+  const Value x = call.ranked(0, 2);
+  if (!call.known().equal(x.size(-1), x.size(-2))) fail("{} is not square", x.type());
+  const Type each{DType::kFloat64, sub_shape(x.shape(), 0, x.rank() - 2)};
+  const auto types = [&](const Size&) { return std::vector{each}; };
+  return cast(call.on_host("determinant", {cast(x, DType::kFloat64)}, {}, types)[0], x.dtype());
+}
+
+// The gather is read in place, so only the chosen groups' weights are touched.
+Value convert_grouped_matmul(Call& call) {
+  const Value x = call.ranked(0, 2, 2), groups = call.ranked(2, 2, 2);
+  const Value weights = take(call.ranked(1, 3, 3), groups, 0);
+  const int depth_axis = call.flag("transB") ? 3 : 2;
+  const Value rows = reshape(x, with_size({x.size(0), 1, 1, 1}, depth_axis, x.size(1)));
+  if (x.size(1) != weights.size(depth_axis)) fail("{} doesn't fit {}", x.type(), call[1].type());
+  const Value y = sum(widen(rows) * widen(weights), {depth_axis}, false);
+  return cast(call.optional(3) ? y + widen(take(call[3], groups, 0)) : y, x.dtype());
+}
+
 }  // namespace
 
 OpFamily product_ops() {
   return {"Products",
           {
+              {"Det", convert_det},
               {"Einsum", convert_einsum},
               {"Gemm", convert_gemm},
+              {"GroupedMatMul", convert_grouped_matmul, "In generated loops."},
               {"MatMul", [](Call& call) { return matmul(call[0], call[1]); }},
           }};
 }

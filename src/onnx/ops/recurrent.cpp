@@ -1,6 +1,6 @@
-// RNN, GRU and LSTM, unrolled over time.
+// RNN, GRU and LSTM.
 
-#include "onnx/ops/common.h"
+#include "onnx/ops/loops.h"
 #include "support/text.h"
 
 namespace sluice::onnx {
@@ -116,20 +116,21 @@ std::vector<Value> run_direction(Call& call, const Recurrence& kind, int directi
                                          : zeros);
   }
 
-  const int64_t steps = x.size(0).value();
-  call.unroll(steps * 20);
-  std::vector<Value> history(steps);
-  for (int64_t turn = 0; turn < steps; ++turn) {
-    const int64_t time = backward ? steps - 1 - turn : turn;
+  const auto step = [&](const Turn& turn, const State& before) {
     const auto if_running = [&](Value then, Value otherwise) {
-      return call.optional(4) ? where(lt(time, unsqueeze(call[4], 1)), then, otherwise) : then;
+      if (!call.optional(4)) return then;
+      return where(lt(cast(turn.time, call[4].dtype()), unsqueeze(call[4], 1)), then, otherwise);
     };
-    const State next = kind.step(cell, pick(fed, 0, time), state);
-    for (int i = 0; i < kind.state_count; ++i) state[i] = if_running(next[i], state[i]);
-    history[time] = if_running(next[0], zeros);
-  }
-  state.insert(state.begin(), stack(history, 0));
-  return state;
+    const State next = kind.step(cell, turn.of(fed), before);
+    Carried carried;
+    for (int i = 0; i < kind.state_count; ++i)
+      carried.state.push_back(if_running(next[i], before[i]));
+    carried.slices = {if_running(next[0], zeros)};
+    return carried;
+  };
+  Carried last = repeat(call, x.size(0), state, step, backward);
+  last.state.insert(last.state.begin(), last.slices.front());
+  return last.state;
 }
 
 Value recur(Call& call, const Recurrence& kind) {
@@ -150,7 +151,7 @@ Value recur(Call& call, const Recurrence& kind) {
 }  // namespace
 
 OpFamily recurrent_ops() {
-  constexpr auto kNote = "Unrolled. The activations are Sigmoid, Tanh and Relu.";
+  constexpr auto kNote = "The activations are Sigmoid, Tanh and Relu.";
   return {
       "Recurrent",
       {

@@ -37,10 +37,14 @@ double source_coordinate(std::string_view mode, const Stretch& s, double i) {
   return s.crop_start * last + i * (s.crop_end - s.crop_start) * last / (s.to - 1);
 }
 
+std::string_view nearest_mode(const Call& call) {
+  if (call.opset() < 11) return "floor";
+  return call.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"});
+}
+
 double nearest_source(const Call& call, const Stretch& stretch, double at) {
   if (call.opset() < 11) return stretch.scale < 1 ? std::ceil(at) : std::floor(at);
-  const auto mode =
-      call.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"});
+  const auto mode = nearest_mode(call);
   if (mode == "floor") return std::floor(at);
   if (mode == "ceil") return std::ceil(at);
   return mode == "round_prefer_ceil" ? std::floor(at + 0.5) : std::ceil(at - 0.5);
@@ -146,7 +150,51 @@ void keep_aspect_ratio(const Call& call, std::vector<Stretch>& stretches) {
   }
 }
 
-std::vector<Stretch> plan_stretches(const Call& call) {
+// floor(from * scale) in float32, where that is a simple function of a symbol.
+std::optional<Size> scaled_length(const Call& call, const Size& from, double scale) {
+  constexpr int64_t kDenominator = 1 << 10, kExactBelow = 1 << 23;
+  if (!(scale > 0 && scale < kExactBelow)) return {};
+  if (const double numerator = scale * kDenominator; numerator == std::floor(numerator))
+    return floor_div(from * static_cast<int64_t>(numerator), kDenominator);
+  const double divisor = std::round(1 / scale);
+  const bool divides = divisor < kExactBelow && float(scale) == float(1 / divisor) &&
+                       scale * divisor >= 1 - 0x1p-25 && call.known().less(from, kExactBelow);
+  return divides ? std::optional(floor_div(from, static_cast<int64_t>(divisor))) : std::nullopt;
+}
+
+// Along an axis whose lengths are symbols, the taps are computed rather than listed.
+Value resample_open_axis(const Call& call, Value x, int axis, const Size& to,
+                         std::optional<double> given_scale, std::string_view mode) {
+  const std::string_view coordinates = coordinate_mode(call);
+  if (mode == "cubic" || call.flag("antialias") || call.has("keep_aspect_ratio_policy") ||
+      coordinates.starts_with("tf_") || coordinates == "half_pixel_symmetric" ||
+      (call.opset() < 11 && given_scale < 1))
+    fail("with these attributes it needs fixed sizes");
+  const Size from = x.size(axis);
+  if (call.known().less(from, 1)) fail("it can't resize the empty {}", x.type());
+  const Value i = cast(iota(call.graph(), {to}, 0), DType::kFloat64);
+  const Value scale = given_scale ? full_like(i, *given_scale) : full_like(i, to) / from;
+  Value at = coordinates == "asymmetric" ? i / scale : (i + 0.5) / scale - 0.5;
+  if (coordinates == "align_corners") at = i * (from - 1) / max(to - 1, 1);
+  if (coordinates == "pytorch_half_pixel") at = at * minimum(full_like(i, to - 1), 1);
+  const auto tap = [&](Value position) {
+    return take(x, minimum(maximum(as_index(position), 0), from - 1), axis);
+  };
+
+  const Value below = map(Op::kFloor, at);
+  if (mode != "nearest") {
+    const Value first = tap(below);
+    const Value weight = broadcast_along(cast(at - below, x.dtype()), first.shape(), axis);
+    return first * (1 - weight) + tap(below + 1) * weight;
+  }
+  const std::string_view rounding = nearest_mode(call);
+  if (rounding == "floor") return tap(below);
+  if (rounding == "round_prefer_ceil") return tap(map(Op::kFloor, at + 0.5));
+  return tap(map(Op::kCeil, rounding == "ceil" ? at : at - 0.5));
+}
+
+// Resamples the open axes of y at once, and gives what remains to be done.
+std::vector<Stretch> plan_stretches(const Call& call, Value& y, std::string_view mode) {
   const Value x = call[0];
   std::vector<int> axes = normalize_axes(to_shape(call.integers("axes")), x.rank());
   if (axes.empty()) axes = axis_range(0, x.rank());
@@ -164,6 +212,13 @@ std::vector<Stretch> plan_stretches(const Call& call) {
   for (size_t i = 0; i < axes.size(); ++i) {
     const bool stays = by_size ? sizes[i] == x.size(axes[i]) : scales[i] == 1;
     if (stays && !crops && !call.has("keep_aspect_ratio_policy")) continue;
+    if (!x.size(axes[i]).is_constant() || (by_size && !sizes[i].is_constant())) {
+      const auto to = by_size ? sizes[i] : scaled_length(call, x.size(axes[i]), scales[i]);
+      if (!to) fail("a scale of {} needs a fixed size", scales[i]);
+      const auto scale = by_size ? std::nullopt : std::optional(scales[i]);
+      y = resample_open_axis(call, y, axes[i], *to, scale, mode);
+      continue;
+    }
     const int64_t from = x.size(axes[i]).value();
     if (from == 0) fail("it can't resize the empty {}", x.type());
     const int64_t to = stretched_length(by_size ? sizes[i].value() : float(from * scales[i]));
@@ -179,7 +234,7 @@ Value convert_resize(Call& call) {
   const DType dtype = call[0].dtype();
   const bool rounds = mode != "nearest" && !is_floating(dtype);
   Value y = rounds ? cast(call[0], DType::kFloat32) : mode == "nearest" ? call[0] : widen(call[0]);
-  const std::vector<Stretch> stretches = plan_stretches(call);
+  const std::vector<Stretch> stretches = plan_stretches(call, y, mode);
   for (const Stretch& stretch : stretches) {
     y = stretch.to ? resample(call, y, stretch, mode) : slice(y, stretch.axis, 0, 0);
   }

@@ -1,0 +1,95 @@
+"""Quantized models multiply bytes, and give what onnxruntime gives."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+
+from sluice.onnx import Backend
+from tests.onnx.support import assert_close, check, normal, parse, truth
+
+
+def codes(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def multiplies_bytes(text):
+    products = [line for line in text.splitlines() if "= matmul(" in line or "= conv(" in line]
+    return products and all(": int32[" in line for line in products)
+
+
+@pytest.mark.parametrize("a", ["uint8", "int8"])
+@pytest.mark.parametrize("b", ["uint8", "int8"])
+def test_a_matmul_is_exact_for_any_signs_and_zero_points(a, b):
+    weight, zeros = codes(b, 70, 33), codes(b, 33)
+    model = parse(
+        f"({a}[2,5,70] x, {a} zero) => (int32[] y) {{ y = MatMulInteger (x, w, zero, zeros) }}",
+        w=weight,
+        zeros=zeros,
+    )
+    x, prepared = codes(a, 2, 5, 70), Backend.prepare(model)
+    inputs = [x, np.array(7, a)]
+    wanted = (np.int32(x) - 7) @ (np.int32(weight) - zeros)
+    np.testing.assert_array_equal(prepared.run(inputs)[0], wanted, strict=True)
+    assert multiplies_bytes(prepared.describe(inputs))
+
+
+@pytest.mark.parametrize("instructions", ["ALL", "AVX2"])
+def test_the_largest_sums_are_exact_with_and_without_vnni(instructions, cli, tmp_path):
+    x, weight = 255 - codes("uint8", 4, 2048) % 3, 127 - codes("int8", 2048, 16) % 3
+    model = parse("(uint8[4,2048] x) => (int32[] y) { y = MatMulInteger (x, w) }", w=weight)
+    onnx.save(model, tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", x)
+    limited = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
+    cli("infer", "m.onnx", "--input=x=x.npy", "--output=.", cwd=tmp_path, env=limited, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.int32(x) @ np.int32(weight))
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_a_convolution_pads_with_its_zero_point(groups):
+    model = parse(
+        f"""(uint8[2,8,7,6] x, uint8 zero) => (int32[] y) {{
+            y = ConvInteger <group = {groups}, pads = [1, 2, 0, 1], strides = [2, 1]>
+                (x, w, zero, q)
+        }}""",
+        w=codes("uint8", 16, 8 // groups, 3, 3),
+        q=np.uint8(100),
+    )
+    inputs = {"x": codes("uint8", 2, 8, 7, 6), "zero": np.array(9, "uint8")}
+    assert multiplies_bytes(check(model, "CPU", 0, **inputs))
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_a_file_from_onnxruntimes_quantizer_runs_as_integers(form, tmp_path):
+    model = parse(
+        """(float[2,4,8,8] x) => (float[2,40] y) {
+            c = Conv <pads = [1, 1, 1, 1]> (x, w, b)
+            r = Relu (c)
+            f = Flatten (r)
+            y = MatMul (f, v)
+        }""",
+        w=normal(16, 4, 3, 3),
+        b=normal(16),
+        v=normal(1024, 40),
+    )
+    inputs, path = {"x": normal(2, 4, 8, 8)}, tmp_path / "quantized.onnx"
+    onnx.save(model, path)
+    # With 7-bit weights, onnxruntime is exact on every processor.
+    if form == "dynamic":
+        quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8)
+    else:
+
+        class Samples(list, quantization.CalibrationDataReader):
+            def get_next(self):
+                return self.pop() if self else None
+
+        settings = {"per_channel": True, "reduce_range": True}
+        chosen = quantization.QuantFormat[form]
+        quantization.quantize_static(path, path, Samples([inputs]), chosen, **settings)
+    model = onnx.load(path)
+    prepared = Backend.prepare(model)
+    assert_close(prepared.run(inputs), truth(model, inputs), 0.01)  # One step of the output.
+    assert multiplies_bytes(prepared.describe(inputs))
