@@ -17,17 +17,17 @@ from sluice.npu import Simulator
 
 PROMPT_TOKENS = 128
 
-# The most cycles over the roofline that Sluice means to take, at -O1 and at -O2.
+# The most cycles over the roofline that Sluice means to take, from -O1 on.
 TARGETS = {
-    "resnet18": (None, None),
-    "resnet50": (1.35, 1.15),
-    "mobilenet_v2": (3.5, None),
-    "bert": (1.35, 1.15),
-    "vit": (None, None),
-    "gpt2_past prefill": (None, 1.15),
-    "gpt2_past decode": (1.10, None),
-    "llama_past prefill": (None, 1.15),
-    "llama_past decode": (1.10, None),
+    "resnet18": 1.08,
+    "resnet50": 1.08,
+    "mobilenet_v2": 2.0,
+    "bert": 1.08,
+    "vit": 1.08,
+    "gpt2_past prefill": 1.08,
+    "gpt2_past decode": 1.08,
+    "llama_past prefill": 1.08,
+    "llama_past decode": 1.08,
 }
 MODELS = list(dict.fromkeys(case.split()[0] for case in TARGETS))
 
@@ -73,16 +73,16 @@ def decoder_inputs(model: Path, past: int, tokens: int) -> dict[str, np.ndarray]
 
 
 def report(case: str, level: int, figures: dict, bound: Roofline, cost: Cost) -> bool:
-    cycles, target = figures["cycles_total"], TARGETS[case][level - 1]
+    cycles, target = figures["cycles_total"], TARGETS[case]
     ratio = cycles / bound.cycles
     traffic = (figures["dram_bytes_read"] + figures["dram_bytes_write"]) / bound.bytes
-    verdict = f"{'meets' if ratio <= target else 'MISSES'} {target:.2f}" if target else ""
+    verdict = f"{'meets' if ratio <= target else 'MISSES'} {target:.2f}"
     print(
         f"{case:<19} -O{level} {cycles:>9} cycles {ratio:6.3f} x roofline {verdict:<11}"
         f" (its own: {cycles / figures['roofline_cycles']:.3f}) {traffic:5.2f} x bytes; {cost}",
         flush=True,
     )
-    return not target or ratio <= target
+    return ratio <= target
 
 
 def measure_model(name: str, folder: Path, levels: list[int], scratch: Path) -> bool:

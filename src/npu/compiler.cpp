@@ -22,13 +22,15 @@ int64_t place_caches(Ir& ir, int64_t address, int64_t alignment) {
     std::vector<CachedHead>& heads = layer.attention.cache;
     const auto place = [&](int input, Format CachedHead::* format, int64_t CachedHead::* base,
                            int64_t CachedHead::* step) {
-      const int64_t elements = cache_rows(ir.cache_tokens) * layer.inputs[input].view.shape[3];
+      const auto bytes_of = [&](const CachedHead& head) {
+        const int64_t width = head.row_width(layer.inputs[input].view.shape[3]);
+        return (head.*format).bytes(cache_rows(ir.cache_tokens) * width);
+      };
       int64_t widest = 0;
-      for (const CachedHead& head : heads)
-        widest = std::max(widest, (head.*format).bytes(elements));
+      for (const CachedHead& head : heads) widest = std::max(widest, bytes_of(head));
       address = round_up(address, alignment);
       for (int64_t index = 0; index < std::ssize(heads); ++index) {
-        heads[index].*base = address + index * (widest - (heads[index].*format).bytes(elements));
+        heads[index].*base = address + index * (widest - bytes_of(heads[index]));
         heads[index].*step = std::ssize(heads) * widest;
       }
       address += layer.inputs[input].view.shape[0] * std::ssize(heads) * widest;
@@ -80,17 +82,18 @@ Plan optimize(const BackEnd& back_end, const Effort& effort, double seconds) {
     const cmdq::Step step{back_end.position, back_end.ir.tokens};
     return cmdq::time_queue(back_end.generate(plan).queue, back_end.costs.hardware(), step).cycles;
   };
-  Plan best = back_end.plan({.layer_by_layer = effort.level == 0});
-  if (effort.level == 0) return best;
+  Strategy strategy{.layer_by_layer = effort.level == 0};
+  if (effort.level == 0) return back_end.plan(strategy);
+  Plan best = choose_strategy(back_end, strategy);
   int64_t least = cycles(best);
-  const auto consider = [&](const Strategy& strategy) {
-    Plan plan = back_end.plan(strategy);
+  const auto consider = [&](const Strategy& other) {
+    Plan plan = back_end.plan(other);
     if (const int64_t own = cycles(plan); own < least)
       std::tie(best, least) = std::tuple(std::move(plan), own);
   };
   if (least > fewest_cycles_layer_by_layer(back_end.ir, back_end.costs.hardware()))
     consider({.layer_by_layer = true});
-  if (effort.level == 2) consider(search_strategy(back_end, effort.seed, seconds));
+  if (effort.level == 2) consider(search_strategy(back_end, strategy, effort.seed, seconds));
   return best;
 }
 

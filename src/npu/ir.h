@@ -78,6 +78,15 @@ struct CachedHead {
   Format key, value;
   int64_t key_base = 0, value_base = 0;  // As cmdq::CacheTransfer counts them.
   int64_t key_step = 0, value_step = 0;  // From one sequence of a batch to the next.
+  // If set, each token's row of levels ends with its own step and lowest value, in float16. A VE
+  // restores keys and values to these two formats.
+  std::optional<std::pair<Format, Format>> restored;
+
+  // In elements: of a row of `size` values, and where its range starts.
+  int64_t row_width(int64_t size) const {
+    return restored ? range_start(size) + 32 / key.bits() : size;
+  }
+  int64_t range_start(int64_t size) const { return round_up(size, 16 / key.bits()); }
 };
 
 // The tokens that a head has room for, so that each head starts on a byte at any width.
@@ -97,6 +106,8 @@ struct Attention {
   Format scores;
   std::vector<Format> probabilities;  // For each query head.
   std::vector<CachedHead> cache;      // For each key head.
+  // [key heads, D]. Where heads are restored, it divides the keys and multiplies the queries.
+  TensorId key_factors = kNoTensor;
 };
 
 struct Layer {

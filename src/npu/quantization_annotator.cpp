@@ -164,7 +164,11 @@ Smoothing QuantizationAnnotator::choose_smoothing(const Ir& ir, const Layer& lay
     return equalizing_for(*seen);
   }
   if (!wants_smoothing(ir, layer, producers)) return {};
-  return smoothing_for(statistics_of(ir, {input.tensor}), input.view.shape.back());
+  const Ref& weights = layer.inputs[1];
+  return smoothing_for(statistics_of(ir, {input.tensor}), input.view.shape.back(),
+                       seen && layer.weight_bits < 8
+                           ? sizes_by_input(ir.tensors[weights.tensor], weights.view)
+                           : std::vector<float>());
 }
 
 // A TE has one scale for all that it reads, and weights make up for unlike channels only. Parts
@@ -231,11 +235,12 @@ Ref QuantizationAnnotator::add_conversion(Ir& ir, Layer layer, Format format, co
   return {ir.layers.emplace_back(std::move(layer)).output, View::dense(shape)};
 }
 
-// In a trained transformer a few tokens are far larger than the rest, and would set the range.
+// In a trained transformer a few tokens are far larger than the rest, and would set the range. Once
+// one layer shows that, later ones get the benefit of the doubt.
 bool QuantizationAnnotator::wants_row_scales(const Layer& layer, const Smoothing& smoothing) const {
-  constexpr float kLeastShare = 0.25;
+  const float least_share = scaled_by_row_.empty() ? 0.25f : 0.45f;
   const InputStatistics* seen = calibration_.input_of(layer.statistic);
-  return !smoothing.centers.empty() && seen && share_of_usual_row(*seen, smoothing) < kLeastShare;
+  return !smoothing.centers.empty() && seen && share_of_usual_row(*seen, smoothing) < least_share;
 }
 
 // The smoothed input over the peak of each row, and those peaks.
@@ -243,7 +248,8 @@ std::pair<Ref, Ref> QuantizationAnnotator::scaled_by_row(Ir& ir, const Layer& re
                                                          const Smoothing& smoothing) {
   const Ref& input = reader.inputs[0];
   const cmdq::Type type = type_of_width(reader.activation_bits);
-  const auto [known, is_new] = scaled_by_row_.try_emplace({input.tensor, input.view, type});
+  const auto [known, is_new] =
+      scaled_by_row_.try_emplace({input.tensor, input.view, type, smoothing});
   if (!is_new) return known->second;
   const auto step = [&](const char* name, cmdq::Opcode opcode, std::vector<Ref> inputs) {
     return Layer{.name = reader.name + name,
@@ -318,11 +324,12 @@ void QuantizationAnnotator::pack_weights(Ir& ir, Layer& layer, const Smoothing& 
   weights = {add_matrix("#weight", shape[0], shape[1], {packed.type}, packed.address),
              View::dense(shape)};
   layer.scales = add_matrix("#scales", packed.groups, n, {}, packed.scales);
-  layer.zero_points = add_matrix("#zero_points", packed.groups, n, {}, packed.zero_points);
+  layer.zero_points =
+      add_matrix("#zero_points", packed.groups, n, {packed.zero_point_type}, packed.zero_points);
   if (!smoothing.centers.empty()) add_to_bias(ir, layer, packed.offsets);
 }
 
-void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_t cache_index) {
+void QuantizationAnnotator::annotate_attention(Ir& ir, Layer& layer, size_t cache_index) {
   Attention& attention = layer.attention;
   const Widths widths = qconfig_.widths_of(layer.name);
   const bool exact = layer.activation_bits == 32;
@@ -346,20 +353,55 @@ void QuantizationAnnotator::annotate_attention(const Ir& ir, Layer& layer, size_
         }
       }
     }
-    std::vector<CachedHead>& cache = caches_.emplace_back();
-    for (int head = 0; head < heads; ++head) {
-      const cmdq::Type type = type_of_width(*qconfig_.widths_of(layer.name, head).kv);
-      const auto format_of = [&](const Ref& ref) {
-        const Statistics* seen = cmdq::is_float(type) ? nullptr : statistics_of(ir, ref);
-        const bool by_head = seen && std::ssize(seen->heads) == heads;
-        return by_head ? seen->heads[head].best_format(type, calibration_.method())
-                       : calibrated(ir, ref, type);
-      };
-      cache.push_back({format_of(layer.inputs[1]), format_of(layer.inputs[2])});
-    }
+    caches_.push_back(choose_cache(ir, layer));
   }
-  attention.cache = caches_[cache_index];
+  const auto& [cached_heads, key_factors] = caches_[cache_index];
+  attention.cache = cached_heads;
+  if (key_factors.numel() > 0) {
+    attention.key_factors = ir.add({.name = layer.name + "#key_factors",
+                                    .kind = IrTensor::Kind::kConstant,
+                                    .rows = heads,
+                                    .cols = key_factors.shape()[1],
+                                    .format = {cmdq::Type::kFloat16},
+                                    .address = pool_.add(key_factors, cmdq::Type::kFloat16)});
+  }
   layer.weight_bits = attention.cache[0].key.bits();
+}
+
+QuantizationAnnotator::Cache QuantizationAnnotator::choose_cache(const Ir& ir, const Layer& layer) {
+  constexpr int64_t kLeastSizeForRanges = 32;  // In a shorter row, a range takes what is saved.
+  const int64_t heads = layer.inputs[1].view.shape[1], size = layer.inputs[1].view.shape[3];
+  const Format& query = ir.tensors[layer.inputs[0].tensor].format;
+  Cache cache;
+  std::vector<float> factors;
+  for (int head = 0; head < heads; ++head) {
+    const cmdq::Type type = type_of_width(*qconfig_.widths_of(layer.name, head).kv);
+    const auto seen_in = [&](const Ref& ref) {
+      const Statistics* seen = cmdq::is_float(type) ? nullptr : statistics_of(ir, ref);
+      return seen && std::ssize(seen->heads) == heads ? &seen->heads[head] : nullptr;
+    };
+    const auto format_of = [&](const Ref& ref, cmdq::Type as) {
+      const Statistics* seen = cmdq::is_float(as) ? nullptr : seen_in(ref);
+      return seen ? seen->values.best_format(as, calibration_.method()) : calibrated(ir, ref, as);
+    };
+    const Smoothing evening = evening_for_keys(seen_in(layer.inputs[1]), size);
+    factors.insert(factors.end(), evening.factors.begin(), evening.factors.end());
+    if (cmdq::bits_of(type) >= 8 || size < kLeastSizeForRanges) {
+      cache.heads.push_back({format_of(layer.inputs[1], type), format_of(layer.inputs[2], type)});
+      continue;
+    }
+    const Format levels{type, 1, int32_t(cmdq::lowest(type))};
+    cache.heads.push_back(
+        {.key = levels,
+         .value = levels,
+         .restored = {
+             {query.is_float() ? query : format_covering(query.type, evening.low, evening.high),
+              format_of(layer.inputs[2], query.type)}}});
+  }
+  if (std::ranges::any_of(cache.heads,
+                          [](const CachedHead& head) { return head.restored.has_value(); }))
+    cache.key_factors = Tensor::of({heads, size}, factors);
+  return cache;
 }
 
 void QuantizationAnnotator::place_constants(Ir& ir) {

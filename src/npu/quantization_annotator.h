@@ -24,6 +24,11 @@ class QuantizationAnnotator {
   ConstantPool& constants() { return pool_; }
 
  private:
+  struct Cache {
+    std::vector<CachedHead> heads;
+    Tensor key_factors;  // Empty unless some head needs them.
+  };
+
   const Statistics* statistics_of(const Ir& ir, const Ref& ref);
   Format calibrated(const Ir& ir, const Ref& ref, cmdq::Type type);
   void scale_output(Ir& ir, Layer& layer);
@@ -36,7 +41,8 @@ class QuantizationAnnotator {
   std::pair<Ref, Ref> scaled_by_row(Ir& ir, const Layer& reader, const Smoothing& smoothing);
   Ref add_conversion(Ir& ir, Layer layer, Format format, const Ints& shape);
   void pack_weights(Ir& ir, Layer& layer, const Smoothing& smoothing);
-  void annotate_attention(const Ir& ir, Layer& layer, size_t cache_index);
+  void annotate_attention(Ir& ir, Layer& layer, size_t cache_index);
+  Cache choose_cache(const Ir& ir, const Layer& layer);
   void place_constants(Ir& ir);
 
   const cmdq::Hardware& hardware_;
@@ -45,11 +51,11 @@ class QuantizationAnnotator {
   ConstantPool pool_;
   bool lacks_calibration_ = false;
   bool checked_qconfig_ = false;
-  std::vector<std::vector<CachedHead>> caches_;  // Of each attention layer in turn.
+  std::vector<Cache> caches_;  // Of each attention layer in turn.
   // Of the IR at hand: its tensors' parts, its conversions, and the names of its layers.
   std::vector<Parts> parts_;
   std::map<std::tuple<TensorId, View, cmdq::Type, Smoothing>, Ref> conversions_;
-  std::map<std::tuple<TensorId, View, cmdq::Type>, std::pair<Ref, Ref>> scaled_by_row_;
+  std::map<std::tuple<TensorId, View, cmdq::Type, Smoothing>, std::pair<Ref, Ref>> scaled_by_row_;
   std::map<std::string, int> names_;
 };
 

@@ -14,7 +14,21 @@ namespace sluice::npu {
 namespace {
 
 constexpr double kEntriesPerSecond = 40'000;
+constexpr int64_t kEntriesForSettings = 80'000;
 constexpr int kTrialsPerFamily = 120;  // Past this, a small model has nothing left to find.
+
+// No plan beats the time that the products take, or the weights.
+bool has_room_to_gain(const BackEnd& back_end, const Plan& plan) {
+  double te = 0, bytes = 0;
+  for (const Layer& layer : back_end.ir.layers) {
+    const cmdq::Layer demand = back_end.ir.demand_of(layer);
+    bytes += demand.weight_bytes;
+    te += demand.macs / cmdq::peak_macs_per_cycle(demand.qbits_weight, demand.qbits_activation,
+                                                  back_end.costs.hardware());
+  }
+  return plan.schedule.cycles >
+         1.03 * std::max(te, bytes / cmdq::dram_bytes_per_cycle(back_end.costs.hardware()));
+}
 
 // Layers that look alike, as in the repeated blocks of a network, are tuned together.
 std::vector<std::vector<int>> find_families(const Ir& ir) {
@@ -33,8 +47,11 @@ std::vector<std::vector<int>> find_families(const Ir& ir) {
 
 class Climb {
  public:
-  Climb(const BackEnd& back_end, uint64_t seed)
-      : back_end_(back_end), families_(find_families(back_end.ir)), random_(seed) {
+  Climb(const BackEnd& back_end, Strategy start, uint64_t seed)
+      : back_end_(back_end),
+        families_(find_families(back_end.ir)),
+        random_(seed),
+        best_(std::move(start)) {
     best_.layers.resize(back_end.ir.layers.size());
     consider(best_);
   }
@@ -46,7 +63,8 @@ class Climb {
   void step() {
     Strategy trial = best_;
     if (below(8) == 0) {
-      double& share = *std::array{&trial.prefetch, &trial.cooling, &trial.fusion}[below(3)];
+      double& share =
+          *std::array{&trial.prefetch, &trial.cooling, &trial.fusion, &trial.lead}[below(4)];
       share = std::clamp(share * std::array{0.5, 0.75, 1.33, 2.}[below(4)], 1. / 64, 0.8);
     } else {
       const std::vector<int>& family = families_[pick_family()];
@@ -135,10 +153,43 @@ class Climb {
 
 }  // namespace
 
-Strategy search_strategy(const BackEnd& back_end, uint64_t seed, double seconds) {
+Plan choose_strategy(const BackEnd& back_end, Strategy& strategy) {
+  const std::vector<Layer>& layers = back_end.ir.layers;
+  const bool has_windows = std::ranges::count(layers, Layer::Kind::kWindow, &Layer::kind) > 0;
+  const bool has_depthwise = std::ranges::count(layers, "DEPTHWISE_CONV", &Layer::op_type) > 0;
+  Plan best = back_end.plan(strategy);
+  int64_t entries_planned = std::ssize(best.allocation.entries);
+  const auto attempt = [&](auto Strategy::* setting, auto value) {
+    entries_planned += std::ssize(best.allocation.entries);
+    if (entries_planned > kEntriesForSettings || !has_room_to_gain(back_end, best)) return;
+    Strategy trial = strategy;
+    trial.*setting = value;
+    try {
+      Plan plan = back_end.plan(trial);
+      log::debug("-O1: {} cycles, against {}", plan.schedule.cycles, best.schedule.cycles);
+      // A tiny gain is not worth more traffic or a longer queue.
+      if (plan.schedule.cycles >= best.schedule.cycles - best.schedule.cycles / 500) return;
+      std::tie(best, strategy) = std::pair(std::move(plan), trial);
+    } catch (const InputError& misfit) {
+      log::debug("-O1: {}", misfit.what());
+    }
+  };
+  if (has_depthwise) attempt(&Strategy::te_depthwise, 0.5);
+  if (has_windows) attempt(&Strategy::window_grain, -1);
+  attempt(&Strategy::fusion, 0.125);
+  attempt(&Strategy::prefetch, 0.3);
+  attempt(&Strategy::prefetch, 0.8);
+  attempt(&Strategy::lead, 0.);
+  if (strategy.te_depthwise > 0) attempt(&Strategy::te_depthwise, 0.7);
+  attempt(&Strategy::cooling, 0.4);
+  return best;
+}
+
+Strategy search_strategy(const BackEnd& back_end, const Strategy& start, uint64_t seed,
+                         double seconds) {
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-  Climb climb(back_end, seed);
+  Climb climb(back_end, start, seed);
   Progress progress("searching for a faster queue", 1);
   for (int64_t trial = 0; trial < climb.most_trials(); ++trial) {
     const double spent = climb.entries_planned() / (seconds * kEntriesPerSecond);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "npu/dependencies.h"
+#include "npu/interleaver.h"
 #include "npu/tiling/templates.h"
 
 namespace sluice::npu {
@@ -95,73 +96,6 @@ Ints peak_bytes(const Ir& ir, const TileGraph& graph) {
   }
   return peak;
 }
-
-// Puts tasks in their final order. Those of one layer keep theirs.
-class Interleaver {
- public:
-  Interleaver(std::deque<cmdq::Entry> tiles, const std::vector<int>& task_starts, size_t layers)
-      : tiles_(std::move(tiles)),
-        tasks_(layers),
-        newest_source_(layers, -1),
-        new_id_(tiles_.size(), -1) {
-    for (size_t task = 0; task < task_starts.size(); ++task) {
-      const int64_t end =
-          task + 1 < task_starts.size() ? task_starts[task + 1] : std::ssize(tiles_);
-      tasks_[tiles_[task_starts[task]].layer].push_back({task_starts[task], end});
-    }
-    for (const cmdq::Entry& tile : tiles_) {
-      int& newest = newest_source_[tile.layer];
-      for (const cmdq::EntryId dep : tile.deps)
-        if (tiles_[dep].layer != tile.layer) newest = std::max(newest, tiles_[dep].layer);
-    }
-  }
-
-  // Always takes the last layer that can go on, as long as it has something new to consume.
-  void run_together(int first, int last) {
-    for (int layer = first; layer <= last;) {
-      if (tasks_[layer].empty()) {
-        ++layer;
-        continue;
-      }
-      int chosen = last;
-      while (chosen > layer && !is_ready(chosen, first)) --chosen;
-      take(chosen);
-    }
-  }
-
-  void add_barrier() { ordered_.push_back({.opcode = cmdq::Opcode::kBarrier}); }
-  std::deque<cmdq::Entry> finish() && { return std::move(ordered_); }
-
- private:
-  // A layer that reads nothing from its group waits for its turn: running early would only keep
-  // its result in SPM for longer.
-  bool is_ready(int layer, int first) {
-    if (tasks_[layer].empty()) return false;
-    const Range task = tasks_[layer].front();
-    for (int64_t id = task.begin; id < task.end; ++id) {
-      for (const cmdq::EntryId dep : tiles_[id].deps) {
-        if (dep >= task.begin) break;
-        if (new_id_[dep] < 0) return false;
-      }
-    }
-    return newest_source_[layer] >= first;
-  }
-
-  void take(int layer) {
-    const Range task = tasks_[layer].front();
-    tasks_[layer].pop_front();
-    for (int64_t id = task.begin; id < task.end; ++id) {
-      cmdq::Entry& tile = ordered_.emplace_back(std::move(tiles_[id]));
-      new_id_[id] = tile.tile = static_cast<cmdq::EntryId>(ordered_.size()) - 1;
-      for (cmdq::EntryId& dep : tile.deps) dep = new_id_[dep];
-    }
-  }
-
-  std::deque<cmdq::Entry> tiles_, ordered_;
-  std::vector<std::deque<Range>> tasks_;  // By layer: those still to place.
-  std::vector<int> newest_source_;        // By layer: the last other that it waits for.
-  std::vector<cmdq::EntryId> new_id_;
-};
 
 }  // namespace
 
@@ -255,7 +189,7 @@ TileGraph TilingPlanner::cut_and_order(const Ir& ir, const std::vector<int>& gro
   cmdq::EntryId id = 0;
   for (cmdq::Entry& tile : graph.tiles) tile.deps = finder.add(id++, tile);
 
-  Interleaver interleaver(std::move(graph.tiles), task_starts, layers);
+  Interleaver interleaver(graph, task_starts, layers, costs_, strategy_);
   for (int index = 0; index < layers; ++index) {
     if (index + 1 < layers && groups[index + 1] == groups[index]) continue;
     if (strategy_.layer_by_layer && index > 0) interleaver.add_barrier();

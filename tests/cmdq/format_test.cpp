@@ -24,6 +24,7 @@ Queue every_field() {
   Product product{1, 2, 3, some(Type::kFloat16), some(), some(), some(), some(), some(), some()};
   std::tie(product.group_size, product.alpha, product.clamp) = std::tuple(4, 1e-20f, Clamp{-1, 6});
   product.same_weights = true;
+  product.useful_k = 2;
   product.row_scales = some();
   Vector vector{{2, 3, 4}, some(), some(), some(), some(), some(), some(), 2, -INFINITY, 3, {0, 1}};
   vector.window = window;

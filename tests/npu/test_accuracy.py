@@ -1,13 +1,16 @@
 """`sluice compare`, --min-cosine, and the ways of rounding that calibration allows."""
 
 import json
+import os
+import pty
+import subprocess
 
 import numpy as np
 import onnx
 import pytest
 
 import sluice
-from bench.npu.networks import Network, cosine, llama, reference_outputs
+from bench.npu.networks import Network, cosine, llama, reference_generation, reference_outputs
 from sluice.npu import OfflineCompiler, Simulator
 
 SAMPLES = np.random.default_rng(1).standard_normal((6, 16, 64), np.float32)
@@ -148,3 +151,33 @@ def test_one_huge_token_does_not_drown_the_rest(compiled, qconfig):
         reference_outputs(model, {"x": samples[0]})["y"],
     )
     assert rms_error(y[1:], expected[1:]) < (0.03 if qconfig == "w8a8" else 0.25)
+
+
+@pytest.mark.parametrize(
+    ("size", "hardware", "heads"),
+    [(64, "edge", {}), (34, {"bank_size_bytes": 8192}, {1: {"kv": 8}})],
+)
+def test_a_narrow_cache_has_a_range_for_each_token(compiled, size, hardware, heads):
+    model, random = llama(size=size), np.random.default_rng(0)
+    prompts = random.integers(50, size=(2, 150))
+    qconfig = {"defaults": {"kv": 4}, "layers": {"attention1": {"heads": heads}}}
+    options = {"context": 160, "prefill": 64, "dims": {"batch": 2}}
+    npu = compiled(model, hardware, qconfig, calibration={"input_ids": prompts[:, :32]}, **options)
+    forced = random.integers(50, size=(2, 4))
+    made = npu.generate_batch(prompts, 4, forced, shuffle=1)
+    for prompt, fed, own in zip(prompts, forced, made, strict=True):
+        assert cosine(own.logits, reference_generation(model, prompt, 4, fed)[1]) > 0.997
+    wide = compiled(model, hardware, **options).figures(prompts[0], 4)["kv_cache"]["bytes_read"]
+    assert npu.figures(prompts[0], 4)["kv_cache"]["bytes_read"] < 0.75 * wide
+
+
+def test_a_long_search_shows_progress_on_a_terminal(sluice_command, tmp_path):
+    onnx.save(llama(layers=12), tmp_path / "m.onnx")
+    terminal, stderr = pty.openpty()
+    command = [*sluice_command, *"compile m.onnx -O2 --search-seconds 600 -o out".split()]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=stderr) as compiling:
+        os.close(stderr)
+        shown = os.read(terminal, 100)
+        compiling.kill()
+    os.close(terminal)
+    assert shown.startswith(b"searching for a faster queue: ")

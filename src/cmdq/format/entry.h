@@ -106,7 +106,8 @@ struct Product {
   Clamp clamp;
   // More rows for the weights of the TE's last command, which a weight-stationary array may hold.
   bool same_weights = false;
-  Operand row_scales;  // [m]. They multiply y, as `scales` do, for an ifm that is scaled by row.
+  Operand row_scales;    // [m]. They multiply y, as `scales` do, for an ifm that is scaled by row.
+  int32_t useful_k = 0;  // If not 0, all but so many weights of each column are only padding.
 
   int64_t groups() const { return group_size ? ceil_div(k, group_size) : 1; }
   bool operator==(const Product&) const = default;

@@ -171,6 +171,7 @@ void describe_command(Io& io, auto& entry, Is<Product> auto& product) {
   io.optional("alpha", product.alpha, 1);
   describe_clamp(io, product.clamp);
   io.optional("same_weights", product.same_weights);
+  io.optional("useful_k", product.useful_k);
   if constexpr (!Io::kReads) {
     if (entry.opcode == Opcode::kGemm) return;
     const bool keys = entry.opcode == Opcode::kQkt;

@@ -204,7 +204,8 @@ Cost cost_of(const Entry& entry, const Hardware& hardware) {
       const auto& product = entry.as<Product>();
       return {.cycles = product_cycles(product.m, product.n, product.k, bits_of(product.wgt.type),
                                        bits_of(product.ifm.type), hardware, product.same_weights),
-              .macs = int64_t{product.m} * product.n * product.k};
+              .macs = int64_t{product.m} * product.n *
+                      (product.useful_k > 0 ? std::min(product.useful_k, product.k) : product.k)};
     }
     case Form::kMove: {
       const auto& move = entry.as<Move>();

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numbers>
+#include <numeric>
 
 #include "graph/interpreter.h"
+#include "npu/import/decoder.h"
 #include "npu/import/nodes.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -45,6 +48,14 @@ std::pair<float, float> without_tails(std::vector<std::pair<float, double>> bins
   return {first, last};
 }
 
+// Visits all of `count` places, in an order that keeps to no column of an image or token of a
+// batch.
+int64_t scattered(int64_t index, int64_t count) {
+  int64_t step = std::llround(count / std::numbers::phi);
+  while (std::gcd(step, count) != 1) ++step;
+  return index * step % count;
+}
+
 // Some of a convolution's patches, as rows that run over kernel rows, kernel columns and channels.
 std::vector<float> some_patches(const Tensor& image, const graph::Node& conv) {
   constexpr int64_t kMostPatches = 256;
@@ -54,9 +65,7 @@ std::vector<float> some_patches(const Tensor& image, const graph::Node& conv) {
   const float* values = image.values<float>().data();
   std::vector<float> rows;
   for (int64_t index = 0; index < count; ++index) {
-    // A prime step visits the image evenly, where a round one might keep to a column.
-    const int64_t pixel = count == pixels ? index : index * 1000003 % pixels,
-                  batch = pixel / out[3] / out[2];
+    const int64_t pixel = scattered(index, pixels), batch = pixel / out[3] / out[2];
     for (int64_t tap = 0; tap < w.kernel[0] * w.kernel[1]; ++tap) {
       const int64_t y = pixel / out[3] % out[2] * w.strides[0] +
                         tap / w.kernel[1] * w.dilations[0] - w.pad_before[0];
@@ -74,10 +83,12 @@ void add_channels(std::span<const float> values, size_t channels, Statistics& st
   statistics.channel_low.resize(channels, INFINITY);
   statistics.channel_high.resize(channels, -INFINITY);
   statistics.channel_sum.resize(channels);
+  statistics.channel_squares.resize(channels);
   statistics.rows += static_cast<int64_t>(values.size() / channels);
   for (size_t row = 0; row < values.size(); row += channels) {
     for (size_t i = 0; i < channels; ++i) {
       statistics.channel_sum[i] += values[row + i];
+      statistics.channel_squares[i] += double{values[row + i]} * values[row + i];
       statistics.channel_low[i] = std::min(statistics.channel_low[i], values[row + i]);
       statistics.channel_high[i] = std::max(statistics.channel_high[i], values[row + i]);
     }
@@ -103,6 +114,15 @@ void add_input_channels(const Tensor& input, int axis, InputStatistics& reader) 
   }
 }
 
+// As a decoder picks its last token. Any other row might have been the one, so all count as
+// samples.
+bool picks_rows(const graph::Node& node, const std::vector<std::string>& keys) {
+  return node.op == graph::Op::kTake && node.type.shape.size() == 3 &&
+         node.get<graph::Axis>().axis == 1 && node.operands[0].rank() == 3 &&
+         node.operands[1]->op == graph::Op::kInput && !keys[node.operands[0]->id].empty() &&
+         node.operands[1]->name == kLastIndexPort;
+}
+
 // From [B, H, L, E] to [B, L, H, E], as the NPU stores what attention gives.
 std::vector<float> heads_side_by_side(std::span<const float> values, const Ints& shape) {
   const View stored = View::dense(shape).permuted(std::array{0, 2, 1, 3});
@@ -117,8 +137,34 @@ void add_heads(std::span<const float> values, const Ints& shape, Statistics& sta
   statistics.heads.resize(shape[1]);
   const int64_t size = shape[2] * shape[3];
   for (int64_t head = 0; head < shape[0] * shape[1]; ++head) {
-    statistics.heads[head % shape[1]].add(values.subspan(head * size, size));
+    Statistics& own = statistics.heads[head % shape[1]];
+    own.values.add(values.subspan(head * size, size));
+    add_channels(values.subspan(head * size, size), shape[3], own);
   }
+}
+
+float median_of(std::vector<float> values) {
+  std::ranges::nth_element(values, values.begin() + std::ssize(values) / 2);
+  return values[values.size() / 2];
+}
+
+// A few inputs with large weights set the scale of every group that they are in. If there are such,
+// each channel's weights and activations get the same size, which makes the error least.
+std::vector<float> balancing_slopes(const Statistics& statistics, std::span<const float> means,
+                                    std::span<const float> weight_sizes) {
+  constexpr float kUneven = 4, kSteepest = 16;
+  if (weight_sizes.size() != means.size() ||
+      !(std::ranges::max(weight_sizes) >
+        kUneven * median_of({weight_sizes.begin(), weight_sizes.end()})))
+    return {};
+  std::vector<float> slopes(means.size());
+  for (size_t i = 0; i < slopes.size(); ++i) {
+    const double variance = statistics.channel_squares[i] / statistics.rows - means[i] * means[i];
+    slopes[i] = float(std::sqrt((weight_sizes[i] + 1e-20) / std::sqrt(std::max(variance, 1e-40))));
+  }
+  const float usual = median_of(slopes);
+  for (float& slope : slopes) slope = std::clamp(slope / usual, 1 / kSteepest, kSteepest);
+  return slopes;
 }
 
 }  // namespace
@@ -134,7 +180,8 @@ Format format_covering(cmdq::Type type, float low, float high) {
 // Only the channels that stand out shrink, by the square root of how far they do: that leaves half
 // of the unevenness to the activations and hands half to the weights. Taking out the mean keeps it
 // from magnifying the weights' rounding errors.
-Smoothing smoothing_for(const Statistics* statistics, size_t channels) {
+Smoothing smoothing_for(const Statistics* statistics, size_t channels,
+                        std::span<const float> weight_sizes) {
   Smoothing smoothing{std::vector<float>(channels, 0), std::vector<float>(channels, 1)};
   if (!statistics) return smoothing;
   const Format plain = statistics->values.best_format(cmdq::Type::kInt16);
@@ -156,10 +203,14 @@ Smoothing smoothing_for(const Statistics* statistics, size_t channels) {
   std::ranges::sort(sorted);
   const float usual = std::max(sorted[channels * 9 / 10], sorted.back() / 4096);
 
+  std::vector<float> slopes = balancing_slopes(*statistics, means, weight_sizes);
+  for (size_t i = slopes.size(); i < channels; ++i)
+    slopes.push_back(std::sqrt(usual / std::max(reaches[i], usual)));
+
   smoothing.low = smoothing.high = 0;
   for (size_t i = 0; i < channels; ++i) {
     // The VE applies these two as float16, so the weights make up for the rounded numbers.
-    const float slope = Half(std::sqrt(usual / std::max(reaches[i], usual)));
+    const float slope = Half(slopes[i]);
     const float shift = Half(std::clamp(means[i] * slope, -6e4f, 6e4f));
     smoothing.factors[i] = 1 / slope;
     smoothing.centers[i] = shift / slope;
@@ -186,6 +237,24 @@ Smoothing equalizing_for(const InputStatistics& input) {
   return smoothing;
 }
 
+// Only by the root of their sizes, and not centred: later positions rotate channels into each
+// other.
+Smoothing evening_for_keys(const Statistics* head, size_t channels) {
+  constexpr float kLeastFactor = 1. / 16;
+  Smoothing smoothing{.factors = std::vector<float>(channels, 1)};
+  if (!head || !std::isnormal(head->values.reach())) return smoothing;
+  const double largest = std::ranges::max(head->channel_squares);
+  smoothing.high = 0;
+  for (size_t i = 0; i < channels; ++i) {
+    smoothing.factors[i] =
+        Half(std::max<float>(std::pow(head->channel_squares[i] / largest, 0.25), kLeastFactor));
+    const float reach = std::max(head->channel_high[i], -head->channel_low[i]);
+    smoothing.high = std::max(smoothing.high, kHeadroom * reach / smoothing.factors[i]);
+  }
+  smoothing.low = -smoothing.high;
+  return smoothing;
+}
+
 float share_of_usual_row(const InputStatistics& input, const Smoothing& smoothing) {
   const size_t channels = smoothing.centers.size();
   if (channels != input.low.size() || input.some_rows.empty()) return 1;
@@ -195,10 +264,8 @@ float share_of_usual_row(const InputStatistics& input, const Smoothing& smoothin
         (input.some_rows[at] - smoothing.centers[at % channels]) / smoothing.factors[at % channels];
     peaks[at / channels] = std::max(peaks[at / channels], std::abs(x));
   }
-  std::ranges::sort(peaks);
-  return smoothing.high > smoothing.low
-             ? 2 * peaks[peaks.size() / 2] / (smoothing.high - smoothing.low)
-             : 1;
+  return smoothing.high > smoothing.low ? 2 * median_of(peaks) / (smoothing.high - smoothing.low)
+                                        : 1;
 }
 
 RangeMethod parse_range_method(std::string_view name) {
@@ -271,7 +338,12 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
   const std::vector<std::vector<graph::Value>> users = graph::find_users(graph);
   const auto record = [&](const graph::Node& node, const Tensor& result) {
     const std::string& key = keys[node.id];
-    if (!key.empty() && result.numel() > 0) observe_input(result, users[node.id], node, keys);
+    if (!key.empty() && result.numel() > 0 && !picks_rows(node, keys)) {
+      observe_input(result, users[node.id], node, keys);
+      for (const graph::Value user : users[node.id])
+        if (picks_rows(*user, keys) && user->operands[0]->id == node.id)
+          observe_input(result, users[user->id], *user, keys);
+    }
     const bool borrowed = !node.operands.empty() && key == keys[node.operands[0]->id];
     if (key.empty() || borrowed || result.numel() == 0) return;
     const Tensor floats = result.cast(DType::kFloat32);
@@ -295,7 +367,7 @@ void Calibration::observe(const graph::Graph& graph, std::span<const Tensor> inp
 
 void Calibration::observe_input(const Tensor& input, std::span<const graph::Value> users,
                                 const graph::Node& node, const std::vector<std::string>& keys) {
-  constexpr int64_t kRowsOfEachRun = 8, kMostRows = 64;
+  constexpr int64_t kRowsOfEachRun = 32, kMostRows = 64;
   std::shared_ptr<InputStatistics> of_products;
   for (const graph::Value user : users) {
     const bool convolves = user->op == graph::Op::kConv;
@@ -318,12 +390,13 @@ void Calibration::observe_input(const Tensor& input, std::span<const graph::Valu
     }
     of_products = seen;
     const std::span<const float> values = floats.values<float>();
-    const int64_t width = input.shape().back(), rows = input.numel() / width,
-                  step = ceil_div(rows, kRowsOfEachRun);
-    for (int64_t row = step / 2; row < rows && std::ssize(seen->some_rows) < kMostRows * width;
-         row += step)
-      seen->some_rows.insert(seen->some_rows.end(), &values[row * width],
-                             &values[row * width] + width);
+    const int64_t width = input.shape().back(), rows = input.numel() / width;
+    for (int64_t i = 0;
+         i < std::min(rows, kRowsOfEachRun) && std::ssize(seen->some_rows) < kMostRows * width;
+         ++i) {
+      const std::span<const float> row = values.subspan(scattered(i, rows) * width, width);
+      seen->some_rows.insert(seen->some_rows.end(), row.begin(), row.end());
+    }
     if (options_.keeps_moments) seen->moments.add(values, width);
   }
 }

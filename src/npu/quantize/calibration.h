@@ -43,9 +43,9 @@ class Histogram {
 struct Statistics {
   Histogram values;
   std::vector<float> channel_low, channel_high;  // Along the last axis.
-  std::vector<double> channel_sum;
+  std::vector<double> channel_sum, channel_squares;
   int64_t rows = 0;
-  std::vector<Histogram> heads;  // Of the keys or values of attention.
+  std::vector<Statistics> heads;  // Of the keys or values of attention.
 };
 
 // What a product or convolution reads. Those that read one tensor alike share it.
@@ -65,8 +65,13 @@ struct Smoothing {
   auto operator<=>(const Smoothing&) const = default;
 };
 
-// With no statistics, one that changes nothing.
-Smoothing smoothing_for(const Statistics* statistics, size_t channels);
+// With no statistics, one that changes nothing. Narrow weights give their root mean square by
+// input.
+Smoothing smoothing_for(const Statistics* statistics, size_t channels,
+                        std::span<const float> weight_sizes = {});
+
+// For one head's keys in a narrow cache. No factor is over 1, and the queries make up for them.
+Smoothing evening_for_keys(const Statistics* head, size_t channels);
 
 // For an input that is joined from unlike parts: each channel grows until it all but fills the
 // range.

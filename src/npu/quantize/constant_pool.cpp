@@ -76,18 +76,26 @@ class GroupQuantizer {
     return best;
   }
 
-  // The same where each weight counts by the size of its input, which repays a finer search.
-  float choose_scale(std::span<const float> values, const float* importance) const {
-    const float plain = choose_scale(values);
-    float best = plain, least = std::numeric_limits<float>::infinity();
-    for (const float factor : {1.f, 0.85f, 0.9f, 0.95f, 1.05f, 1.1f, 1.2f, -1.1f, -1.2f}) {
-      const float scale = plain * factor, inverse = 1 / scale;
-      const auto term = [&](const float& value) {
-        const float error = value - level(value * inverse) * scale;
-        return error * error * importance[&value - values.data()];
-      };
-      const float error = fold(values, term, std::plus());
-      if (error < least) std::tie(best, least) = std::tie(scale, error);
+  // A scale and a zero point, where each weight counts by the size of its input.
+  std::pair<float, float> choose_range(std::span<const float> values,
+                                       const float* importance) const {
+    const auto larger = [](float a, float b) { return a < b ? b : a; };
+    const float high = fold(values, [](float v) { return v; }, larger);
+    const float low = -fold(values, [](float v) { return -v; }, larger);
+    std::pair<float, float> best{1, 0};
+    if (high - low < 1e-30f) return best;
+    float least = std::numeric_limits<float>::infinity();
+    for (const float kept : {1.05f, 1.f, 0.95f, 0.9f, 0.84f, 0.76f}) {
+      const float scale = kept * (high - low) / (highest_ - lowest_), inverse = 1 / scale;
+      const float centered = std::floor((highest_ + lowest_ - (high + low) * inverse) / 2);
+      for (const float zero_point : {level(centered), level(centered + 1)}) {
+        const auto term = [&](const float& value) {
+          const float error = value - (level(value * inverse + zero_point) - zero_point) * scale;
+          return error * error * importance[&value - values.data()];
+        };
+        const float error = fold(values, term, std::plus());
+        if (error < least) std::tie(best, least) = std::pair(std::pair(scale, zero_point), error);
+      }
     }
     return best;
   }
@@ -169,6 +177,18 @@ std::optional<int64_t> given_group_size(const GivenScales& given, const RowReade
 
 }  // namespace
 
+std::vector<float> sizes_by_input(const IrTensor& weights, const View& view) {
+  const RowReader reader(weights.data, view);
+  std::vector<float> sizes(reader.width()), block;
+  for (const Range rows : split({0, view.shape[0]}, kRowsAtOnce)) {
+    reader.read(rows, block);
+    for (size_t first = 0; first < block.size(); first += sizes.size())
+      for (size_t k = 0; k < sizes.size(); ++k) sizes[k] += block[first + k] * block[first + k];
+  }
+  for (float& size : sizes) size = std::sqrt(size / float(view.shape[0]));
+  return sizes;
+}
+
 int64_t ConstantPool::grow(int64_t bytes) {
   const int64_t address = round_up(size(), alignment_);
   image_.resize(address + bytes);
@@ -222,7 +242,8 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
   packed.address = grow(cmdq::bytes_of(packed.type, n * k));
 
   const GroupQuantizer quantizer(quantizes ? packed.type : cmdq::Type::kInt16);
-  std::vector<float> scales(packed.groups * n), zero_points(scales.size()), block, each_scale;
+  std::vector<float> scales(packed.groups * n), zero_points(scales.size()), block, each_scale,
+      each_zero_point;
   std::optional<ErrorFeedback> feedback;
   if (!given && cmdq::bits_of(packed.type) < 8 && moments && moments->width() == k)
     feedback.emplace(*moments, request.smoothing.centers, request.smoothing.factors);
@@ -241,22 +262,25 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
       for (int64_t group = 0; quantizes && group < packed.groups; ++group) {
         const std::span<float> part = values.subspan(groups[group].begin, groups[group].size());
         const int64_t index = given ? given->index_of(reader.place(row, groups[group].begin)) : 0;
-        const float scale =
-            given      ? given->scales[index]
-            : feedback ? quantizer.choose_scale(part, &feedback->importance()[groups[group].begin])
-                       : quantizer.choose_scale(part);
-        const float zero_point = given ? given->zero_points[index] : 0;
+        const auto [scale, zero_point] =
+            given      ? std::pair(given->scales[index], given->zero_points[index])
+            : feedback ? quantizer.choose_range(part, &feedback->importance()[groups[group].begin])
+                       : std::pair(quantizer.choose_scale(part), 0.f);
         energy += fold(part, [](float value) { return value * value; }, std::plus());
         error += quantizer.squared_error(part, scale, zero_point);
-        feedback ? void(each_scale.insert(each_scale.end(), part.size(), scale))
-                 : quantizer.quantize(part, scale, zero_point);
+        if (feedback) {
+          each_scale.insert(each_scale.end(), part.size(), scale);
+          each_zero_point.insert(each_zero_point.end(), part.size(), zero_point);
+        } else {
+          quantizer.quantize(part, scale, zero_point);
+        }
         scales[group * n + row] = scale;
         zero_points[group * n + row] = zero_point;
       }
     }
     if (feedback)
-      feedback->round(block, std::exchange(each_scale, {}), cmdq::lowest(packed.type),
-                      cmdq::highest(packed.type));
+      feedback->round(block, std::exchange(each_scale, {}), std::exchange(each_zero_point, {}),
+                      cmdq::lowest(packed.type), cmdq::highest(packed.type));
     cmdq::Operand into{.bank = cmdq::kDram, .offset = packed.address, .type = packed.type};
     if (request.channels_last) into.strides = {1, n};
     into = into.advanced(rows.begin * (request.channels_last ? 1 : k));
@@ -269,7 +293,9 @@ PackedWeights ConstantPool::pack_anew(const IrTensor& weights, const WeightReque
   packed.relative_error = energy > 0 ? std::sqrt(error / energy) : 0;
   packed.scales = append(std::as_bytes(std::span(scales)));
   if (std::ranges::any_of(zero_points, [](float value) { return value != 0; })) {
-    packed.zero_points = append(std::as_bytes(std::span(zero_points)));
+    if (feedback) packed.zero_point_type = cmdq::Type::kInt8;
+    const Tensor table = Tensor::of({std::ssize(zero_points)}, zero_points);
+    packed.zero_points = append(table.cast(feedback ? DType::kInt8 : DType::kFloat32).bytes());
   }
   return packed;
 }

@@ -20,14 +20,18 @@ struct WeightRequest {
   auto operator<=>(const WeightRequest&) const = default;
 };
 
-// A row-major matrix in DRAM, and its float32 tables of [groups, N].
+// A row-major matrix in DRAM, and its tables of [groups, N].
 struct PackedWeights {
   cmdq::Type type;
   int64_t group_size = 0, groups = 1;
   int64_t address = -1, scales = -1, zero_points = -1;
   double relative_error = 0;
   std::vector<float> offsets;  // What smoothing moves to the bias.
+  cmdq::Type zero_point_type = cmdq::Type::kFloat32;
 };
+
+// For each K of a view of [N, K...]: the root mean square of its weights.
+std::vector<float> sizes_by_input(const IrTensor& weights, const View& view);
 
 // The image of DRAM's constants. What is asked for twice, as by a decoder's two queues, is stored
 // once.

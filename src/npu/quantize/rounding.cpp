@@ -11,7 +11,9 @@ namespace sluice::npu {
 namespace {
 
 constexpr int64_t kLargestBlock = 768;
-constexpr double kDamping = 0.02;  // Of the mean square input. Samples are few, and must not rule.
+// Samples are few, and must not rule. This much of the mean square input is added to each, and this
+// much of its own where there are as many samples as inputs.
+constexpr double kDamping = 0.02, kOwnDamping = 0.35;
 
 SLUICE_VECTORIZED
 void add_multiple(float* __restrict to, const float* __restrict from, float factor, int64_t count) {
@@ -85,7 +87,9 @@ ErrorFeedback::ErrorFeedback(const InputMoments& moments, std::span<const float>
     double mean = 0;
     for (const int64_t i : block.order)
       mean += (importance_[i] = std::max<float>(moment(i, i), 0)) / size;
-    for (const int64_t i : block.order) importance_[i] += static_cast<float>(kDamping * mean);
+    const double own = std::min(1., kOwnDamping * size / moments.count_);
+    for (const int64_t i : block.order)
+      importance_[i] += static_cast<float>(kDamping * mean + own * importance_[i]);
     std::ranges::stable_sort(block.order, std::greater(),
                              [&](int64_t i) { return importance_[i]; });
 
@@ -98,8 +102,8 @@ ErrorFeedback::ErrorFeedback(const InputMoments& moments, std::span<const float>
   }
 }
 
-void ErrorFeedback::round(std::span<float> weights, std::span<const float> scales, float lowest,
-                          float highest) const {
+void ErrorFeedback::round(std::span<float> weights, std::span<const float> scales,
+                          std::span<const float> zero_points, float lowest, float highest) const {
   const int64_t width = std::ssize(importance_), rows = std::ssize(weights) / width;
   for (const auto& [order, spill] : blocks_) {
     const int64_t size = std::ssize(order);
@@ -108,10 +112,11 @@ void ErrorFeedback::round(std::span<float> weights, std::span<const float> scale
       for (int64_t row = 0; row < rows; ++row) {
         float& weight = weights[row * width + order[i]];
         const float scale = scales[row * width + order[i]];
-        const float level =
-            std::nearbyint(std::clamp((weight + owed[row * size + i]) / scale, lowest, highest));
+        const float zero_point = zero_points[row * width + order[i]];
+        const float level = std::nearbyint(
+            std::clamp((weight + owed[row * size + i]) / scale + zero_point, lowest, highest));
         add_multiple(owed.data() + row * size + i + 1, spill.data() + i * size + i + 1,
-                     weight - level * scale, size - i - 1);
+                     weight - (level - zero_point) * scale, size - i - 1);
         weight = level;
       }
     }

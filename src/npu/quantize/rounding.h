@@ -36,9 +36,9 @@ class ErrorFeedback {
   // By input: its mean square.
   const std::vector<float>& importance() const { return importance_; }
 
-  // Replaces some rows of weights by their levels. `scales` has one for each weight.
-  void round(std::span<float> weights, std::span<const float> scales, float lowest,
-             float highest) const;
+  // Replaces some rows of weights by their levels. There is a scale and a zero point for each.
+  void round(std::span<float> weights, std::span<const float> scales,
+             std::span<const float> zero_points, float lowest, float highest) const;
 
  private:
   struct Block {

@@ -12,6 +12,9 @@ namespace {
 using cmdq::Opcode;
 using cmdq::Operand;
 
+// A VE restores a whole chunk, however few of its tokens there are yet.
+constexpr int64_t kLongestRestoredChunk = 256;
+
 class AttentionLowering {
  public:
   explicit AttentionLowering(TileBuilder& builder)
@@ -68,11 +71,15 @@ class AttentionLowering {
     int bits = cached() ? 2 : builder_.tensor(key_.tensor).format.bits();
     if (!cached()) bits = std::max(bits, builder_.tensor(value_.tensor).format.bits());
     for (const CachedHead& head : attention_.cache) bits = std::max(bits, head.key.bits());
+    const bool restores = attention_.key_factors != kNoTensor;
+    if (restores) bits = std::max(bits, builder_.tensor(query_.tensor).format.bits());
     const int64_t widest = std::max(key_size_, value_size_);
     const int64_t score_bits = layer_.inputs.size() > 3 ? 32 : attention_.scores.bits();
     // A chunk is short enough for its scores to cover a fair number of queries.
-    const int64_t longest = bytes_per_buffer(tuning.cols) * 8 /
-                            std::max(widest * bits, std::min<int64_t>(queries_, 64) * score_bits);
+    int64_t longest =
+        bytes_per_buffer(tuning.cols) * 8 /
+        std::max(widest * bits + 48 * restores, std::min<int64_t>(queries_, 64) * score_bits);
+    if (restores) longest = std::min(longest, kLongestRestoredChunk);
     const int64_t unit = te.array_n;
     key_step_ = keys_ <= longest ? keys_ : longest > unit ? longest - longest % unit : longest;
     key_step_ = std::max<int64_t>(key_step_, 1);
@@ -97,11 +104,51 @@ class AttentionLowering {
                           Repeats::kNo);
   }
 
+  int64_t size_of(cmdq::Role kind) const {
+    return kind == cmdq::Role::kK ? key_size_ : value_size_;
+  }
+  bool is_restored() const { return cached() && attention_.cache[key_head_].restored; }
+
+  Operand key_factors() {
+    return builder_.fetch_shared(attention_.key_factors,
+                                 {key_head_ * key_size_, {1, key_size_}, {0, 1}});
+  }
+
+  // The step and the lowest value that end each row of the cache, repeated along the row.
+  std::pair<Operand, Operand> ranges_in(const cmdq::CacheTransfer& cache) const {
+    Operand step = cache.spm.advanced(attention_.cache[key_head_].range_start(size_of(cache.kind)));
+    step = {.bank = step.bank,
+            .offset = step.offset,
+            .type = cmdq::Type::kFloat16,
+            .strides = {cmdq::bytes_of(cache.spm.type, cache.head_dim) / 2, 0}};
+    return {step, step.advanced(1)};
+  }
+
+  void quantize_by_token(Operand rows, const cmdq::CacheTransfer& store) {
+    const Ints shape{store.t_len, size_of(store.kind)};
+    const auto apply = [&](Opcode opcode, const Operand& in2, const Operand& out, float alpha = 1) {
+      cmdq::Vector ve{
+          .shape = cmdq::Dims(shape), .in = rows, .in2 = in2, .out = out, .alpha = alpha};
+      if (!in2) ve.out.strides = {out.strides[0]};  // A reduction gives one number a row.
+      emit(opcode, ve, key_head_);
+      return out;
+    };
+    const auto [step, lowest] = ranges_in(store);
+    const cmdq::Type type = store.spm.type;
+    const Format real{format_of(rows).bits() == 32 ? cmdq::Type::kFloat32 : cmdq::Type::kFloat16};
+    if (store.kind == cmdq::Role::kK)
+      rows = apply(Opcode::kDiv, key_factors(), builder_.allocate(real, shape));
+    apply(Opcode::kReduceMin, {}, lowest);
+    rows = apply(Opcode::kSub, lowest, builder_.allocate(real, shape));
+    apply(Opcode::kReduceMax, {}, step, 1.f / float(cmdq::highest(type) - cmdq::lowest(type)));
+    apply(Opcode::kDiv, step, store.spm);
+  }
+
   // A transfer between the cache and a new buffer.
   cmdq::CacheTransfer cache_transfer(cmdq::Role kind, Range tokens) {
     const CachedHead& head = attention_.cache[key_head_];
     const bool is_key = kind == cmdq::Role::kK;
-    const auto size = static_cast<int32_t>(is_key ? key_size_ : value_size_);
+    const auto size = static_cast<int32_t>(head.row_width(size_of(kind)));
     return {.kind = kind,
             .base = is_key ? head.key_base + batch_ * head.key_step
                            : head.value_base + batch_ * head.value_step,
@@ -120,7 +167,9 @@ class AttentionLowering {
       store.at_position = true;
       const Operand fresh = fetch_rows(input, key_head_, tokens);
       const cmdq::Dims shape{store.t_len, store.d_len};
-      if (format_of(fresh) == format_of(store.spm)) {
+      if (is_restored()) {
+        quantize_by_token(fresh, store);
+      } else if (format_of(fresh) == format_of(store.spm)) {
         store.spm = fresh;
       } else {
         emit(Opcode::kConvert, cmdq::Vector{.shape = shape, .in = fresh, .out = store.spm},
@@ -134,7 +183,16 @@ class AttentionLowering {
     if (!cached()) return fetch_rows(input, key_head_, chunk);
     const cmdq::CacheTransfer load = cache_transfer(kind, chunk);
     emit(Opcode::kKvLoad, load, key_head_, chunk);
-    return load.spm;
+    if (!is_restored()) return load.spm;
+    const auto& [keys, values] = *attention_.cache[key_head_].restored;
+    const Ints shape{chunk.size(), size_of(kind)};
+    const Operand rows = builder_.allocate(kind == cmdq::Role::kK ? keys : values, shape);
+    const auto [step, lowest] = ranges_in(load);
+    emit(Opcode::kMulAdd,
+         cmdq::Vector{
+             .shape = cmdq::Dims(shape), .in = load.spm, .in2 = step, .in3 = lowest, .out = rows},
+         key_head_, chunk);
+    return rows;
   }
 
   // The chunks that some of these queries may see.
@@ -165,6 +223,12 @@ class AttentionLowering {
     const Ints shape{tile.rows.size(), chunk.size()};
     if (chunk.begin == 0) {
       tile.query = fetch_rows(query_, tile.head, tile.rows);
+      if (is_restored()) {
+        cmdq::Vector scaling{
+            .shape = {shape[0], key_size_}, .in = tile.query, .in2 = key_factors()};
+        tile.query = scaling.out = builder_.allocate(format_of(tile.query), {shape[0], key_size_});
+        emit(Opcode::kMul, scaling, tile.head);
+      }
       if (is_online(tile)) tile.state = builder_.allocate({}, {shape[0], 3});
     }
     const float cap = attention_.traits.cap;

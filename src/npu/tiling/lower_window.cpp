@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "npu/tiling/banded_depthwise.h"
 #include "npu/tiling/patch.h"
 #include "npu/tiling/templates.h"
 #include "npu/tiling/vector_tiling.h"
@@ -24,17 +25,22 @@ void lower_window(TileBuilder& builder) {
   const int64_t fewest = std::min(builder.hardware().ve.lanes, fit / patch_size(1));
   const int64_t widest = tuned(std::min(all_channels, fit / patch_size(layer.out_w)),
                                std::min(0, builder.tuning().cols));
-  const int64_t channels = even_step(
-      all_channels, std::min(std::max(widest, fewest), builder.buffer_limit() / Format{}.bytes(1)));
-  const int64_t wanted =
-      elements_per_tile(builder, builder.output().numel(), taps.numel()) / channels;
+  BandedDepthwise banded(builder);
+  const int64_t channels =
+      even_step(std::max<int64_t>(1, all_channels - banded.channels()),
+                std::min(std::max(widest, fewest), builder.buffer_limit() / Format{}.bytes(1)));
+  const int64_t wanted = tuned(elements_per_tile(builder, builder.output().numel(), taps.numel()),
+                               builder.strategy().window_grain) /
+                         std::min(all_channels, channels + banded.channels());
   int64_t pixels = even_step(layer.out_h, std::min(image, wanted) / layer.out_w) * layer.out_w;
   while (pixels > 1 && patch_size(pixels) * channels > fit) {
     pixels = pixels > layer.out_w ? pixels - layer.out_w : pixels / 2;
   }
+  const int64_t on_tes = pixels >= layer.out_w ? banded.channels() : 0;
+  while (on_tes > 0 && banded.bytes_for(pixels) > builder.buffer_limit()) pixels -= layer.out_w;
 
   for (const Range run : split_pixels(layer, pixels)) {
-    for (const Range cols : split({0, all_channels}, channels)) {
+    for (const Range cols : split({on_tes, all_channels}, channels)) {
       const Patch patch = fetch_patch(builder, run, taps, cols);
       cmdq::Vector ve{
           .shape = patch.shape, .in = patch.input, .clamp = layer.clamp, .window = patch.window};
@@ -54,6 +60,7 @@ void lower_window(TileBuilder& builder) {
       builder.emit(layer.opcode, ve);
       builder.commit({run, cols}, ve.out);
     }
+    for (const Range cols : split({0, on_tes}, banded.block())) banded.emit_tile(run, cols);
   }
 }
 

@@ -49,6 +49,7 @@ class TileBuilder {
   const IrTensor& output() const { return tensor(layer().output); }
   const cmdq::Hardware& hardware() const { return costs_.hardware(); }
   double correction(cmdq::Engine engine) const { return costs_.correction(layer().name, engine); }
+  const Strategy& strategy() const { return strategy_; }
   LayerTuning tuning() const { return strategy_.tuning(layer_); }
   bool layer_by_layer() const { return strategy_.layer_by_layer; }
   // Any command's operands fit in SPM together if none is larger than this.
