@@ -15,6 +15,7 @@ namespace {
 
 constexpr double kEntriesPerSecond = 40'000;
 constexpr int64_t kEntriesForSettings = 80'000;
+constexpr double kLeastGain = 0.998;   // A smaller one is not worth a longer queue.
 constexpr int kTrialsPerFamily = 120;  // Past this, a small model has nothing left to find.
 
 // No plan beats the time that the products take, or the weights.
@@ -28,6 +29,19 @@ bool has_room_to_gain(const BackEnd& back_end, const Plan& plan) {
   }
   return plan.schedule.cycles >
          1.03 * std::max(te, bytes / cmdq::dram_bytes_per_cycle(back_end.costs.hardware()));
+}
+
+// Of activations, beyond one pass over the model's inputs and outputs.
+int64_t excess_traffic(const Ir& ir, const Plan& plan) {
+  int64_t bytes = 0;
+  for (const cmdq::Entry& entry : plan.allocation.entries) {
+    const auto* transfer = std::get_if<cmdq::Transfer>(&entry.command);
+    if (transfer && transfer->role == cmdq::Role::kActivation)
+      bytes += cmdq::bytes_of(transfer->dram.type, transfer->shape.product());
+  }
+  for (const std::vector<IrPort>* ports : {&ir.inputs, &ir.outputs})
+    for (const IrPort& port : *ports) bytes -= ir.tensors[port.tensor].bytes();
+  return std::max<int64_t>(bytes, 0);
 }
 
 // Layers that look alike, as in the repeated blocks of a network, are tuned together.
@@ -157,29 +171,40 @@ Plan choose_strategy(const BackEnd& back_end, Strategy& strategy) {
   const std::vector<Layer>& layers = back_end.ir.layers;
   const bool has_windows = std::ranges::count(layers, Layer::Kind::kWindow, &Layer::kind) > 0;
   const bool has_depthwise = std::ranges::count(layers, "DEPTHWISE_CONV", &Layer::op_type) > 0;
+  // Traffic that hides behind arithmetic still takes energy, so it counts for something.
+  const double dram_rate = cmdq::dram_bytes_per_cycle(back_end.costs.hardware());
+  const auto cost_of = [&](const Plan& plan) {
+    return plan.schedule.cycles + excess_traffic(back_end.ir, plan) / dram_rate / 2;
+  };
   Plan best = back_end.plan(strategy);
   int64_t entries_planned = std::ssize(best.allocation.entries);
-  const auto attempt = [&](auto Strategy::* setting, auto value) {
-    entries_planned += std::ssize(best.allocation.entries);
-    if (entries_planned > kEntriesForSettings || !has_room_to_gain(back_end, best)) return;
+  const auto consider = [&](auto Strategy::* setting, auto value) {
     Strategy trial = strategy;
     trial.*setting = value;
+    entries_planned += std::ssize(best.allocation.entries);
     try {
       Plan plan = back_end.plan(trial);
       log::debug("-O1: {} cycles, against {}", plan.schedule.cycles, best.schedule.cycles);
-      // A tiny gain is not worth more traffic or a longer queue.
-      if (plan.schedule.cycles >= best.schedule.cycles - best.schedule.cycles / 500) return;
-      std::tie(best, strategy) = std::pair(std::move(plan), trial);
+      if (cost_of(plan) < kLeastGain * cost_of(best))
+        std::tie(best, strategy) = std::pair(std::move(plan), trial);
     } catch (const InputError& misfit) {
       log::debug("-O1: {}", misfit.what());
     }
   };
+  const auto attempt = [&](auto Strategy::* setting, auto value) {
+    if (entries_planned + std::ssize(best.allocation.entries) <= kEntriesForSettings &&
+        has_room_to_gain(back_end, best))
+      consider(setting, value);
+  };
+  // Running ahead may be what crowds SPM, however large the model is.
+  const bool is_crowded = cost_of(best) > 1.03 * best.schedule.cycles;
+  if (is_crowded) consider(&Strategy::lead, 0.);
   if (has_depthwise) attempt(&Strategy::te_depthwise, 0.5);
   if (has_windows) attempt(&Strategy::window_grain, -1);
-  attempt(&Strategy::fusion, 0.125);
   attempt(&Strategy::prefetch, 0.3);
+  attempt(&Strategy::fusion, 0.125);
   attempt(&Strategy::prefetch, 0.8);
-  attempt(&Strategy::lead, 0.);
+  attempt(&Strategy::lead, is_crowded ? 0.4 : 0.);
   if (strategy.te_depthwise > 0) attempt(&Strategy::te_depthwise, 0.7);
   attempt(&Strategy::cooling, 0.4);
   return best;
