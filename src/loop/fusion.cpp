@@ -13,6 +13,8 @@ using NodeKind = ComputedBuffer::Kind;
 // Compilers slow down, and registers run out, on kernels much larger than this.
 constexpr size_t kMaxKernelOps = 640;
 constexpr size_t kMaxKernelAccesses = 96;
+// On a CPU, the values of a shorter row wait on the stack for the next pass.
+constexpr int64_t kLongestRecomputedRow = 1 << 13;
 
 AxisOrder axes_where(const ComputedBuffer& node, bool folded) {
   AxisOrder axes = node.order;
@@ -162,6 +164,12 @@ std::optional<std::string> FusedGroup::check_limits(const Store& store,
   const int passes = store.value->phase + ((store.index.vars() & kInnerVars) != 0);
   if (passes > 1 && needs_one_pass(*program_, kernel_, target_)) {
     return "the reduction is split between workers, so its result is known only when they end";
+  }
+  const auto is_slow = [](Expr expr) { return expr->op >= Op::kExp && expr->op <= Op::kAtan2; };
+  if (passes > kernel_.passes() && has_reduction() && !target_.is_gpu && kernel_.outer[0] == 1 &&
+      program_->hint(kernel_.inner[0]) > kLongestRecomputedRow &&
+      std::ranges::any_of(expressions_, is_slow)) {
+    return "another pass over the whole tensor would compute its slow ops again";
   }
   return {};
 }

@@ -28,6 +28,7 @@ struct DataSize {
 // What one attempt at importing does with host ops.
 struct HostPolicy {
   HostWork work = HostWork::kNone;
+  bool has_packed_matmul = false;      // See graph/packed_matmul.h.
   ObservedSizes observed;              // The symbols' hints. Other sizes are guessed.
   std::map<int, graph::Size> aliases;  // By symbol, in terms of earlier ones.
   bool fixes_sizes = false;            // At their hints.

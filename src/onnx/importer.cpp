@@ -145,6 +145,7 @@ class Attempts {
         is_ahead_of_time_(generality.is_ahead_of_time),
         signature_(make_signature(inputs, varying, !is_ahead_of_time_)),
         policy_{.work = generality.host_work,
+                .has_packed_matmul = generality.byte_products != ByteProducts::kNone,
                 .observed = generality.observed,
                 .open_values = generality.open_values} {}
 

@@ -11,6 +11,11 @@ using namespace graph;
 
 namespace {
 
+bool is_host_call(Value node) { return node->op == Op::kCall && node->get<Callee>().has_effects; }
+bool is_host_result(Value node) {
+  return node->op == Op::kResult && is_host_call(node->operands[0]);
+}
+
 // A node runs in the first stage that needs it, so nothing runs for a branch that is not taken.
 // What a loop's body needs but does not change runs before the loop.
 class Stager {
@@ -52,8 +57,8 @@ class Stager {
   void list_calls() {
     std::vector<int> open_loops;
     for (const Value node : graph_.nodes()) {
-      if (node->op == Op::kResult) add_result(node);
-      if (node->op != Op::kCall) continue;
+      if (is_host_result(node)) add_result(node);
+      if (!is_host_call(node)) continue;
       const auto& callee = node->get<Callee>();
       calls_.push_back(node);
       HostCall& call = staged_.steps.emplace_back().call;
@@ -96,7 +101,7 @@ class Stager {
     for (const Value node : graph_.nodes()) {
       int& stage = earliest_[node->id];
       for (const Value operand : node->operands) stage = std::max(stage, earliest_[operand->id]);
-      if (node->op == Op::kCall) stage = node->get<Callee>().id + 1;
+      if (is_host_call(node)) stage = node->get<Callee>().id + 1;
       const bool is_weight = node->op == Op::kDequantize && node->operands[0]->op == Op::kConstant;
       is_free_[node->id] = is_view(node->op) || is_weight ||
                            (info(node->op).form == Form::kSource && node->op != Op::kInput);
@@ -142,7 +147,7 @@ class Stager {
 
   bool is_given(Value node, int stage) const {
     const int home = stage_of_[node->id];
-    return node->op == Op::kInput || node->op == Op::kResult || (home != kNowhere && home < stage);
+    return node->op == Op::kInput || is_host_result(node) || (home != kNowhere && home < stage);
   }
 
   int slot(Value node) {

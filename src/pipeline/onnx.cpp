@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <random>
 
 #include <fmt/ranges.h>
 
+#include "graph/builder.h"
+#include "graph/transform.h"
 #include "onnx/input_shapes.h"
 #include "pipeline/ahead_of_time.h"
 #include "support/error.h"
@@ -27,6 +30,30 @@ void check_inputs(const Model& model, const NamedTensors& inputs, const NamedTen
     if (!inputs.contains(port.name) && !fixed.contains(port.name))
       fail("input '{}' is missing; it is {}", port.name, port);
   }
+}
+
+// Each import folds weights anew, as when it moves a batch norm into them. Where an older variant
+// has the same result, this takes that one, and so also what libraries have packed from it.
+graph::Graph with_shared_weights(const graph::Graph& graph, const Variants& older) {
+  std::multimap<graph::Ints, const Tensor*> by_shape;
+  for (const auto& variant : older) {
+    for (const graph::Value node : variant->whole.nodes()) {
+      const auto* literal = std::get_if<graph::Literal>(&node->attributes);
+      if (literal && literal->tensor.nbytes() > graph::Literal::kMostBytesCompared)
+        by_shape.emplace(literal->tensor.shape(), &literal->tensor);
+    }
+  }
+  return rebuild(graph, [&](graph::Graph& into, const graph::Node& node, auto) -> graph::Value {
+    if (node.op != graph::Op::kConstant) return {};
+    const Tensor& own = node.get<graph::Literal>().tensor;
+    for (auto [entry, end] = by_shape.equal_range(own.shape()); entry != end; ++entry) {
+      const Tensor& other = *entry->second;
+      if (other.data() == own.data()) break;
+      if (other.dtype() == own.dtype() && std::memcmp(other.data(), own.data(), own.nbytes()) == 0)
+        return constant(into, other);
+    }
+    return {};
+  });
 }
 
 }  // namespace
@@ -105,6 +132,7 @@ class Session::State {
     while (true) {
       try {
         GeneralGraph general = import_general_graph(model, bindings, varying_, generality);
+        if (!variants.empty()) general.graph = with_shared_weights(general.graph, variants);
         first_values_.insert(steering.begin(), steering.end());
         ++compilations;
         return std::make_shared<Variant>(std::move(general), std::move(steering));

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <set>
 
+#include "graph/packed_matmul.h"
 #include "support/error.h"
 #include "support/rounding.h"
 
@@ -75,9 +76,10 @@ std::vector<const loop::Buffer*> buffers_from_json(const Json& json, const loop:
 
 Json call_to_json(const loop::ExternCall& call) {
   const auto* window = std::get_if<graph::Window>(&call.attributes);
-  if (!window && call.op != graph::Op::kMatMul)
+  const bool is_packed = call.op == graph::Op::kCall && call.name() == graph::kPackedMatmul;
+  if (!window && !is_packed && call.op != graph::Op::kMatMul)
     fail<UnsupportedError>("{} needs PyTorch", call.name());
-  Json json = {{"call", info(call.op).name},
+  Json json = {{"call", is_packed ? graph::kPackedMatmul : info(call.op).name},
                {"residual", call.epilogue.has_residual},
                {"activation", kActivationNames[static_cast<int>(call.epilogue.activation)]},
                {"operands", views_to_json(call.operands)},
@@ -93,7 +95,9 @@ Json call_to_json(const loop::ExternCall& call) {
 loop::ExternCall call_from_json(const Json& json, const loop::Program& program) {
   const auto activation =
       std::ranges::find(kActivationNames, json.at("activation").get<std::string>());
-  const std::optional<graph::Op> op = graph::parse_op(json.at("call").get<std::string>());
+  const std::string name = json.at("call");
+  const std::optional<graph::Op> op =
+      name == graph::kPackedMatmul ? graph::Op::kCall : graph::parse_op(name);
   if (!op || activation == kActivationNames.end()) fail("it has an unknown library call");
   loop::ExternCall call{
       *op,
@@ -101,6 +105,8 @@ loop::ExternCall call_from_json(const Json& json, const loop::Program& program) 
       {json.at("residual"), static_cast<loop::Activation>(activation - kActivationNames.begin())},
       views_from_json(json.at("operands"), program),
       buffers_from_json(json.at("results"), program)};
+  if (op == graph::Op::kCall)
+    call.attributes = graph::Callee{.name = name, .kind = graph::Callee::Kind::kLibrary};
   if (!json.contains("window")) return call;
   const Json& window = json.at("window");
   const auto list = [&](const char* key) { return window.at(key).get<Ints>(); };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/onednn/primitive.h"
+#include "graph/packed_matmul.h"
 #include "runtime/library_layouts.h"
 #include "support/error.h"
 
@@ -32,6 +33,10 @@ class OneDnn : public runtime::Library {
   }
 
   runtime::Routine prepare(const runtime::Call& call) override try {
+    if (call.op == graph::Op::kCall) {
+      SLUICE_ASSERT(std::get<graph::Callee>(call.attributes).name == graph::kPackedMatmul);
+      return onednn::prepare_packed_matmul(call);
+    }
     const auto cache = call.is_constant[1] ? packed_ : nullptr;
     return call.op == graph::Op::kMatMul ? onednn::prepare_matmul(call, cache)
                                          : onednn::prepare_convolution(call, cache);

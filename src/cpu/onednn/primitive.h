@@ -71,6 +71,8 @@ class Primitive {
 
 // The call's residual and activation, applied to its result in place.
 runtime::Routine prepare_epilogue(runtime::Call call, const Layout& result);
+// See graph/packed_matmul.h.
+runtime::Routine prepare_packed_matmul(const runtime::Call& call);
 runtime::Routine prepare_matmul(const runtime::Call& call, std::shared_ptr<PackedWeights> cache);
 runtime::Routine prepare_convolution(const runtime::Call& call,
                                      std::shared_ptr<PackedWeights> cache);

@@ -1,6 +1,7 @@
 // onnxruntime's quantized ops, as a float op between Dequantize and Quantize. That is the form of a
 // QDQ file, which every back end knows.
 
+#include "graph/packed_matmul.h"
 #include "onnx/ops/common.h"
 
 namespace sluice::onnx {
@@ -110,6 +111,19 @@ Value block_zero_points(Value packed, Value scales, int bits) {
   return slice(bit_fields(rows, bits), -1, 0, scales.size(-1));
 }
 
+Value packed_matmul(Value x, std::vector<Value> operands) {
+  const Shape outer = sub_shape(x.shape(), 0, x.rank() - 1);
+  const Type result{DType::kFloat32, {product(outer), operands.front().size(0)}};
+  operands.insert(operands.begin(), flatten(x, x.rank() - 1));
+  std::erase(operands, Value());
+  Callee callee{.name = std::string(kPackedMatmul), .kind = Callee::Kind::kLibrary};
+  for (const Value operand : operands)
+    callee.operand_strides.push_back(contiguous_strides(operand.shape()));
+  const Value y =
+      call(x.graph(), callee, operands, {{result, contiguous_strides(result.shape)}})[0];
+  return reshape(y, joined(outer, {result.shape[1]}));
+}
+
 Value convert_matmul_nbits(Call& call) {
   call.refuse_flags({"weight_prepacked"});
   const int bits = packed_bits(call);
@@ -117,12 +131,19 @@ Value convert_matmul_nbits(Call& call) {
   const Size depth = call.integer("K");
   const int64_t block = call.integer("block_size");
   const Size blocks = ceil_div(depth, block);
-  const Value codes =
-      bit_fields(reshape(call[1], {columns, floor_div(blocks * block * bits, 8)}), bits);
+  const Value bytes = reshape(call[1], {columns, floor_div(blocks * block * bits, 8)});
+  const Value codes = bit_fields(bytes, bits);
   const Value scales = reshape(call[2], {columns, blocks});
   const bool has_real_zeros = call.optional(3) && is_floating(call[3].dtype());
   const Value zeros = has_real_zeros ? reshape(call[3], scales.shape())
                                      : block_zero_points(call.optional(3), scales, bits);
+
+  const Value x = call.ranked(0, 1);
+  if (call.host().policy.has_packed_matmul && bits == 4 && block % 8 == 0 && depth != 0 &&
+      x.size(-1) == depth && blocks * block == depth && x.dtype() == DType::kFloat32 &&
+      scales.dtype() == DType::kFloat32 && !has_real_zeros && !call.optional(4))
+    return plus(packed_matmul(x, {bytes, scales, call.optional(3) ? zeros : Value()}),
+                call.optional(5));
 
   Value weight;
   if (has_real_zeros || call.optional(4)) {
@@ -165,34 +186,32 @@ Value convert_gather_block_quantized(Call& call) {
 }  // namespace
 
 OpFamily contrib_quantized_ops() {
-  return {
-      "onnxruntime: quantized layers",
-      {
-          {"com.microsoft.DequantizeLinear",
-           [](Call& call) { return find_op("DequantizeLinear")->convert(call); }},
-          {"com.microsoft.DynamicQuantizeMatMul", convert_dynamic_quantize_matmul},
-          {"com.microsoft.GatherBlockQuantized", convert_gather_block_quantized},
-          {"com.microsoft.MatMulIntegerToFloat", convert_matmul_integer_to_float},
-          {"com.microsoft.MatMulNBits", convert_matmul_nbits,
-           "2, 4 or 8 bits. The weights become floats as the model compiles, and accuracy_level is "
-           "ignored."},
-          {"com.microsoft.QGemm", convert_qgemm},
-          {"com.microsoft.QLinearAdd", qlinear_binary<Op::kAdd>},
-          {"com.microsoft.QLinearAveragePool",
-           [](Call& call) { return qlinear_unary(call, "AveragePool"); }},
-          {"com.microsoft.QLinearConcat", convert_qlinear_concat},
-          {"com.microsoft.QLinearGlobalAveragePool",
-           [](Call& call) { return qlinear_unary(call, "GlobalAveragePool"); }},
-          {"com.microsoft.QLinearLeakyRelu",
-           [](Call& call) { return qlinear_unary(call, "LeakyRelu"); }},
-          {"com.microsoft.QLinearMul", qlinear_binary<Op::kMul>},
-          {"com.microsoft.QLinearSigmoid",
-           [](Call& call) { return qlinear_unary(call, "Sigmoid"); }},
-          {"com.microsoft.QLinearSoftmax", convert_qlinear_softmax},
-          {"com.microsoft.QLinearWhere", convert_qlinear_where},
-          {"com.microsoft.QuantizeLinear",
-           [](Call& call) { return find_op("QuantizeLinear")->convert(call); }},
-      }};
+  return {"onnxruntime: quantized layers",
+          {
+              {"com.microsoft.DequantizeLinear",
+               [](Call& call) { return find_op("DequantizeLinear")->convert(call); }},
+              {"com.microsoft.DynamicQuantizeMatMul", convert_dynamic_quantize_matmul},
+              {"com.microsoft.GatherBlockQuantized", convert_gather_block_quantized},
+              {"com.microsoft.MatMulIntegerToFloat", convert_matmul_integer_to_float},
+              {"com.microsoft.MatMulNBits", convert_matmul_nbits,
+               "2, 4 or 8 bits. The arithmetic is in floats, whatever accuracy_level says."},
+              {"com.microsoft.QGemm", convert_qgemm},
+              {"com.microsoft.QLinearAdd", qlinear_binary<Op::kAdd>},
+              {"com.microsoft.QLinearAveragePool",
+               [](Call& call) { return qlinear_unary(call, "AveragePool"); }},
+              {"com.microsoft.QLinearConcat", convert_qlinear_concat},
+              {"com.microsoft.QLinearGlobalAveragePool",
+               [](Call& call) { return qlinear_unary(call, "GlobalAveragePool"); }},
+              {"com.microsoft.QLinearLeakyRelu",
+               [](Call& call) { return qlinear_unary(call, "LeakyRelu"); }},
+              {"com.microsoft.QLinearMul", qlinear_binary<Op::kMul>},
+              {"com.microsoft.QLinearSigmoid",
+               [](Call& call) { return qlinear_unary(call, "Sigmoid"); }},
+              {"com.microsoft.QLinearSoftmax", convert_qlinear_softmax},
+              {"com.microsoft.QLinearWhere", convert_qlinear_where},
+              {"com.microsoft.QuantizeLinear",
+               [](Call& call) { return find_op("QuantizeLinear")->convert(call); }},
+          }};
 }
 
 }  // namespace sluice::onnx

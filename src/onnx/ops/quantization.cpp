@@ -103,7 +103,7 @@ std::array<Value, 3> dynamically_quantized(Value x) {
 }
 
 OpFamily quantization_ops() {
-  constexpr auto kSlow = "Exact, but in plain loops.";
+  constexpr auto kSlow = "On CUDA, in plain loops.";
   return {"Quantization",
           {
               {"ConvInteger", convert_conv_integer, kSlow},
