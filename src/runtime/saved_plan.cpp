@@ -130,9 +130,9 @@ Json launch_to_json(size_t number, const KernelCode& code, const KernelFacts& fa
 
 }  // namespace
 
-void Checksum::absorb(const char* block) {
+void Checksum::absorb(std::string_view block) {
   Lanes words;
-  std::memcpy(words.data(), block, sizeof words);
+  std::memcpy(words.data(), block.data(), sizeof words);
   for (size_t i = 0; i < lanes_.size(); ++i) lanes_[i] = mixed(lanes_[i], words[i]);
 }
 
@@ -143,11 +143,10 @@ void Checksum::add(std::string_view bytes) {
     rest_ += bytes.substr(0, taken);
     bytes.remove_prefix(taken);
     if (rest_.size() < sizeof(Lanes)) return;
-    absorb(rest_.data());
+    absorb(rest_);
   }
   Checksum local{*this};  // Its lanes can't alias the bytes, so they stay in registers.
-  for (; bytes.size() >= sizeof(Lanes); bytes.remove_prefix(sizeof(Lanes)))
-    local.absorb(bytes.data());
+  for (; bytes.size() >= sizeof(Lanes); bytes.remove_prefix(sizeof(Lanes))) local.absorb(bytes);
   lanes_ = local.lanes_;
   rest_ = bytes;
 }

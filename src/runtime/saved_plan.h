@@ -19,7 +19,7 @@ class Checksum {
 
  private:
   using Lanes = std::array<uint64_t, 4>;
-  void absorb(const char* block);
+  void absorb(std::string_view block);
 
   Lanes lanes_ = {1, 2, 3, 4};
   std::string rest_;  // Less than a block.

@@ -106,7 +106,8 @@ class PackedColumn {
     const int64_t blocks = problem_.blocks, each = problem_.words / blocks;
     for (int64_t block = 0; block < blocks; ++block) {
       const auto value = static_cast<float>(by_block[block]);
-      for (int64_t i = 0; i < each; i += kSplat) std::fill_n(by_word + block * each + i, kSplat, value);
+      for (int64_t i = 0; i < each; i += kSplat)
+        std::fill_n(by_word + block * each + i, kSplat, value);
     }
   }
 
@@ -116,7 +117,8 @@ class PackedColumn {
 };
 
 // `problem.x` is in planes. False if oneDNN fails.
-[[gnu::always_inline]] inline bool multiply_columns(const PackedProblem& problem, int64_t begin, int64_t end) {
+[[gnu::always_inline]] inline bool multiply_columns(const PackedProblem& problem, int64_t begin,
+                                                    int64_t end) {
   PackedColumn column(problem);
   const int64_t depth = problem.words * kCodesPerWord, pitch = problem.words * kPlanes;
   if (problem.rows > kMostDirectRows) {
@@ -155,7 +157,8 @@ class PackedColumn {
   return multiply_columns(problem, begin, end);
 }
 
-[[gnu::target("avx2,fma")]] bool multiply_with_avx2(const PackedProblem& problem, int64_t begin, int64_t end) {
+[[gnu::target("avx2,fma")]] bool multiply_with_avx2(const PackedProblem& problem, int64_t begin,
+                                                    int64_t end) {
   return multiply_columns(problem, begin, end);
 }
 #endif
@@ -176,10 +179,12 @@ bool multiply_packed(const PackedProblem& problem, int64_t begin, int64_t end) t
 runtime::Routine prepare_packed_matmul(const runtime::Call& call) {
   const runtime::Ints& x = call.operands[0].sizes;
   const runtime::Ints& scales = call.operands[2].sizes;
-  const PackedProblem sizes{.rows = x[0], .columns = scales[0], .words = x[1] / kCodesPerWord, .blocks = scales[1]};
+  const PackedProblem sizes{
+      .rows = x[0], .columns = scales[0], .words = x[1] / kCodesPerWord, .blocks = scales[1]};
   return [sizes](auto operands, auto results, auto) {
     if (sizes.rows == 0) return;
-    const std::vector<float> planes = planes_of(static_cast<const float*>(operands[0].data), sizes.rows, sizes.words);
+    const std::vector<float> planes =
+        planes_of(static_cast<const float*>(operands[0].data), sizes.rows, sizes.words);
     PackedProblem problem = sizes;
     problem.x = planes.data();
     problem.codes = static_cast<const uint8_t*>(operands[1].data);

@@ -1,9 +1,13 @@
 #include "cpu/onednn/primitive.h"
 
+#include <cstdlib>
+
+#include "cpu/huge_pages.h"
 #include "runtime/library_layouts.h"
 #include "support/error.h"
 #include "support/log.h"
 #include "support/mapped_file.h"
+#include "support/rounding.h"
 
 namespace sluice::cpu::onednn {
 namespace {
@@ -19,9 +23,23 @@ void* thread_scratch(const Layout& layout) {
   return scratch.get_data_handle();
 }
 
-dnnl::memory reordered(void* data, const Layout& given, const Layout& wanted) {
+// Faulting packed weights in by small pages would be a quarter of a model's first run.
+std::shared_ptr<dnnl::memory> lasting_memory(const Layout& layout) {
+  const size_t bytes = layout.get_size();
+  if (bytes < kHugePage) return std::make_shared<dnnl::memory>(layout, engine());
+  const std::shared_ptr<void> data(std::aligned_alloc(kHugePage, round_up(bytes, kHugePage)),
+                                   std::free);
+  if (!data) fail<Error>("out of memory: can't allocate {} bytes", bytes);
+  prefer_huge_pages(data.get(), bytes, 1);
+  return {new dnnl::memory(layout, engine(), data.get()),
+          [held = data](dnnl::memory* memory) mutable {
+            delete memory;
+            held.reset();  // A weak pointer keeps this function alive.
+          }};
+}
+
+dnnl::memory reordered(void* data, const Layout& given, dnnl::memory target) {
   dnnl::memory source(given, engine(), data);
-  dnnl::memory target(wanted, engine());
   dnnl::reorder(source, target).execute(thread_stream(), source, target);
   return target;
 }
@@ -88,7 +106,8 @@ std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& give
     if (packed && entry->second.given == given && packed->get_desc() == wanted) return packed;
     entry = packed ? std::next(entry) : entries_.erase(entry);
   }
-  auto packed = std::make_shared<dnnl::memory>(reordered(data, given, wanted));
+  auto packed = lasting_memory(wanted);
+  reordered(data, given, *packed);
   entries_.emplace(data, Entry{given, packed});
   MappedFile::release(data, given.get_size());
   return packed;
@@ -111,7 +130,7 @@ Primitive::Primitive(const dnnl::primitive_desc& description, const runtime::Cal
 
 dnnl::memory Primitive::weight_for_kernel(void* data) {
   if (given_weight_ == kernel_weight_) return {given_weight_, engine(), data};
-  if (!cache_) return reordered(data, given_weight_, kernel_weight_);
+  if (!cache_) return reordered(data, given_weight_, {kernel_weight_, engine()});
   std::call_once(packs_, [&] { packed_ = cache_->pack(data, given_weight_, kernel_weight_); });
   return *packed_;
 }

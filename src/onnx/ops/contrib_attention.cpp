@@ -126,7 +126,7 @@ class GroupQueryAttention {
     call.refuse_beyond(12, 3);
     call.refuse_flags({"sliding_window_cache"});
     const Value query = call.ranked(0, 3, 3);
-    const Size tokens = query.size(1);
+    const Size& tokens = query.size(1);
     // A first prompt may be padded on the right, and is then longer than its length.
     lengths_ = reshape(as_index(call[5]), {query.size(0), 1, 1, 1}) + 1;
     past_ = maximum(lengths_ - tokens, 0);
