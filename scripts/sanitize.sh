@@ -23,4 +23,4 @@ fi
 
 cmake --build "$build" --target actor
 SLUICE_TEST_BUILD="$build" .venv/bin/python -m pytest --quiet "$@" \
-  tests/share/test_{scheduling,slicing,memory,faults,signals,rewrite}.py
+  tests/share/test_{scheduling,slicing,memory,swap,faults,signals,rewrite}.py

@@ -56,6 +56,15 @@ void Flags::remainder(const std::string& name, std::vector<std::string>& words,
   // CLI11 would split a word such as "[a,b]", so take each one as it was typed.
   app_.prefix_command();
   app_.footer(name + ": " + help);
+  struct WithRemainder : CLI::Formatter {
+    std::string make_usage(const CLI::App*, std::string command) const override {
+      return "Usage: " + command + " [OPTIONS] " + remainder + "\n";
+    }
+    std::string remainder;
+  };
+  const auto formatter = std::make_shared<WithRemainder>();
+  formatter->remainder = name;
+  app_.formatter(formatter);
   app_.parse_complete_callback([&app = app_, &tail = tail_, &words] {
     words = app.remaining();
     words.insert(words.end(), tail.begin(), tail.end());

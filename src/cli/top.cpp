@@ -1,3 +1,5 @@
+#include <poll.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include <memory>
@@ -18,6 +20,35 @@ struct TopFlags {
   bool prometheus = false;
 };
 
+// While one lives, keys come at once and aren't shown. Ctrl-C is a key too, so that the terminal is
+// always put back.
+class Keyboard {
+ public:
+  Keyboard()
+      : is_ours_(tcgetpgrp(STDIN_FILENO) == getpgrp() && tcgetattr(STDIN_FILENO, &before_) == 0) {
+    termios keys = before_;
+    keys.c_lflag &= ~(ICANON | ECHO | ISIG);
+    if (is_ours_) tcsetattr(STDIN_FILENO, TCSANOW, &keys);
+  }
+  Keyboard(const Keyboard&) = delete;
+  ~Keyboard() {
+    if (is_ours_) tcsetattr(STDIN_FILENO, TCSAFLUSH, &before_);
+  }
+
+  // Waits for that long, unless a key comes.
+  bool says_quit(std::chrono::milliseconds wait) const {
+    pollfd input{is_ours_ ? STDIN_FILENO : -1, POLLIN};
+    char key = 'q';
+    if (poll(&input, 1, static_cast<int>(wait.count())) <= 0) return false;
+    return read(STDIN_FILENO, &key, 1) <= 0 || key == 'q' ||
+           key == static_cast<char>(before_.c_cc[VINTR]);
+  }
+
+ private:
+  termios before_{};
+  bool is_ours_;
+};
+
 int top(const TopFlags& flags) {
   if (flags.json && flags.prometheus) fail("top takes --json or --prometheus, not both");
   const std::filesystem::path folder = share::StateFolder().prepare();
@@ -26,12 +57,18 @@ int top(const TopFlags& flags) {
                                         : share::as_table;
   const bool is_live = !flags.once && !flags.json && !flags.prometheus && isatty(STDOUT_FILENO);
 
-  constexpr std::string_view kClearScreen = "\x1b[H\x1b[2J";
-  for (auto interval = 250ms;; interval = 1s) {
-    fmt::print("{}{}", is_live ? kClearScreen : "", write(share::take_snapshot(folder, interval)));
-    if (!is_live) return 0;
-    std::fflush(stdout);
+  if (!is_live) {
+    fmt::print("{}", write(share::take_snapshot(folder, 250ms)));
+    return 0;
   }
+
+  constexpr std::string_view kClearScreen = "\x1b[H\x1b[2J";
+  const Keyboard keyboard;
+  do {
+    fmt::print("{}{}\nq quits\n", kClearScreen, write(share::take_snapshot(folder, 400ms)));
+    std::fflush(stdout);
+  } while (!keyboard.says_quit(600ms));
+  return 0;
 }
 
 const Command top_command("top", "Show what the clients of each GPU are doing", [](Flags& declare) {

@@ -12,9 +12,10 @@ namespace sluice::gpu {
 
 // The headers' macros choose each function's ABI version, as they do for a program that links.
 #define SLUICE_DRIVER_FUNCTION(name) SLUICE_DRIVER_FUNCTION_EXPANDED(name)
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define SLUICE_DRIVER_FUNCTION_EXPANDED(name) \
   Function<decltype(::name)> name { *this, #name }
+// NOLINTEND(bugprone-macro-parentheses)
 
 // A table of functions, each found at its first call. The lookup decides whose they are: the
 // compiler's go through the scheduler's hooks, and the scheduler's pass them by.
@@ -84,6 +85,9 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuDeviceGetAttribute);
   SLUICE_DRIVER_FUNCTION(cuDeviceGetDevResource);
   SLUICE_DRIVER_FUNCTION(cuDeviceGetMemPool);
+  SLUICE_DRIVER_FUNCTION(cuDeviceGetGraphMemAttribute);
+  SLUICE_DRIVER_FUNCTION(cuDeviceGraphMemTrim);
+  SLUICE_DRIVER_FUNCTION(cuDeviceTotalMem);
   SLUICE_DRIVER_FUNCTION(cuDeviceGetName);
   SLUICE_DRIVER_FUNCTION(cuDeviceGetUuid);
   SLUICE_DRIVER_FUNCTION(cuDevicePrimaryCtxGetState);
@@ -99,6 +103,7 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuCtxPopCurrent);
   SLUICE_DRIVER_FUNCTION(cuCtxPushCurrent);
   SLUICE_DRIVER_FUNCTION(cuCtxSetCurrent);
+  SLUICE_DRIVER_FUNCTION(cuCtxSynchronize);
   SLUICE_DRIVER_FUNCTION(cuGreenCtxCreate);
   SLUICE_DRIVER_FUNCTION(cuGreenCtxDestroy);
   SLUICE_DRIVER_FUNCTION(cuGreenCtxStreamCreate);
@@ -108,12 +113,25 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuMemcpyAsync);
   SLUICE_DRIVER_FUNCTION(cuMemFree);
   SLUICE_DRIVER_FUNCTION(cuMemFreeAsync);
+  SLUICE_DRIVER_FUNCTION(cuMemGetInfo);
   SLUICE_DRIVER_FUNCTION(cuMemHostGetDevicePointer);
   SLUICE_DRIVER_FUNCTION(cuMemHostRegister);
   SLUICE_DRIVER_FUNCTION(cuMemHostUnregister);
   SLUICE_DRIVER_FUNCTION(cuMemPoolCreate);
+  SLUICE_DRIVER_FUNCTION(cuMemPoolGetAttribute);
   SLUICE_DRIVER_FUNCTION(cuMemPoolSetAttribute);
   SLUICE_DRIVER_FUNCTION(cuMemPoolTrimTo);
+
+  SLUICE_DRIVER_FUNCTION(cuMemAddressFree);
+  SLUICE_DRIVER_FUNCTION(cuMemAddressReserve);
+  SLUICE_DRIVER_FUNCTION(cuMemCreate);
+  SLUICE_DRIVER_FUNCTION(cuMemExportToShareableHandle);
+  SLUICE_DRIVER_FUNCTION(cuMemGetAllocationGranularity);
+  SLUICE_DRIVER_FUNCTION(cuMemImportFromShareableHandle);
+  SLUICE_DRIVER_FUNCTION(cuMemMap);
+  SLUICE_DRIVER_FUNCTION(cuMemRelease);
+  SLUICE_DRIVER_FUNCTION(cuMemSetAccess);
+  SLUICE_DRIVER_FUNCTION(cuMemUnmap);
 
   SLUICE_DRIVER_FUNCTION(cuFuncGetAttribute);
   SLUICE_DRIVER_FUNCTION(cuFuncGetModule);
@@ -160,6 +178,8 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuGraphKernelNodeGetParams);
   SLUICE_DRIVER_FUNCTION(cuGraphKernelNodeSetParams);
   SLUICE_DRIVER_FUNCTION(cuGraphLaunch);
+  SLUICE_DRIVER_FUNCTION(cuGraphMemAllocNodeGetParams);
+  SLUICE_DRIVER_FUNCTION(cuGraphMemFreeNodeGetParams);
   SLUICE_DRIVER_FUNCTION(cuGraphNodeFindInClone);
   SLUICE_DRIVER_FUNCTION(cuGraphNodeGetType);
   SLUICE_DRIVER_FUNCTION(cuGraphRemoveDependencies);

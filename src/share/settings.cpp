@@ -45,10 +45,10 @@ uint64_t parse_bytes(std::string_view text) {
   return static_cast<uint64_t>(bytes);
 }
 
-double parse_percentage(std::string_view text, int most) {
+double parse_percentage(std::string_view text, int most, int least = 0) {
   const auto [amount, unit] = split_quantity(text);
-  if ((unit != "%" && !(unit.empty() && amount == 0)) || amount < 0 || amount > most) {
-    fail("a percentage from 0% to {}%", most);
+  if ((unit != "%" && !(unit.empty() && amount == 0)) || amount < least || amount > most) {
+    fail("a percentage from {}% to {}%", least, most);
   }
   return amount / 100;
 }
@@ -59,6 +59,17 @@ Nanos parse_interval(std::string_view text) {
     fail("auto, or a time such as 100us or 1ms");
   }
   return scaled(unit == "us" ? Nanos(1us) : Nanos(1ms), amount);
+}
+
+Nanos parse_idle_time(std::string_view text) {
+  constexpr std::pair<std::string_view, Nanos> kUnits[] = {
+      {"ms", 1ms}, {"s", 1s}, {"m", 1min}, {"min", 1min}, {"h", 1h}};
+  if (text == "off") return 0ns;
+  const auto [amount, unit] = split_quantity(text);
+  for (const auto& [name, length] : kUnits) {
+    if (unit == name && amount >= 0 && amount <= 1e6) return std::max(scaled(length, amount), 1ns);
+  }
+  fail("off, or a time such as 30s or 5min");
 }
 
 Slicing parse_slicing(std::string_view text) {
@@ -93,6 +104,14 @@ constexpr Option kOptions[] = {
      [](Text text, Settings& into) { into.sm_threshold = parse_percentage(text, 100); }},
     {"--min-share", "SLUICE_MIN_SHARE", "0%", "The part of the time that it runs regardless",
      [](Text text, Settings& into) { into.min_share = parse_percentage(text, 100); }},
+    {"--max-share", "SLUICE_MAX_SHARE", "100%", "The most of the GPU's time that it may use",
+     [](Text text, Settings& into) { into.max_share = parse_percentage(text, 100, 1); }},
+    {"--swap", "SLUICE_SWAP", "false",
+     "Move its memory to the host when a higher client needs room",
+     [](Text text, Settings& into) { into.swaps = parse_toggle(text); }},
+    {"--swap-idle", "SLUICE_SWAP_IDLE", "off",
+     "Let anyone take its memory after that long with no work, such as 30s",
+     [](Text text, Settings& into) { into.swap_idle = parse_idle_time(text); }},
     {"--slice", "SLUICE_SLICE", "exact", "When to cut its long work: exact, always or off",
      [](Text text, Settings& into) { into.slicing = parse_slicing(text); }},
     {"--rewrite", "SLUICE_REWRITE", "auto",
@@ -103,9 +122,12 @@ constexpr Option kOptions[] = {
                         : text == "on" ? Rewriting::kOn
                                        : Rewriting::kOff;
      }},
-    {"--confine", "SLUICE_CONFINE", "100%",
-     "Under MPS, the part of the SMs for its long kernels that can't be cut",
-     [](Text text, Settings& into) { into.confinement = parse_percentage(text, 100); }},
+    {"--confine", "SLUICE_CONFINE", "auto",
+     "Under MPS, the part of the SMs for its long kernels that can't be cut, or auto",
+     [](Text text, Settings& into) {
+       into.confines_by_need = text == "auto";
+       into.confinement = into.confines_by_need ? 0.5 : parse_percentage(text, 100);
+     }},
     {"--gate-interval", "SLUICE_GATE_INTERVAL", "auto",
      "How long it may run between two chances to yield: auto, or a time such as 100us",
      [](Text text, Settings& into) {
@@ -154,6 +176,7 @@ Settings settings_from_environment() {
   }
   const std::string_view client = variable(kClientVariable);
   settings.client = client.empty() ? random_id() : std::hash<std::string_view>()(client) | 1;
+  settings.promises_slowdown = settings.slowdown > 0 && !variable("SLUICE_SLOWDOWN").empty();
   settings.labels = variable("SLUICE_LABELS");
   if (settings.name.empty()) settings.name = program_invocation_short_name;
   return settings;

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "share/policy/admission.h"
+#include "share/policy/pressure.h"
 
 namespace sluice::share {
 
@@ -24,7 +25,12 @@ struct Settings {
   double slowdown = 0;
   double sm_threshold = 0;
   double min_share = 0;
+  double max_share = 1;
   double confinement = 1;  // The part of the SMs that long kernels get.
+  bool confines_by_need = false;
+  bool promises_slowdown = false;  // It was asked for, and so may cost lower clients their time.
+  bool swaps = false;
+  Nanos swap_idle{};  // Zero for never.
   Slicing slicing = Slicing::kExact;
   Rewriting rewriting = Rewriting::kAuto;
   bool wants_private_code = false;
@@ -33,6 +39,12 @@ struct Settings {
   Nanos gate_interval{};
   bool stretches_interval = false;  // As far as the higher clients can wait.
 
+  bool is_swappable() const { return swaps || swap_idle > 0ns; }
+  bool watches_memory() const { return memory_cap > 0 || is_swappable(); }
+  bool may_be_held() const { return priority != kHighestPriority || max_share < 1; }
+  Pressure most_pressure() const {
+    return promises_slowdown ? Pressure::kQuarter : Pressure::kPartition;
+  }
   bool may_slice() const { return slicing != Slicing::kOff && priority != kHighestPriority; }
   Nanos shortest_slice() const { return may_slice() ? gate_interval : 0ns; }
 };

@@ -25,6 +25,7 @@ constexpr Nanos kShareTurn = 10ms;     // The least that a minimum share opens t
 constexpr Nanos kStarvedAfter = 1s;    // A server that is busy for this long may never pause.
 constexpr Nanos kStartUpCalm = 100ms;  // Running for this long with nothing new ends a start-up.
 constexpr Nanos kLongestStartUp = 5s;  // Of running, for a job whose shapes never repeat.
+constexpr Nanos kDutyPeriod = 100ms;   // Long beside a kernel, and short beside what people watch.
 
 // When a client counts as idle: the waits to choose from, and what it costs to have let go just
 // before the next launch, which puts a job's kernel in the middle of a reply.
@@ -78,6 +79,16 @@ constexpr Nanos kTimeToReact = 2s;        // Of open gates, for a job to reach i
 constexpr Nanos kLongestDrain = 30s;      // As long as Kubernetes and Slurm wait before they kill.
 constexpr Nanos kSignalDelivery = 100ms;  // A process that outlives its signal was to ignore it.
 constexpr Nanos kRetryPause = 1ms;        // Between tries of a lock, or looks at a drain.
+
+// Swapping.
+constexpr Nanos kSwapBacklog = 20ms;      // Of a job's queue, which must drain before it can leave.
+constexpr Nanos kLongestSwapDrain = 5s;   // A longer capture or kernel refuses the swap,
+constexpr Nanos kSwapRefusal = 4s;        // and the next client in line is asked meanwhile.
+constexpr Nanos kSwapGrace = 3s;          // The memory of a process that has ended comes back late.
+constexpr Nanos kSwapPatience = 10s;      // With no sign that memory is moving.
+constexpr Nanos kLongWaitForMemory = 2s;  // Worth a warning, and a fresh try.
+constexpr Nanos kMemorySurvey = 100ms;    // Between looks at pools and at the host's memory.
+constexpr Nanos kTimePerGibibyte = 50ms;  // Out and in again. Room must last that long to be taken.
 
 // Files and housekeeping.
 constexpr Nanos kFileLockWait = 1s;     // Its holder may be a stopped process.

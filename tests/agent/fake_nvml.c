@@ -39,8 +39,8 @@ int nvmlDeviceGetMigMode(uintptr_t gpu, unsigned* current, unsigned* pending) {
   return *current = *pending = getenv("FAKE_NVML_MIG") && gpu == count() - 1, kSuccess;
 }
 
-int nvmlDeviceGetMemoryInfo(uintptr_t gpu, void* memory) {
+int nvmlDeviceGetMemoryInfo(uintptr_t gpu, uint64_t total_free_used[3]) {
   const char* lost = getenv("FAKE_NVML_LOST");
-  return (void)memory,
-         lost && access(lost, F_OK) == 0 && gpu == count() - 1 ? kGpuIsLost : kSuccess;
+  total_free_used[0] = total_free_used[1] = UINT64_C(16) << 30;
+  return lost && access(lost, F_OK) == 0 && gpu == count() - 1 ? kGpuIsLost : kSuccess;
 }

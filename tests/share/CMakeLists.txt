@@ -11,7 +11,7 @@ block()
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake)
   set(CMAKE_CXX_VISIBILITY_PRESET default)
 
-  add_library(fake_driver OBJECT fake/device.cpp fake/graphs.cpp fake/streams.cpp)
+  add_library(fake_driver OBJECT fake/device.cpp fake/graphs.cpp fake/memory.cpp fake/streams.cpp)
   target_link_libraries(fake_driver PUBLIC sluice_cuda_headers)
 
   add_library(fake_cuda SHARED $<TARGET_OBJECTS:fake_driver>)

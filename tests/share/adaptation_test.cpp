@@ -90,7 +90,7 @@ TEST(Activity, TakesOnlyTheWaitAfterUnrecordedLaunchesForADelay) {
   EXPECT_NEAR(activity.feedback().slowdown(), 0.02, 0.001);
 }
 
-TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndIdleTimeouted) {
+TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndTimedOut) {
   Activity activity(0.05);
   EXPECT_TRUE(activity.begin(1s));
   activity.issue(1s, 1ms);

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import termios
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,7 @@ def test_the_library_needs_and_offers_only_what_it_should(preload_library):
     assert not [line for line in needed.splitlines() if "NEEDED" in line and "libcu" in line]
     exports = subprocess.check_output(["nm", "-Dj", "--defined-only", preload_library], text=True)
     others = {
-        name for name in exports.split() if not name.startswith(("cu", "nccl", "sluice_", "orion_"))
+        name for name in exports.split() if not name.startswith(("cu", "nccl", "nvml", "sluice_", "orion_"))
     }
     assert others == {"dlsym", "sigaction", "signal", "__sysv_signal", "_exit"}
 
@@ -288,3 +289,18 @@ def test_a_bad_profile_is_refused_and_kept(stage, tmp_path, text, cause):
     result = stage.run("run", "--profile", profile, "--", "true")
     assert result.returncode == 2 and cause in result.stderr
     assert profile.read_text() == text
+
+
+def test_help_shows_where_the_command_goes(stage):
+    assert "sluice run [OPTIONS] -- COMMAND..." in stage.run("run", "--help").stdout
+
+
+def test_q_quits_top_and_leaves_the_terminal_as_it_was(stage):
+    keyboard, terminal = os.openpty()
+    before = termios.tcgetattr(terminal)
+    command = ["setsid", "--ctty", "--wait", stage.sluice, "top"]
+    top = subprocess.Popen(command, stdin=terminal, stdout=terminal, env=stage.environment)
+    while b"q quits" not in os.read(keyboard, 4096):
+        pass
+    os.write(keyboard, b"q")
+    assert top.wait(10) == 0 and termios.tcgetattr(terminal) == before

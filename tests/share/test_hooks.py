@@ -14,7 +14,7 @@ EXCUSED = {
     r"UpdateCaptureDependencies": "adds edges to a graph, and no work",
     r"^cuGraph(Add|Mem)": "builds a graph, which is scheduled when it is launched",
     r"^cuLaunch(Grid(Async)?|CooperativeKernelMultiDevice)?$": "deprecated",
-    r"ArrayCreate|MemMapArray": "CUDA arrays are outside the memory cap",
+    r"MemMapArray": "maps a handle, which was charged when it was made",
     r"^cuCtxDetach$": "deprecated along with cuCtxAttach",
 }
 

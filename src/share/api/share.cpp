@@ -95,7 +95,7 @@ int sluice_client_begin(int priority, const char* name) {
       immortal<SpareTenants>().give_back(*scope.tenant);
       throw;
     }
-    scopes.open.push_back(std::move(scope));
+    scopes.open.push_back(scope);
   });
 }
 

@@ -8,8 +8,7 @@ void GraphTwins::add(CUgraphExec exec, CUgraph graph, Client& client, const Cont
   drop(exec);  // One that a destroyed context left.
   cuuint64_t flags = 0;
   context.driver.cuGraphExecGetFlags(exec, &flags);
-  const bool needs_twin = client.settings.priority != kHighestPriority &&
-                          !client.gate.holds_on_host() &&
+  const bool needs_twin = client.settings.may_be_held() && !client.gate.holds_on_host() &&
                           !(flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH);
   const CUdeviceptr word = needs_twin ? client.gate.address(context) : 0;
   if (!word) return;

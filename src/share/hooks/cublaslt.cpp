@@ -32,7 +32,7 @@ struct Attributes {
 
   template <class Value>
   static Value read(auto get, auto descriptor, auto attribute) {
-    Value value{};
+    auto value = Value();
     size_t written = 0;
     get(descriptor, attribute, &value, sizeof value, &written);
     return value;

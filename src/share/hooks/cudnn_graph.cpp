@@ -1,6 +1,7 @@
 // cuDNN's graph API.
 
 #include "share/hooks/hook.h"
+#include "share/slicing/attention.h"
 #include "share/slicing/convolution.h"
 
 namespace sluice::share {
@@ -9,8 +10,8 @@ namespace {
 // What is known of one of the program's descriptors.
 struct Known {
   std::shared_ptr<Recipe> recipe;
-  Cost cost;                                 // Of a plan,
-  std::shared_ptr<Convolution> convolution;  // and this too if it may be cut.
+  Cost cost;                           // Of a plan,
+  std::shared_ptr<SlicedPlan> sliced;  // and this too if it may be cut.
 };
 
 LockedMap<void*, Known>& descriptors() { return immortal<LockedMap<void*, Known>>(); }
@@ -33,9 +34,10 @@ void note_attribute(Process& process, void* library, void* descriptor,
 
   known.cost = cost_of(*known.recipe);
   if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG && process.may_slice()) {
-    known.convolution = Convolution::of(library, *known.recipe, parts.front());
+    known.sliced = Convolution::of(library, *known.recipe, parts.front());
+    if (!known.sliced) known.sliced = Attention::of(library, *known.recipe, parts.front());
   }
-  if (known.convolution && !is_safe_in_slices(*known.recipe)) known.convolution.reset();
+  if (known.sliced && !known.sliced->is_safe(*known.recipe)) known.sliced.reset();
   descriptors().put(descriptor, known);
 }
 
@@ -86,13 +88,13 @@ constexpr auto destroy_descriptor = [](auto next, void* descriptor) {
 constexpr auto execute_plan = [](auto next, cudnnHandle_t handle, void* plan, void* variant_pack) {
   const auto run_whole = [&] { return next(handle, plan, variant_pack); };
   const Known known = descriptors().find(plan);
-  const auto pack = known.convolution ? descriptors().find(variant_pack).recipe : nullptr;
+  const auto pack = known.sliced ? descriptors().find(variant_pack).recipe : nullptr;
   cudaStream_t stream = nullptr;
   if (pack && is_safe_in_slices(*pack) &&
       !SLUICE_SIBLING(next.library, cudnnGetStream)(handle, &stream)) {
     if (const SliceRequest request = slices_wanted(stream)) {
       return static_cast<cudnnStatus_t>(
-          known.convolution->execute(next.name, handle, plan, *pack, run_whole, request));
+          known.sliced->execute({next.name, handle, plan, *pack, run_whole}, request));
     }
   }
   const LibraryCall call({next.name, Kind::kLibraryCall, known.cost});

@@ -1,7 +1,5 @@
 // Loading modules and libraries. A job keeps their images, for the kernels that it may rewrite.
 
-#include <dlfcn.h>
-
 #include "share/hooks/hook.h"
 #include "share/rewrite/image.h"
 
@@ -9,12 +7,6 @@ namespace sluice::share {
 namespace {
 
 constexpr size_t kLargestImage = size_t{1} << 30;
-
-// Nothing if the address is in no loaded file.
-std::optional<std::string_view> file_holding(const void* address) {
-  Dl_info object{};
-  return dladdr(address, &object) ? std::optional(basename(object.dli_fname)) : std::nullopt;
-}
 
 bool is_nvidias(std::optional<std::string_view> file) {
   return file && std::ranges::any_of(
@@ -39,7 +31,7 @@ void keep_image(Owner owner, const void* caller, const std::function<void(Image&
 }
 
 constexpr auto load_data = [](auto next, auto* owner, const void* data, auto... options) {
-  const CUresult result = may_block(next, owner, data, options...);
+  const CUresult result = may_allocate(next, owner, data, options...);
   if (result != CUDA_SUCCESS) return result;
   keep_image(*owner, next.caller, [&](Image& image) {
     image.bytes = extent_of_image(data);
@@ -51,7 +43,7 @@ constexpr auto load_data = [](auto next, auto* owner, const void* data, auto... 
 };
 
 constexpr auto load_file = [](auto next, auto* owner, const char* path, auto... options) {
-  const CUresult result = may_block(next, owner, path, options...);
+  const CUresult result = may_allocate(next, owner, path, options...);
   if (result != CUDA_SUCCESS) return result;
   keep_image(*owner, next.caller,
              [&](Image& image) { image.bytes = image.storage = read_file(path, kLargestImage); });
@@ -75,9 +67,9 @@ SLUICE_HOOK(cuLibraryLoadData, load_data);
 SLUICE_HOOK(cuLibraryUnload, unload);
 
 // Loading is lazy, so these may do it.
-SLUICE_HOOK(cuModuleGetFunction, may_block);
-SLUICE_HOOK(cuLibraryGetModule, may_block);
-SLUICE_HOOK(cuKernelGetFunction, may_block);
-SLUICE_HOOK(cuFuncLoad, may_block);
+SLUICE_HOOK(cuModuleGetFunction, may_allocate);
+SLUICE_HOOK(cuLibraryGetModule, may_allocate);
+SLUICE_HOOK(cuKernelGetFunction, may_allocate);
+SLUICE_HOOK(cuFuncLoad, may_allocate);
 
 }  // namespace sluice::share

@@ -1,7 +1,6 @@
-// Synchronisation, capture, and the ends of streams and contexts.
+// Synchronisation, capture, and the lives of streams and contexts.
 
 #include "share/hooks/hook.h"
-#include "share/memory/ledger.h"
 
 namespace sluice::share {
 namespace {
@@ -17,10 +16,12 @@ constexpr auto synchronise = [](auto next, auto... args) {
 };
 
 constexpr auto begin_capture = [](auto next, CUstream stream, auto... rest) {
-  attempt([](Process& process) { process.before_capture(); });
-  const CUresult result = next(next.stream(stream), rest...);
-  if (result != CUDA_SUCCESS) attempt([](Process& process) { process.after_capture(); });
-  return result;
+  return while_resident([&] {
+    attempt([](Process& process) { process.before_capture(); });
+    const CUresult result = next(next.stream(stream), rest...);
+    if (result != CUDA_SUCCESS) attempt([](Process& process) { process.after_capture(); });
+    return result;
+  });
 };
 
 constexpr auto end_capture = [](auto next, CUstream stream, CUgraph* graph) {
@@ -42,8 +43,12 @@ constexpr auto destroy_stream = [](auto next, CUstream stream) {
 CUresult end_contexts(CUcontext named, const std::function<CUresult()>& destroy) {
   std::optional<CUresult> result;
   attempt([&](Process& process) {
+    Memory& memory = process.memory;
+    const auto paused = memory.swapper.pause();
     for (CUcontext gone : process.end_contexts(named, [&] { return !*(result = destroy()); })) {
-      immortal<Ledger>().release_all(gone);
+      memory.ledger.release_all(gone);
+      memory.allocator.free_all(gone);
+      memory.swapper.drop(gone);
     }
   });
   return result ? *result : destroy();
@@ -61,6 +66,12 @@ constexpr auto destroy_green_context = [](auto next, CUgreenCtx green) {
 
 constexpr auto release_primary = [](auto next, CUdevice device) {
   return end_contexts(nullptr, [&] { return next(device); });
+};
+
+// A context takes hundreds of megabytes. Its device comes last.
+constexpr auto create_context = [](auto next, auto... args) {
+  return with_room([&] { return next(args...); },
+                   std::get<sizeof...(args) - 1>(std::tuple(args...)));
 };
 
 // From CUDA 13.3 on. Its last two arguments are a callback and its data.
@@ -85,6 +96,17 @@ SLUICE_HOOK_BOTH(cuStreamBeginCaptureToGraph, _ptsz, begin_capture);
 SLUICE_HOOK_BOTH_AS(cuStreamBeginCapture, CUresult(CUstream), begin_capture);
 SLUICE_HOOK_BOTH_AS(cuStreamBeginRecaptureToGraph, Recapture, begin_capture);
 SLUICE_HOOK_BOTH(cuStreamEndCapture, _ptsz, end_capture);
+
+SLUICE_HOOK_BOTH(cuStreamWaitValue32_v2, _ptsz, resident);
+SLUICE_HOOK_BOTH(cuStreamWaitValue64_v2, _ptsz, resident);
+SLUICE_HOOK_BOTH(cuStreamWriteValue32_v2, _ptsz, resident);
+SLUICE_HOOK_BOTH(cuStreamWriteValue64_v2, _ptsz, resident);
+SLUICE_HOOK_BOTH(cuStreamBatchMemOp_v2, _ptsz, resident);
+
+SLUICE_HOOK(cuDevicePrimaryCtxRetain, create_context);
+SLUICE_HOOK(cuCtxCreate_v4, create_context);
+SLUICE_HOOK_AS(cuCtxCreate_v2, CUresult(CUcontext*, unsigned, CUdevice), create_context);
+SLUICE_HOOK(cuCtxSetLimit, may_allocate);
 
 SLUICE_HOOK(cuStreamDestroy_v2, destroy_stream);
 SLUICE_HOOK(cuCtxDestroy_v2, destroy_context);

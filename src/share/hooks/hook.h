@@ -50,12 +50,6 @@ inline CUstream destination(CUstream stream) {
   return own ? own : stream;
 }
 
-template <class Launch>
-CUresult schedule(const Launch& launch) {
-  Process* process = started_process();
-  return process ? submit(*process, launch) : launch.issue();
-}
-
 // Makes a call that waits for the GPU.
 CUresult synchronising(auto call) {
   const Nanos called = system_clock().now();
@@ -68,11 +62,47 @@ inline Client* own_client(std::optional<CUdevice> device = {}) {
   return attempt([&](Process& process) { return process.own_client(device); });
 }
 
+// Null in a process that has no clients. Unlike scheduling, it never stops, since the program's
+// addresses and handles may be ours.
+inline Memory* memory() {
+  Process* process = started_process();
+  return process ? &process->memory : nullptr;
+}
+
+// Makes a call that reads, writes or asks about device memory.
+CUresult while_resident(const auto& call) {
+  Memory* own = memory();
+  return own ? Residence().run(own->swapper, call) : call();
+}
+
+constexpr auto resident = [](auto next, auto... args) {
+  return while_resident([&] { return next(args...); });
+};
+
+// Makes a call for which the driver takes device memory of its own, and makes room if there is
+// none.
+CUresult with_room(const auto& call, std::optional<CUdevice> device = {}) {
+  const CUresult result = call();
+  Client* client = result == CUDA_ERROR_OUT_OF_MEMORY ? own_client(device) : nullptr;
+  return client ? memory()->swapper.with_room(*client, 0, call) : result;
+}
+
+template <class Launch>
+CUresult schedule(const Launch& launch) {
+  Process* process = started_process();
+  return process ? with_room([&] { return submit(*process, launch); }) : launch.issue();
+}
+
 // The handler of a function that may wait for the whole GPU.
 constexpr auto may_block = [](auto next, auto... args) {
   Client* client = own_client();
   const Blocked blocked(client ? &client->membership : nullptr);
   return next(args...);
+};
+
+// The same, for one that takes device memory too.
+constexpr auto may_allocate = [](auto next, auto... args) {
+  return with_room([&] { return may_block(next, args...); });
 };
 
 // For a library's call on that stream.

@@ -63,6 +63,7 @@ Nanos keep_code_private() {
 void at_exit() {
   Process* process = instance;
   if (!process) return;
+  process->memory.swapper.stop();
   drain_if_under_mps();
   for (Client* client : process->clients()) client->timer->stop();
   process->environment.kernel_copies.stop();

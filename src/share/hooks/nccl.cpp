@@ -142,8 +142,20 @@ constexpr auto end_group = [](auto next) {
   return next();
 };
 
+// A network card may then read and write the buffer at any time.
+constexpr auto register_buffer = [](auto next, ncclComm_t communicator, void* buffer, size_t bytes,
+                                    auto... rest) {
+  const CUresult failure = while_resident([&] {
+    if (Memory* own = memory()) own->movable.fix(reinterpret_cast<CUdeviceptr>(buffer), bytes);
+    return CUDA_SUCCESS;
+  });
+  return failure ? ncclUnhandledCudaError : next(communicator, buffer, bytes, rest...);
+};
+
 // Older headers lack the functions of these types.
 using Exchange = ncclResult_t(const void*, void*, size_t, ncclDataType_t, ncclComm_t, cudaStream_t);
+using Register = ncclResult_t(ncclComm_t, void*, size_t, void**);
+using RegisterWindow = ncclResult_t(ncclComm_t, void*, size_t, void**, int);
 using Rooted = decltype(ncclBroadcast);
 using ScalableInit = ncclResult_t(ncclComm_t*, int, int, int, ncclUniqueId*, ncclConfig_t*);
 
@@ -156,6 +168,8 @@ SLUICE_HOOK(ncclCommInitAll, init_all);
 SLUICE_HOOK(ncclCommSplit, split_communicator);
 SLUICE_HOOK(ncclCommDestroy, destroy_communicator);
 SLUICE_HOOK(ncclCommAbort, abort_communicator);
+SLUICE_HOOK_AS(ncclCommRegister, Register, register_buffer);
+SLUICE_HOOK_AS(ncclCommWindowRegister, RegisterWindow, register_buffer);
 SLUICE_HOOK(ncclAllReduce, collective);
 SLUICE_HOOK(ncclAllGather, collective);
 SLUICE_HOOK(ncclReduceScatter, collective);

@@ -30,6 +30,7 @@ std::string_view home_of(std::string_view function) {
   if (function.starts_with("cublas")) return "libcublas.so";
   if (function.starts_with("cudnn")) return "libcudnn.so";
   if (function.starts_with("nccl")) return "libnccl.so";
+  if (function.starts_with("nvml")) return "libnvidia-ml.so";
   return "libcuda.so";
 }
 
@@ -129,9 +130,9 @@ SLUICE_HOOK_AS(cuGetProcAddress, CUresult(const char*, void**, int, cuuint64_t),
 // This runs inside every dlsym of the process, even while the C library or a sanitizer is starting.
 extern "C" [[gnu::used, gnu::no_sanitize("address", "thread", "undefined")]] Dlsym
 sluice_choose_dlsym(void* handle, const char* name) {
-  const bool may_be_hooked =
-      handle != RTLD_NEXT && name &&
-      ((name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'c'));
+  const bool may_be_hooked = handle != RTLD_NEXT && name &&
+                             ((name[0] == 'c' && name[1] == 'u') ||
+                              (name[0] == 'n' && (name[1] == 'c' || name[1] == 'v')));
   return may_be_hooked && find_hooked(name) ? dlsym_of_hooked : real_dlsym();
 }
 

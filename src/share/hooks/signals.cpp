@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <bit>
 #include <csignal>
 
 #include "share/runtime/symbols.h"
@@ -103,14 +104,16 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   const bool is_handled = !is_ignored && handler != SIG_DFL && handler != SIG_IGN;
   if (!is_ignored && !is_handled) drain_and_die(signal, *info);
   if (is_handled && asks_to_end(signal) && !fatal_signal) {
-    watched->environment.open_until = system_clock().now() + timing::kTimeToReact;
+    const Nanos until = system_clock().now() + timing::kTimeToReact;
+    watched->environment.open_until = until;
+    if (is_among(signal, SIGINT, SIGTERM)) watched->environment.interrupted_until = until;
   }
   if (is_handled && (flags & SA_RESETHAND)) install(signal, {});
   errno = interrupted_errno;
 
   if (!is_handled) return;
   if (!(flags & SA_SIGINFO)) return handler(signal);
-  reinterpret_cast<decltype(&on_signal)>(reinterpret_cast<void*>(handler))(signal, info, context);
+  std::bit_cast<decltype(&on_signal)>(handler)(signal, info, context);
 }
 
 Nanos drain_for_signal() {

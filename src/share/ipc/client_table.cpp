@@ -55,7 +55,9 @@ ClientState state_of(const Slot& slot, Nanos time) {
           .exempt = slot.exempt != 0,
           .overlap_level = slot.overlap_level,
           .bound = slot.bound,
-          .served = sane(slot.served)};
+          .served = sane(slot.served),
+          .throttled = slot.throttled_until.load() > time &&
+                       sane(slot.throttled_until) - time <= timing::kDutyPeriod};
 }
 
 }  // namespace
@@ -152,6 +154,20 @@ void ClientTable::read(const std::filesystem::path& path,
                    pread(file.get(), &slot, sizeof slot, offset) == sizeof slot && slot.client) {
       visit(slot);
     }
+  }
+}
+
+void ClientTable::send(const std::filesystem::path& path, uint64_t client, Slot::Command command) {
+  const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK));
+  if (!file) fail_with_errno<InputError>(fmt::format("can't open {}", path.string()));
+  for (size_t index = 0; index < kPlaces; ++index) {
+    const auto offset = static_cast<off_t>(offsetof(Layout, slots) + index * sizeof(Slot));
+    uint64_t owner = 0;
+    const bool is_theirs =
+        pread(file.get(), &owner, sizeof owner, offset + off_t{offsetof(Slot, client)}) > 0 &&
+        owner == client;
+    if (is_theirs && pwrite(file.get(), &command, 1, offset + off_t{offsetof(Slot, command)}) != 1)
+      fail_with_errno(fmt::format("can't write to {}", path.string()));
   }
 }
 

@@ -39,6 +39,8 @@ class ClientTable {
   // Calls `visit` with a copy of each slot that has an owner, stopped or not.
   static void read(const std::filesystem::path& file,
                    const std::function<void(const Slot&)>& visit);
+  // To each process of that client.
+  static void send(const std::filesystem::path& file, uint64_t client, Slot::Command command);
   // Whether a process still holds this slot of `slots()`.
   bool is_owned(const Slot& slot, const std::filesystem::path& file) const;
 

@@ -68,7 +68,9 @@ Nanos Membership::watch() {
     give_place_back(time);
     return timing::kTableCheck;
   }
+  const bool is_new = generation_ == 0;
   keep_place(time);
+  take_command(is_new, time);
 
   if (slot().is_held()) totals.held_nanoseconds += elapsed.count();
   count_turn(elapsed, absence > elapsed, time);
@@ -156,6 +158,20 @@ void Membership::count_turn(Nanos elapsed, bool was_away, Nanos time) {
   slot().backlogged = is_backlogged;
 }
 
+// A process that joins a paused client is paused too.
+void Membership::take_command(bool is_new, Nanos time) {
+  const auto is_paused_sibling = [&](const Slot& other) {
+    return other.client == settings_.client && other.is_paused && is_live(other, time);
+  };
+  const Slot::Command command = slot().command;
+  if (command == Slot::kResume) is_paused_ = false;
+  if (command == Slot::kPause || (is_new && std::ranges::any_of(slots(), is_paused_sibling)))
+    is_paused_ = true;
+  slot().is_paused = is_paused_.load();
+  Slot::Command taken = command;
+  slot().command.compare_exchange_strong(taken, Slot::kNoCommand);
+}
+
 void Membership::publish(Nanos time) {
   Slot& own = slot();
   own.name.store(name_.load());
@@ -185,8 +201,13 @@ void Membership::survey(Nanos time) {
   const ClientState ours = if_busy(slot());
   Company company;
   Nanos budget = timing::kPreemptionBudgets.back();
+  int busy_processes = 1;
   for (const Slot& other : table_.slots()) {
-    if (other.client == settings_.client || !is_live(other, time)) continue;
+    if (&other == &slot() || !is_live(other, time)) continue;
+    if (other.client == settings_.client) {
+      busy_processes += other.busy != 0;
+      continue;
+    }
     const ClientState theirs = if_busy(other);
     company.has_anyone = true;
     company.has_higher |= theirs.priority < ours.priority;
@@ -196,9 +217,14 @@ void Membership::survey(Nanos time) {
     company.stops_lower |= admit(theirs, {&ours, 1}) != kAdmitAll;
     if (theirs.priority < ours.priority && !is_dormant(other, time)) {
       budget = std::min(budget, other.preemption_budget.load());
+      const bool is_serving = time - sane(other.due) < timing::kDormantAfter;
+      if (is_serving) company.pressure = std::max(company.pressure, other.pressure.load());
     }
   }
-  budget_ = company.has_higher ? budget : 0ns;
+  budget_ = company.has_higher && company.pressure == Pressure::kNone ? budget : 0ns;
+  duty_ = std::min(settings_.max_share < 1 ? settings_.max_share / busy_processes : 1,
+                   duty_under(company.pressure));
+  company.is_limited = duty_ < 1;
   company_ = company;
 }
 

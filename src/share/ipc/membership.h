@@ -18,9 +18,12 @@ struct alignas(8) Company {
   bool has_strict_higher = false;  // One that would stop our brief kernels, if it were busy.
   bool has_equal = false;          // One that takes turns with us.
   bool has_lower = false;
-  bool stops_lower = false;  // We would stop some work of a lower one, if we were busy.
+  bool stops_lower = false;             // We would stop some work of a lower one, if we were busy.
+  bool is_limited = false;              // We have a duty cycle.
+  Pressure pressure = Pressure::kNone;  // The most that a higher one puts on us.
 
-  bool may_hold_us() const { return has_higher || has_equal; }
+  bool may_hold_us() const { return has_higher || has_equal || is_limited; }
+  bool matters() const { return has_anyone || is_limited; }
 };
 
 // A client's place on one GPU, and the watchdog that keeps it: it beats, recomputes the gates, and
@@ -49,6 +52,15 @@ class Membership {
   // How long the least patient of the higher clients can wait for us.
   Nanos preemption_budget() const { return budget_.load(std::memory_order_relaxed); }
 
+  // The part of the GPU's time that this process may use.
+  double duty() const { return duty_.load(std::memory_order_relaxed); }
+  bool is_paused() const { return is_paused_.load(std::memory_order_relaxed); }
+  // Every slot, ours and those of processes that have ended among them.
+  std::span<Slot> slots() const { return table_.slots(); }
+  bool is_owned(const Slot& slot) const { return table_.is_owned(slot, file_); }
+
+  // Has the watchdog look at once.
+  void wake() { watchdog_->wake(); }
   void set_busy(bool busy, Nanos time);
   void move_gates(Nanos time) { table_.move_gates(time); }
   void set_backlogged(bool is_backlogged) { is_backlogged_ = is_backlogged; }
@@ -57,6 +69,7 @@ class Membership {
   void note_new_work() { has_new_work_ = true; }
 
   void add_memory(int64_t bytes);
+  uint64_t memory() const { return memory_; }
   // Over all the client's processes. A stopped one keeps its memory.
   uint64_t memory_of_client() const;
 
@@ -77,6 +90,7 @@ class Membership {
   void give_place_back(Nanos time);
   void post_notice();
   void count_turn(Nanos elapsed, bool was_away, Nanos time);
+  void take_command(bool is_new, Nanos time);
   void publish(Nanos time);
   void survey(Nanos time);
   bool is_dormant(const Slot& slot, Nanos time) const;
@@ -94,12 +108,13 @@ class Membership {
   std::atomic<uint64_t> generation_ = 0;
   std::atomic<Company> company_;
   std::atomic<Nanos> budget_{};
+  std::atomic<double> duty_ = 1;
   std::atomic<uint64_t> memory_ = 0;
   std::atomic<int> blocked_calls_ = 0;
   std::atomic<int64_t> retired_nanoseconds_ = 0;
   std::atomic<Nanos> stay_until_ = Clock::kNever;
   std::atomic<bool> is_busy_ = false, is_backlogged_ = false;
-  std::atomic<bool> has_new_work_ = false, has_left_ = false;
+  std::atomic<bool> has_new_work_ = false, has_left_ = false, is_paused_ = false;
   std::atomic<bool> is_refused_ = settings_.is_strict;
 
   // The watchdog's own.

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "share/policy/admission.h"
+#include "share/policy/pressure.h"
 
 // The layout of shared state. A change needs a new ClientTable::kExtension, unless it adds a field
 // at the end whose zero means what earlier releases do. Other processes may write anything to it,
@@ -88,6 +89,27 @@ struct alignas(kPageSize) Slot {
     SharedText why_whole;
   };
   std::array<Treatment, 3> treatments;
+
+  Field<Nanos> throttled_until;  // By its duty cycle.
+  Field<Pressure> pressure;
+  Field<uint8_t> misses_target;  // Its slowdown is too high under the most pressure that it has.
+
+  enum Command : uint8_t { kNoCommand, kPause, kResume };
+  Field<Command> command;  // People write this, and the owner takes it.
+  Field<uint8_t> is_paused;
+
+  // As in MemoryState.
+  struct Swap {
+    Field<uint8_t> swaps, swaps_when_idle, is_idle, is_taking;
+    Field<uint8_t> is_refusing;  // It was to move, and couldn't.
+    Field<uint64_t> movable, swapped, claim;
+    Field<uint64_t> free;  // On the GPU, for a waiting client that has no context to ask in.
+    Field<Nanos> last_use, waiting_since;
+    Field<Nanos> last_progress;  // In moving memory.
+    Field<uint64_t> swaps_out, swaps_in;
+    SharedText why_fixed;  // Of the memory that isn't movable.
+  };
+  Swap swap;
 
   bool is_held() const { return busy && ((awaited ? awaited.load() : kBrief) & ~gate); }
 };

@@ -1,43 +1,82 @@
 #include "share/memory/ledger.h"
 
+#include "share/memory/claim.h"
+
 namespace sluice::share {
 
-CUresult Ledger::charge(Client& client, size_t asked, bool is_pooled, const Allocate& allocate) {
-  Membership& owner = client.membership;
-  const Driver& driver = client.environment.driver;
-  const uint64_t cap = client.settings.memory_cap;
-  if (owner.is_refused()) return CUDA_ERROR_DEVICE_UNAVAILABLE;
-  if (cap && asked > cap) return CUDA_ERROR_OUT_OF_MEMORY;
-  // Counted first and checked after, so that two processes can't both take the last of it.
-  owner.add_memory(asked);
-  if (cap && owner.memory_of_client() > cap) {
-    owner.add_memory(-asked);
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
+void Ledger::book(const Holding& holding, int64_t bytes) {
+  holding.pool ? pools_.add(*holding.owner, holding.pool, bytes)
+               : holding.owner->membership.add_memory(bytes);
+}
 
-  const Blocked allocating(&owner);
-  if (is_pooled) {
-    uses_pools_ = true;
-  } else {
-    owner.note_new_work();
-    // A pool keeps freed memory, which would come on top of the cap.
-    CUmemoryPool pool = nullptr;
-    if (cap && uses_pools_ && !driver.cuDeviceGetMemPool(&pool, client.gpu.device)) {
-      driver.cuMemPoolTrimTo(pool, 0);
-    }
-  }
+bool Ledger::is_within_cap(Client& client) {
+  const uint64_t cap = client.settings.memory_cap;
+  if (!cap || client.membership.memory_of_client() <= cap) return true;
+  pools_.trim(client);
+  return client.membership.memory_of_client() <= cap;
+}
+
+CUresult Ledger::charge(const Request& request, const Allocate& allocate) {
+  Client& client = request.client;
+  const uint64_t cap = client.settings.memory_cap;
+  if (client.membership.is_refused()) return CUDA_ERROR_DEVICE_UNAVAILABLE;
+  if ((cap && request.bytes > cap) || request.bytes > kMostBytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!request.pool) client.membership.note_new_work();
+
+  bool is_over_cap = false;  // Then nobody has to make room.
+  const CUresult result = swapper_.with_room(client, request.bytes, [&] {
+    const std::optional<CUresult> outcome = allocate_within_cap(request, allocate);
+    is_over_cap = !outcome;
+    return outcome.value_or(CUDA_SUCCESS);
+  });
+  return is_over_cap ? CUDA_ERROR_OUT_OF_MEMORY : result;
+}
+
+std::optional<CUresult> Ledger::allocate_within_cap(const Request& request,
+                                                    const Allocate& allocate) {
+  Client& client = request.client;
+  const Driver& driver = client.environment.driver;
+  const Blocked allocating(&client.membership);
+  // Counted first and checked after, so that two processes can't both take the last of it.
+  Holding holding{&client, request.pool, static_cast<int64_t>(request.bytes)};
+  book(holding, holding.bytes);
   Allocation allocation{};
-  size_t bytes = asked;
-  const CUresult result = allocate(allocation, bytes);
+  size_t bytes = request.bytes;
+  std::optional<CUresult> result;
+  if (is_within_cap(client)) result = allocate(allocation, bytes);
   if (result != CUDA_SUCCESS) bytes = 0;
-  owner.add_memory(bytes - asked);
+  book(holding,
+       static_cast<int64_t>(bytes) - std::exchange(holding.bytes, static_cast<int64_t>(bytes)));
   if (bytes == 0) return result;
 
-  const bool outlives_context = is_pooled || allocation.space == Allocation::kHandle;
-  CUcontext context = outlives_context ? nullptr : driver.current_context();
+  // A pool that is in fragments may have grown by more.
+  if (request.pool && client.settings.memory_cap &&
+      (pools_.refresh(client), !is_within_cap(client))) {
+    driver.cuMemFreeAsync(allocation.name, request.stream);
+    book(holding, -holding.bytes);
+    return std::nullopt;
+  }
+  if (!request.pool && allocation.space != Allocation::kHandle)
+    holding.context = driver.current_context();
   const std::lock_guard lock(mutex_);
   release(allocation);  // If a graph freed the address, we didn't see it.
-  holdings_.insert_or_assign(allocation, Holding{&owner, context, static_cast<int64_t>(bytes)});
+  holdings_.insert_or_assign(allocation, holding);
+  return result;
+}
+
+void Ledger::note_graph(CUgraphExec exec, uint64_t footprint) {
+  footprints_.take(exec);
+  if (footprint > 0) footprints_.put(exec, footprint);
+}
+
+CUresult Ledger::charge_graph(Client& client, CUgraphExec exec,
+                              const std::function<CUresult()>& launch) {
+  const auto bytes = static_cast<int64_t>(footprints_.find(exec));
+  if (bytes == 0) return launch();
+  pools_.add(client, nullptr, bytes);
+  const CUresult result = is_within_cap(client) ? launch() : CUDA_ERROR_OUT_OF_MEMORY;
+  pools_.refresh(client);
+  pools_.add(client, nullptr, -bytes);
   return result;
 }
 
@@ -65,7 +104,7 @@ void Ledger::release(Allocation allocation) {
   const std::lock_guard lock(mutex_);
   const auto found = holdings_.find(allocation);
   if (found == holdings_.end() || --found->second.references > 0) return;
-  found->second.owner->add_memory(-found->second.bytes);
+  book(found->second, -found->second.bytes);
   holdings_.erase(found);
 }
 
@@ -73,17 +112,18 @@ void Ledger::release_all(CUcontext context) {
   const std::lock_guard lock(mutex_);
   std::erase_if(holdings_, [&](const auto& entry) {
     const Holding& holding = entry.second;
-    if (holding.context == context) holding.owner->add_memory(-holding.bytes);
+    if (holding.context == context) book(holding, -holding.bytes);
     return holding.context == context;
   });
 }
 
-void apply_cap(const Client& client, size_t* free, size_t* total) {
+void Ledger::correct(Client& client, size_t& free, size_t& total) {
+  free = std::min<uint64_t>(free + memory_on_offer(client), total);
   const uint64_t cap = client.settings.memory_cap;
   if (!cap) return;
-  const uint64_t left = cap - std::min(cap, client.membership.memory_of_client());
-  if (free) *free = std::min<uint64_t>(*free, left);
-  if (total) *total = std::min<uint64_t>(*total, cap);
+  pools_.refresh(client);
+  free = std::min<uint64_t>(free, cap - std::min(cap, client.membership.memory_of_client()));
+  total = std::min<uint64_t>(total, cap);
 }
 
 }  // namespace sluice::share

@@ -13,8 +13,8 @@ namespace sluice::share {
 // lock.
 class Activity {
  public:
-  explicit Activity(double target_slowdown)
-      : feedback_(target_slowdown), budget_(target_slowdown) {}
+  explicit Activity(double target_slowdown, Pressure most = Pressure::kNone)
+      : feedback_(target_slowdown, most), budget_(target_slowdown) {}
 
   // An operation is about to be issued. True if that makes the client busy.
   bool begin(Nanos time);
@@ -41,6 +41,7 @@ class Activity {
   bool backlogged(Nanos time) const;
   Nanos busy_total(Nanos time) const;
   const Feedback& feedback() const { return feedback_; }
+  PressureControl& control() { return feedback_.control(); }
   Nanos preemption_budget() const { return budget_.duration(); }
 
  private:

@@ -56,9 +56,10 @@ bool covers(WorkClass gate, WorkClass later) {
 
 Mask admit(const ClientState& self, std::span<const ClientState> everyone) {
   if (self.exempt) return kAdmitAll;
+  if (self.throttled) return kAdmitNone;
   Mask mask = kAdmitAll;
   for (const ClientState& other : everyone) {
-    if (other.client == self.client || !other.busy) continue;
+    if (other.client == self.client || !other.busy || other.throttled) continue;
     if (other.priority < self.priority) mask &= beside_higher(self, other);
     if (take_turns(self, other) && has_the_turn(other, self)) mask = kAdmitNone;
   }

@@ -52,7 +52,8 @@ struct ClientState {
   bool exempt;      // Is taking its minimum share.
   OverlapLevel overlap_level;
   Bound bound;
-  Nanos served;  // The length of its turns so far, from a common point when it joined a backlog.
+  Nanos served;    // The length of its turns so far, from a common point when it joined a backlog.
+  bool throttled;  // Has used up its duty cycle.
 };
 
 // Within a domain the longer kernels win, so backlogged equals take turns. Across domains

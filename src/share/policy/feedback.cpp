@@ -26,9 +26,11 @@ void Feedback::observe(const Stretch& stretch, Nanos time) {
   slowdown_ = seconds(window_.delay) / seconds(std::max(window_.length - window_.delay, Nanos(1)));
   waits_for_itself_ =
       window_.tail - window_.delay > scaled(window_.length - window_.tail, target_ / 4);
+  const bool is_pressing = control_.pressure() > Pressure::kShortSlices;
+  if (level_ == OverlapLevel::kNone || slowdown_ <= target_) control_.observe(slowdown_);
   if (slowdown_ > target_) {
     step_down(time);
-  } else {
+  } else if (!is_pressing) {
     step_up(time);
   }
   window_ = {};

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "share/policy/admission.h"
+#include "share/policy/pressure.h"
 
 namespace sluice::share {
 
@@ -19,7 +20,8 @@ struct Stretch {
 // back.
 class Feedback {
  public:
-  explicit Feedback(double target) : target_(target) {}
+  explicit Feedback(double target, Pressure most = Pressure::kNone)
+      : target_(target), control_(target, most) {}
 
   void observe(const Stretch& stretch, Nanos time);
   // One long operation shows at once that the client is no longer launch-bound.
@@ -27,6 +29,7 @@ class Feedback {
   // For when there is nothing to measure, as when the queue never empties.
   void close() { level_ = OverlapLevel::kNone; }
 
+  PressureControl& control() { return control_; }
   OverlapLevel level() const { return level_; }
   double slowdown() const { return slowdown_; }
   // False while the client's own work explains so little of its waiting that all of it may count
@@ -46,6 +49,7 @@ class Feedback {
   void step_up(Nanos time);
 
   double target_;
+  PressureControl control_;
   OverlapLevel level_ = OverlapLevel::kNone;
   double slowdown_ = 0;
   bool waits_for_itself_ = true;

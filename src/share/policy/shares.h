@@ -1,10 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "share/timing.h"
 
-// What a client is owed beside its equals, and beside those above it.
+// What a client is owed beside its equals and beside those above it, and what it may have at most.
 namespace sluice::share {
 
 // What a client has had of the turns that equals take. It pays for its work, so a kernel that
@@ -64,6 +65,29 @@ class MinShare {
   Nanos calm_{};
   Nanos running_{};
   bool is_spending_ = false;
+};
+
+// Holds a client to a share of the GPU's time. Time earns credit at that rate and work spends it. A
+// kernel that outlasts the credit leaves a debt, so the share holds however long kernels are.
+class DutyCycle {
+ public:
+  // Takes the GPU time used since the last call. Gives the time until which the gates are to be
+  // closed, or zero.
+  Nanos advance(Nanos time, Nanos used, double share) {
+    const Nanos elapsed = std::min(time - std::exchange(last_, time), timing::kDutyPeriod);
+    const Nanos full = scaled(timing::kDutyPeriod, share * (1 - share));
+    credit_ = share < 1 ? std::min(credit_ + scaled(elapsed, share) - used, 2 * full) : 0ns;
+    is_closed_ = credit_ < (is_closed_ ? full : 0ns);
+    return is_closed_ ? time + std::min(scaled(full - credit_, 1 / share), timing::kDutyPeriod)
+                      : 0ns;
+  }
+
+  bool is_closed() const { return is_closed_; }
+
+ private:
+  Nanos last_{};
+  Nanos credit_{};
+  bool is_closed_ = false;
 };
 
 }  // namespace sluice::share

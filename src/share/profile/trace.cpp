@@ -51,6 +51,26 @@ void Trace::add_gate_change(uint32_t client, Mask admitted, Nanos time) {
        {"args", {{"classes admitted", std::popcount(admitted & kAdmitAll)}}}});
 }
 
+void Trace::add_memory_change(uint32_t client, uint64_t resident, uint64_t swapped, Nanos time) {
+  add({{"ph", "C"},
+       {"name", "memory"},
+       {"pid", client},
+       {"ts", time / 1.0us},
+       {"args", {{"resident bytes", resident}, {"swapped bytes", swapped}}}});
+}
+
+void Trace::add_swap(uint32_t client, const char* name, uint64_t bytes, Nanos start,
+                     Nanos duration) {
+  add({{"ph", "X"},
+       {"name", name},
+       {"cat", "swap"},
+       {"pid", client},
+       {"tid", 0},
+       {"ts", start / 1.0us},
+       {"dur", duration / 1.0us},
+       {"args", {{"bytes", bytes}}}});
+}
+
 void Trace::add(const Json& event) {
   const std::string text = json_text(event);
   const std::lock_guard lock(mutex_);

@@ -27,6 +27,8 @@ class Trace {
   void name_client(uint32_t client, std::string_view name);
   void add_operation(Track track, const Profile& profile, Nanos start, Nanos duration);
   void add_gate_change(uint32_t client, Mask admitted, Nanos time);
+  void add_memory_change(uint32_t client, uint64_t resident, uint64_t swapped, Nanos time);
+  void add_swap(uint32_t client, const char* name, uint64_t bytes, Nanos start, Nanos duration);
   void flush();
 
  private:

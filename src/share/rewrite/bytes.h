@@ -25,7 +25,7 @@ inline std::string_view part_of(std::string_view bytes, uint64_t offset, uint64_
 template <class T>
 T read_at(std::string_view bytes, uint64_t offset) {
   T value;
-  std::memcpy(&value, part_of(bytes, offset, sizeof value).data(), sizeof value);
+  part_of(bytes, offset, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

@@ -49,13 +49,24 @@ Nanos Client::slice_length(bool is_captured) const {
 }
 
 // Without MPS a higher client couldn't use the SMs that this leaves.
-bool Client::should_confine(const Ticket& ticket) const {
-  constexpr int kConfinedFrom = 4;  // Gate intervals.
+bool Client::should_confine(const KernelLaunch& launch, const Ticket& ticket) {
+  const Company company = membership.company();
+  if (settings.confinement >= 1 || !gpu.under_mps || !company.has_strict_higher) return false;
+  const bool is_reluctant = settings.confines_by_need && company.pressure < Pressure::kPartition;
+  const int intervals = is_reluctant ? 8 : 4;
   const Record& record = ticket.record;
-  return settings.confinement < 1 && gpu.under_mps && membership.company().has_strict_higher &&
-         record.demand.duration > kConfinedFrom * gate.interval() &&
-         record.profile->comes_in_waves && record.profile->kind != Kind::kCollective &&
-         !ticket.is_sample && !ticket.queue->is_per_thread();
+  if (record.demand.duration <= intervals * gate.interval() || !launch.may_change_stream() ||
+      record.profile->kind == Kind::kCollective || ticket.is_sample ||
+      ticket.queue->is_per_thread()) {
+    return false;
+  }
+  // Blocks that the GPU holds all at once may wait for each other.
+  return launch.operation().blocks() > profiler.estimate(launch.operation(), nullptr).wave;
+}
+
+void Client::wait_while_paused() const {
+  while (membership.is_paused() && !environment.is_interrupted())
+    environment.clock.sleep(timing::kHeartbeat);
 }
 
 }  // namespace sluice::share

@@ -18,8 +18,10 @@ struct Client {
   // How long the pieces of long work should be, or zero to leave it whole. A graph can't be cut
   // later, when a higher client has come, so captured work always is.
   Nanos slice_length(bool is_captured) const;
-  // Whether the kernel should run on a part of the SMs.
-  bool should_confine(const Ticket& ticket) const;
+  // Whether that kernel of the ticket's operation should run on a part of the SMs.
+  bool should_confine(const KernelLaunch& launch, const Ticket& ticket);
+  // For as long as `sluice pause` says so.
+  void wait_while_paused() const;
 
   const Settings& settings;
   const Gpu& gpu;

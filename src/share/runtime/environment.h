@@ -20,10 +20,14 @@ struct Environment {
   std::atomic<bool> has_thread_clients = false;
   // Until then all its work passes, so that it can end or answer a signal.
   std::atomic<Nanos> open_until{};
+  // Until then the program has a Ctrl-C or SIGTERM to answer, so no thread waits for long.
+  std::atomic<Nanos> interrupted_until{};
   // It is draining before it dies of a signal, so no more work may start.
   std::atomic<bool> is_dying = false;
   KernelCopies kernel_copies{driver, clock};
   const uint64_t domain = random_id();
+
+  bool is_interrupted() const { return clock.now() < interrupted_until.load(); }
 };
 
 }  // namespace sluice::share

@@ -36,6 +36,7 @@ void Gate::admit(Ticket& ticket) {
              gpu::is_worth_cutting(seconds(demand.duration), seconds(spacing))) {
     ticket.inner_gate = work;
   }
+  if (gate && settings_.swaps && company.has_higher) keep_queue_short();
   wait(queue, work, gate);
 }
 
@@ -70,6 +71,14 @@ void Gate::hold_on_host(WorkClass work) {
     }
     clock.sleep(is_open ? 0ns : timing::kHoldPoll);
   }
+}
+
+// Before its memory can move, all that a job has queued must run beside the client that asks.
+void Gate::keep_queue_short() {
+  Clock& clock = environment_.clock;
+  const Nanos deadline = clock.now() + timing::kLongestHold;
+  while (poller_.backlog().duration > timing::kSwapBacklog && clock.now() < deadline)
+    clock.sleep(timing::kRetryPause);
 }
 
 CUdeviceptr Gate::address(const Context& context) {

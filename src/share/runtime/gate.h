@@ -42,6 +42,7 @@ class Gate {
 
   void wait(StreamQueue& queue, WorkClass work, std::optional<WorkClass> gate);
   void hold_on_host(WorkClass work);
+  void keep_queue_short();
   void open_from_gpu(Pin& pin, CUdeviceptr word);
 
   const Settings& settings_;

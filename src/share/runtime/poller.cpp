@@ -73,7 +73,7 @@ bool Poller::may_coast(const Ticket& ticket) const {
     return false;
   }
   const Company company = membership_.company();
-  if (!company.has_anyone) return ticket.is_familiar;
+  if (!company.matters()) return ticket.is_familiar;
   return is_easygoing() && !company.may_hold_us() &&
          ticket.queue->records.size() < kRecordsOfABacklog &&
          !activity_.feedback().needs_predictions(ticket.record.issued);
@@ -131,6 +131,7 @@ void Poller::poll(StreamQueue& queue, bool synchronised) {
 }
 
 void Poller::retire(StreamQueue& queue, size_t count, Nanos finished) {
+  note_overrun(queue.records[count - 1], finished);
   Nanos predicted{};
   for (size_t i = 0; i < count; ++i, queue.records.pop_front()) {
     const Demand& demand = queue.records.front().demand;
@@ -172,7 +173,8 @@ Nanos Poller::next_poll_in(Nanos time) const {
   // Nobody waits for us, but the feedback has to time our waits for the GPU.
   if (is_easygoing()) return is_poll_due(time) ? kLaunchPause : kRelaxedPoll;
   if (!activity_.busy()) return kIdlePoll;
-  if (!is_attentive()) return membership_.company().has_equal ? kRelaxedPoll : kUnhurriedPoll;
+  if (const Company company = membership_.company(); !is_attentive())
+    return company.has_equal || company.is_limited ? kRelaxedPoll : kUnhurriedPoll;
   if (activity_.pending() == 0) return activity_.idle_at() - time;
   const Nanos earliest_end = std::max(activity_.last_issue() + kLaunchPause,
                                       time + scaled(activity_.expected_drain() - time, 0.8));
@@ -196,7 +198,13 @@ void Poller::publish(Nanos time) {
   slot.awaited = awaited_classes();
   membership_.set_backlogged(activity_.backlogged(time));
   const Nanos busy = activity_.busy_total(time);
-  membership_.totals.busy_nanoseconds += (busy - std::exchange(reported_busy_, busy)).count();
+  const Nanos newly_busy = busy - std::exchange(reported_busy_, busy);
+  membership_.totals.busy_nanoseconds += newly_busy.count();
+  keep_to_duty(time, newly_busy);
+
+  if (!company.has_lower) activity_.control().relax();
+  slot.pressure = activity_.control().pressure();
+  slot.misses_target = activity_.control().is_out_of_reach();
 
   // A job that is yet to come has not been measured.
   const OverlapLevel level = company.has_lower ? feedback.level() : OverlapLevel::kNone;
@@ -205,6 +213,32 @@ void Poller::publish(Nanos time) {
     log::debug("'{}' is slowed by {:.1f}%: overlap level {}", settings_.name,
                100 * feedback.slowdown(), static_cast<int>(level));
   }
+}
+
+// Work that ends while the gate is closed has run until then. One piece that ends later ran all
+// through, if it had begun before.
+void Poller::note_overrun(const Record& last, Nanos finished) {
+  const Nanos from = std::max(uncharged_from_, last.issued),
+              until = std::min(uncharged_until_, finished);
+  if (until <= from) return;
+  const bool is_one_piece = last.profile && last.profile->kind != Kind::kGraph && !last.is_reshaped;
+  const bool ran_through =
+      is_one_piece && finished - last.demand.duration <= from + timing::kRelaxedPoll;
+  if (duty_cycle_.is_closed() || ran_through) overrun_ += until - from;
+  uncharged_from_ = until;
+}
+
+void Poller::keep_to_duty(Nanos time, Nanos busy) {
+  Slot& slot = membership_.slot();
+  const Nanos used = (was_open_ ? busy : 0ns) + std::exchange(overrun_, 0ns);
+  const bool was_closed = duty_cycle_.is_closed();
+  slot.throttled_until = duty_cycle_.advance(time, used, membership_.duty());
+  if (was_closed != duty_cycle_.is_closed()) {
+    membership_.move_gates(time);
+    if (!was_closed) uncharged_from_ = time;
+    uncharged_until_ = was_closed ? time : Clock::kNever;
+  }
+  was_open_ = slot.gate & kBrief;
 }
 
 // They tell whether the client is held only while some classes are admitted and others not.

@@ -53,6 +53,8 @@ class Poller {
   bool is_poll_due(Nanos time) const;
   Nanos next_poll_in(Nanos time) const;
   void publish(Nanos time);
+  void note_overrun(const Record& last, Nanos finished);
+  void keep_to_duty(Nanos time, Nanos busy);
   Mask awaited_classes() const;
 
   // Whether it matters to see at once that the work has drained.
@@ -60,7 +62,7 @@ class Poller {
   // Whether it watches its work only for the feedback's sake, as a launch-bound server does.
   bool is_easygoing() const {
     const Company company = membership_.company();
-    return company.has_lower && !company.has_equal && !is_attentive();
+    return company.has_lower && !company.has_equal && !company.is_limited && !is_attentive();
   }
 
   const Settings& settings_;
@@ -71,12 +73,16 @@ class Poller {
 
   std::mutex polling_;  // Held while streams are queried, and taken before mutex_.
   BriefMutex mutex_;    // Never held across a driver call.
-  Activity activity_{settings_.slowdown};
+  Activity activity_{settings_.slowdown, settings_.most_pressure()};
   std::vector<StreamQueue*> listed_;  // The queues that may have records.
   Nanos compute_lead_{};              // Recent compute-bound time less memory-bound time.
   std::atomic<Nanos> last_coast_{};   // With company. Activity hears of it when it matters.
   Nanos last_poll_{};
   Nanos reported_busy_{};
+  DutyCycle duty_cycle_;
+  bool was_open_ = true;                        // The gate, when time was last charged.
+  Nanos uncharged_from_{}, uncharged_until_{};  // The last time that the duty cycle closed it.
+  Nanos overrun_{};                             // Work that went on meanwhile.
 };
 
 }  // namespace sluice::share

@@ -121,7 +121,16 @@ Client& Process::client(Tenant& tenant, const Gpu& gpu) {
 std::vector<Client*> Process::clients() {
   const std::lock_guard lock(mutex_);
   std::vector<Client*> all;
+  all.reserve(clients_.size());
   for (Client& client : clients_) all.push_back(&client);
+  return all;
+}
+
+std::vector<Context*> Process::contexts() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Context*> all;
+  all.reserve(contexts_.size());
+  for (const auto& [handle, known] : contexts_) all.push_back(&known->context);
   return all;
 }
 
@@ -129,7 +138,10 @@ Tenant& Process::add_thread_tenant(int priority, const std::string& name) {
   Settings own = settings;
   own.client = random_id();
   own.priority = priority;
-  own.memory_cap = 0;  // Memory belongs to the process.
+  // Memory belongs to the process.
+  own.memory_cap = 0;
+  own.swaps = false;
+  own.swap_idle = 0ns;
   own.name = name;
   const std::lock_guard lock(mutex_);
   environment.has_thread_clients = true;
@@ -181,8 +193,14 @@ void Process::set_stay(Tenant& tenant, Nanos until) {
 
 void Process::before_capture() {
   const std::lock_guard lock(capture_start_);
+  memory.swapper.hold();
   ++environment.captures;
   for (Client* client : clients()) client->poller.seal();
+}
+
+void Process::after_capture() {
+  --environment.captures;
+  memory.swapper.let_go();
 }
 
 void Process::forget_stream(CUstream stream) {

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "share/graphs/twins.h"
+#include "share/memory/memory.h"
 #include "share/runtime/client.h"
 
 namespace sluice::share {
@@ -41,6 +42,7 @@ struct ThreadState {
   LibraryCall* library_call = nullptr;
   DryRun* dry_run = nullptr;
   Annotation declared;  // For its next kernel.
+  int residences = 0;
   bool takes_bus_errors = false;
 
   bool is_coasting() const { return last_route.queue && last_route.queue->is_coasting; }
@@ -57,6 +59,8 @@ class Process {
       Settings settings, bool is_client, const Driver& driver, Clock& clock,
       std::function<void(const Gpu&)> on_new_client = [](const Gpu&) {});
 
+  ~Process() { memory.swapper.stop(); }
+
   bool is_scheduling() const { return is_scheduling_.load(std::memory_order_relaxed); }
   // Calls pass through from now on. With a cause, that is a failure.
   void stop_scheduling(const char* cause = nullptr);
@@ -70,6 +74,7 @@ class Process {
   Client* own_client(std::optional<CUdevice> device = {});
   Context& context(CUcontext handle);
   std::vector<Client*> clients();
+  std::vector<Context*> contexts();
   bool has_several_clients() const { return has_several_clients_; }
   // False if none of its clients ever will, which is quicker to ask than whose a stream is.
   bool may_slice() const { return settings.may_slice() || environment.has_thread_clients; }
@@ -84,7 +89,7 @@ class Process {
 
   GraphTwins& twins() { return twins_; }
   void before_capture();
-  void after_capture() { --environment.captures; }
+  void after_capture();
   void forget_stream(CUstream stream);
   // Runs `destroy` with all polling paused. It may end the context `named`, and any primary one.
   // Gives those that have gone.
@@ -92,6 +97,7 @@ class Process {
 
   const Settings settings;
   Environment environment;
+  Memory memory{*this};
 
  private:
   struct KnownContext {

@@ -131,7 +131,7 @@ Profile& Profiler::find(Lock& lock, const Operation& operation, const Annotation
 }
 
 void Profiler::describe(Ticket& ticket, const Operation& operation, const Annotation* annotation) {
-  const bool is_alone = !membership_.company().has_anyone;
+  const bool is_alone = !membership_.company().matters();
   // Beside a job, timings would absorb the very slowdown that they are there to reveal.
   const bool is_crowded = membership_.slot().overlap_level >= OverlapLevel::kBrief;
   const bool is_nameless = annotation && !annotation->name;
@@ -201,6 +201,12 @@ void Profiler::report(Nanos time) {
   }
   if (time - last_report_ < timing::kIdlePoll) return;
   last_report_ = time;
+  if (const std::pair memory(membership_.memory(), slot.swap.swapped.load());
+      environment_.trace && memory != traced_memory_) {
+    const auto [allocated, swapped] = traced_memory_ = memory;
+    environment_.trace->add_memory_change(track_, allocated - std::min(swapped, allocated), swapped,
+                                          time);
+  }
 
   const bool may_be_cut = membership_.company().has_higher;
   const Lock lock(mutex_);

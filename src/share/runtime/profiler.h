@@ -36,6 +36,7 @@ class Profiler {
   void export_to(SavedKernels& saved);
   // Gives the client a row of that name in the trace.
   void start_track(std::string_view name);
+  uint32_t track() const { return track_; }
   // To `sluice top` and the trace.
   void report(Nanos time);
 
@@ -52,6 +53,7 @@ class Profiler {
   ProfileSampler sampler_;
   std::atomic<uint32_t> track_ = 0;
   Mask traced_gate_ = kAdmitNone;
+  std::pair<uint64_t, uint64_t> traced_memory_;
   Nanos last_report_{};
 };
 

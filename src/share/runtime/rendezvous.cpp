@@ -194,7 +194,8 @@ void Rendezvous::publish(const Rank& rank, Nanos time) const {
 // Only what is seen at first hand is passed on, so that ranks can't excuse each other for ever.
 RankState Rendezvous::state_of(const Client& client, Nanos time) const {
   const Slot& slot = client.membership.slot();
-  if (slot.is_held()) return RankState::kHeld;
+  if (slot.is_held() || slot.is_paused || slot.swap.waiting_since.load() > 0ns)
+    return RankState::kHeld;
   for (const auto& [communicator, rank] : ranks_) {
     if (rank.client == &client && rank.awaits_held_rank) return RankState::kBehindHeldRank;
   }

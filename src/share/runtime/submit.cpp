@@ -15,6 +15,19 @@ std::optional<CUresult> issue_slices(const Slices& slices, const Ticket& ticket)
   return CUDA_SUCCESS;
 }
 
+// Only kernels can go to a part of the SMs.
+bool confine(const KernelLaunch& launch, Ticket& ticket) {
+  const bool is_confined = ticket.queue->client.should_confine(launch, ticket);
+  ticket.record.is_reshaped |= is_confined;
+  return is_confined;
+}
+bool confine(const auto&, Ticket&) { return false; }
+
+CUresult issue_confined(const KernelLaunch& launch, StreamQueue& queue) {
+  return queue.partition.issue(launch);
+}
+CUresult issue_confined(const auto& launch, StreamQueue&) { return launch.issue(); }
+
 }  // namespace
 
 template <class Launch>
@@ -28,19 +41,24 @@ CUresult submit(Process& process, Launch launch) noexcept {
   }
 
   std::optional<CUresult> result;
+  Residence residence;
   try {
     // Route: whose work is it?
     const Annotation declared = std::exchange(thread.declared, {});
     StreamQueue* queue = process.is_scheduling() ? process.route(launch.stream) : nullptr;
+    LibraryCall* call = thread.library_call;
+    if (queue && !(call && call->ticket.queue)) queue->client.wait_while_paused();
+
+    // Reside: the process's memory is on the GPU, and stays there until the work has been issued.
+    if (const CUresult failure = residence.begin(process.memory.swapper)) return failure;
     if (!queue) return launch.issue();
     Client& client = queue->client;
     if (client.membership.is_refused()) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     if (kIsKernel) client.membership.totals.kernels.fetch_add(1, std::memory_order_relaxed);
 
-    LibraryCall* call = thread.library_call;
     if (call && call->ticket.queue == queue) {
       client.gate.admit_next_kernel(call->ticket);
-      return launch.issue();
+      return confine(launch, call->ticket) ? issue_confined(launch, *queue) : launch.issue();
     }
     while (process.environment.is_dying) process.environment.clock.sleep(timing::kRetryPause);
 
@@ -56,12 +74,11 @@ CUresult submit(Process& process, Launch launch) noexcept {
     // Reshape: long work is split into slices, or else goes to a part of the SMs, and a graph gives
     // way to its gated twin.
     const Slices slices = split(launch, ticket);
-    bool is_confined = false, gates_itself = false;
-    if constexpr (kIsKernel)
-      is_confined = !slices.count && launch.may_change_stream() && client.should_confine(ticket);
+    const bool is_confined = !slices.count && confine(launch, ticket);
+    bool gates_itself = false;
     if constexpr (std::is_same_v<Launch, GraphLaunch>)
       gates_itself = process.twins().substitute(launch, ticket);
-    ticket.record.is_reshaped = slices.count || is_confined;
+    ticket.record.is_reshaped |= slices.count > 0;
     ticket.slices = std::max<int64_t>(slices.count, 1);
 
     // Gate: it waits while a higher client is busy.
@@ -72,21 +89,21 @@ CUresult submit(Process& process, Launch launch) noexcept {
 
     // Issue.
     if (slices.count) result = issue_slices(slices, ticket);
-    if constexpr (kIsKernel) {
-      if (is_confined) result = queue->partition.issue(launch);
-    }
+    if (is_confined) result = issue_confined(launch, *queue);
     if (!result) result = launch.issue();
 
     // Track: the client is busy until it has finished. A library call's ticket ends with the call.
     if (call && !call->ticket.queue) {
       call->ticket = ticket;
+      call->residence.begin(process.memory.swapper);
     } else {
       client.track(ticket, result == CUDA_SUCCESS);
     }
   } catch (const std::exception& error) {
     process.stop_scheduling(error.what());
   }
-  return result ? *result : launch.issue();
+  if (!result) result = residence.run(process.memory.swapper, [&] { return launch.issue(); });
+  return *result;
 }
 
 template CUresult submit(Process&, KernelLaunch) noexcept;

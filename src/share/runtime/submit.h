@@ -26,6 +26,7 @@ class LibraryCall {
   }
 
   const Annotation annotation;
+  Residence residence;
   Ticket ticket;  // From its first launch on, which also tells us its stream.
 };
 

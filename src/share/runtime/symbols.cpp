@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
+
 // The linker's marks around this library's code.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[];
 extern "C" [[gnu::visibility("hidden")]] const char __etext[];
@@ -38,6 +40,11 @@ void* library_holding(const void* address) {
   void* library = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
   if (!library) dlerror();
   return library;
+}
+
+std::optional<std::string_view> file_holding(const void* address) {
+  Dl_info object{};
+  return dladdr(address, &object) ? std::optional(basename(object.dli_fname)) : std::nullopt;
 }
 
 bool is_ours(const void* address) { return address >= __ehdr_start && address < __etext; }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
+#include <string_view>
 #include <utility>
 
 // Symbol lookups that pass by Sluice's own hooks.
@@ -24,6 +26,9 @@ void* find_symbol(void* library, const char* name);
 
 // A handle of the loaded object that holds `address`, or null.
 void* library_holding(const void* address);
+
+// The name of the loaded file that holds `address`, without its folder.
+std::optional<std::string_view> file_holding(const void* address);
 
 bool is_ours(const void* address);
 

@@ -3,39 +3,27 @@
 #include <map>
 #include <mutex>
 
-#include "share/slicing/cudnn_descriptor.h"
-#include "share/slicing/cudnn_recipe.h"
-#include "share/slicing/slicer.h"
+#include "share/slicing/cudnn_engine.h"
 
 namespace sluice::share {
 
 // An execution plan for one convolution whose images don't meet: the forward pass, or the input's
 // gradient. The same engine can then run it a few images at a time.
-class Convolution {
+class Convolution : public SlicedPlan {
  public:
   // Null for any other plan, and for one that is too small to cut.
   static std::unique_ptr<Convolution> of(void* library, const Recipe& plan, void* engine_config);
 
-  // `run_whole` is the program's own call, whose variant pack is `pack`.
-  int execute(const char* name, cudnnHandle_t handle, void* plan, const Recipe& pack,
-              const std::function<int()>& run_whole, const SliceRequest& request);
+  bool is_safe(const Recipe& plan) const override { return is_safe_in_slices(plan); }
+  int execute(const Call& call, const SliceRequest& request) override;
 
  private:
-  struct Knob {
-    cudnnBackendKnobType_t type;
-    int64_t value;
-  };
-
-  Convolution(void* library, std::shared_ptr<const Recipe> graph, const Recipe& operation,
+  Convolution(std::shared_ptr<const Recipe> graph, const Recipe& operation,
               const ConvolutionRoles& roles);
 
-  bool read_engine(void* config);
-  CudnnDescriptor rebuild(const Recipe& recipe, cudnnHandle_t handle, int64_t images) const;
-  CudnnDescriptor make_plan(cudnnHandle_t handle, int64_t images) const;
-  void* plan_for(cudnnHandle_t handle, void* whole, int64_t images);
-  int run_slice(cudnnHandle_t handle, void* whole, void* workspace, const Matmul& slice);
+  void* plan_for(const Call& call, int64_t images);
+  int run_slice(const Call& call, const Matmul& slice);
 
-  void* library_;
   std::shared_ptr<const Recipe> graph_;
   const Recipe* filter_;  // These three stand as A, B and D, whichever way the data flows.
   const Recipe* x_;
@@ -43,8 +31,7 @@ class Convolution {
   Matmul matmul_;
   Cost cost_;
   std::string settings_;
-  int64_t engine_ = 0;
-  std::vector<Knob> knobs_;
+  std::optional<CudnnEngine> engine_;
 
   std::mutex mutex_;
   std::map<int64_t, std::optional<CudnnDescriptor>> plans_;  // By the number of images.

@@ -20,7 +20,7 @@ constexpr ConvolutionRoles kConvolutions[] = {
      CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY}};
 
 // The first and last of each run of attributes that slices repeat, or that only led to the engine.
-constexpr std::pair<int, int> kSafeAttributes[] = {
+constexpr AttributeRun kSafeAttributes[] = {
     {CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS},
     {CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH},
     {CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_ATTR_ENGINECFG_ENGINE},
@@ -39,22 +39,26 @@ constexpr int kSafeIfZero[] = {CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_ATTR_TENSOR_I
                                CUDNN_ATTR_TENSOR_REORDERING_MODE,
                                CUDNN_ATTR_OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED};
 
-bool is_safe(const Recipe::Attribute& attribute) {
+bool is_safe(const Recipe::Attribute& attribute, std::span<const AttributeRun> also_safe) {
   const int name = attribute.name;
-  if (std::ranges::count(kSafeIfZero, name)) {
-    return std::ranges::all_of(attribute.bytes, [](std::byte one) { return one == std::byte{}; });
-  }
-  const bool has_all_parts = attribute.type != CUDNN_TYPE_BACKEND_DESCRIPTOR ||
-                             std::ssize(attribute.parts) == attribute.count;
-  return has_all_parts && std::ranges::any_of(kSafeAttributes, [&](const auto& run) {
-           return name >= run.first && name <= run.second;
-         });
+  const auto has_it = [&](AttributeRun run) { return name >= run.first && name <= run.second; };
+  if (attribute.type == CUDNN_TYPE_BACKEND_DESCRIPTOR &&
+      std::ssize(attribute.parts) != attribute.count)
+    return false;
+  const bool is_zero =
+      std::ranges::all_of(attribute.bytes, [](std::byte one) { return one == std::byte{}; });
+  return std::ranges::any_of(kSafeAttributes, has_it) || std::ranges::any_of(also_safe, has_it) ||
+         (is_zero && std::ranges::count(kSafeIfZero, name));
 }
 
 size_t value_size(cudnnBackendAttributeType_t type) {
   switch (type) {
     case CUDNN_TYPE_BOOLEAN: return 1;
     case CUDNN_TYPE_FLOAT:
+    case CUDNN_TYPE_INT32:
+    case CUDNN_TYPE_POINTWISE_MODE:
+    case CUDNN_TYPE_NAN_PROPOGATION:
+    case CUDNN_TYPE_REDUCTION_OPERATOR_TYPE:
     case CUDNN_TYPE_DATA_TYPE:
     case CUDNN_TYPE_CONVOLUTION_MODE:
     case CUDNN_TYPE_TENSOR_REORDERING_MODE: return 4;
@@ -69,6 +73,14 @@ double flops_of(const Recipe& operation) {
   const auto extent = [&](auto role) { return Extent(operation.only_part(role)); };
   if (const ConvolutionRoles* roles = convolution_roles(operation)) {
     return convolution_flops(extent(roles->filter), extent(roles->y));
+  }
+  if (const Recipe* keys = operation.only_part(fused_attention::kKeys)) {
+    const std::span sizes = keys->values<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
+    // Its two matmuls, over all the keys of a head, whichever way they are stored.
+    const Extent queries = extent(fused_attention::kQueries);
+    return sizes.size() == 4
+               ? 4 * queries.elements / queries.last * static_cast<double>(sizes[2] * sizes[3])
+               : 0;
   }
   return 2 * extent(CUDNN_ATTR_OPERATION_MATMUL_CDESC).elements *
          extent(CUDNN_ATTR_OPERATION_MATMUL_ADESC).last;
@@ -131,14 +143,14 @@ Cost cost_of(const Recipe& recipe) {
   return cost;
 }
 
-bool is_safe_in_slices(const Recipe& recipe) {
+bool is_safe_in_slices(const Recipe& recipe, std::span<const AttributeRun> also_safe) {
   for (const Recipe::Attribute& attribute : recipe.attributes) {
-    if (!is_safe(attribute)) {
+    if (!is_safe(attribute, also_safe)) {
       log::debug("a cuDNN call runs whole, since it sets attribute {}", int{attribute.name});
       return false;
     }
     for (const auto& part : attribute.parts) {
-      if (!is_safe_in_slices(*part)) return false;
+      if (!is_safe_in_slices(*part, also_safe)) return false;
     }
   }
   return true;

@@ -86,11 +86,22 @@ struct ConvolutionRoles {
 // Null for any other operation.
 const ConvolutionRoles* convolution_roles(const Recipe& operation);
 
-// Of all the convolutions, matmuls and stored tensors in it.
+// Of the operation that is all of a forward attention. Headers before 9.13 lack them.
+namespace fused_attention {
+constexpr auto kQueries = cudnnBackendAttributeName_t(2800),
+               kKeys = cudnnBackendAttributeName_t(2801),
+               kOutput = cudnnBackendAttributeName_t(2803),
+               kStatistics = cudnnBackendAttributeName_t(2804),
+               kScale = cudnnBackendAttributeName_t(2805);
+}  // namespace fused_attention
+
+// Of all the convolutions, matmuls, attentions and stored tensors in it.
 Cost cost_of(const Recipe& recipe);
 
 // Whether all that is set in it, at any depth, is known to mean the same for a slice of the batch.
-bool is_safe_in_slices(const Recipe& recipe);
+// `also_safe` has the first and last of further runs of attributes, which the caller has checked.
+using AttributeRun = std::pair<int, int>;
+bool is_safe_in_slices(const Recipe& recipe, std::span<const AttributeRun> also_safe = {});
 // All the values in it.
 std::string key_of(const Recipe& recipe);
 

@@ -87,8 +87,10 @@ class Planner {
     Launches whole;
     if (DryRun dry_run; const int result = call_.run(call_.matmul)) {
       if (dry_run.operations.empty()) status = result;
-    } else if ((whole = dry_run.operations).empty()) {
+    } else if (dry_run.operations.empty()) {
       status = 0;  // By a way that we can't see.
+    } else {
+      whole = dry_run.operations;
     }
     if (!main_kernel(whole)) return nullptr;
     if (plan && plan->whole != whole) {

@@ -32,7 +32,7 @@ struct MatmulCall {
 template <class... Values>
 std::string& append_bytes(std::string& key, const Values&... values) {
   static_assert((std::has_unique_object_representations_v<Values> && ...));
-  (key.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+  (key.append(reinterpret_cast<const char*>(&values), sizeof(Values)), ...);
   return key;
 }
 

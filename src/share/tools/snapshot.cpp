@@ -39,15 +39,26 @@ void add_labels(ClientReport& report, const std::string& text) {
 
 void add_slot(Reports& reports, const std::string& gpu, const Slot& slot) {
   using enum ClientReport::State;
-  const auto state = !is_live(slot, system_clock().now()) ? kStopped
-                     : slot.is_held()                     ? kHeld
-                     : slot.busy                          ? kBusy
-                                                          : kIdle;
+  const auto state = !is_live(slot, system_clock().now())   ? kStopped
+                     : slot.is_paused                       ? kPaused
+                     : slot.swap.waiting_since.load() > 0ns ? kWaiting
+                     : slot.is_held()                       ? kHeld
+                     : slot.busy                            ? kBusy
+                     : slot.swap.swapped > 0                ? kSwapped
+                                                            : kIdle;
   ClientReport& report =
       add_process(reports, {gpu, slot.client, slot.pid, slot.priority, slot.name.load()}, state);
   add_labels(report, slot.labels.load());
   report.memory_cap = slot.memory_cap;
   report.memory += slot.memory;
+  report.swapped += slot.swap.swapped;
+  report.movable += slot.swap.movable;
+  report.is_swappable |= slot.swap.swaps || slot.swap.swaps_when_idle;
+  if (slot.memory > slot.swap.swapped + slot.swap.movable)
+    report.why_fixed = printable(slot.swap.why_fixed.load());
+  report.swaps_out += slot.swap.swaps_out;
+  report.swaps_in += slot.swap.swaps_in;
+  report.misses_target |= slot.misses_target != 0;
   report.kernels += slot.kernels;
   report.operations += slot.operations;
   report.gates += slot.gates;

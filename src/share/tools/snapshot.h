@@ -13,7 +13,7 @@ namespace sluice::share {
 // All the processes of one client on one GPU.
 struct ClientReport {
   // Of its processes' states, it has the last in this order.
-  enum State { kStopped, kIdle, kHeld, kBusy, kUnscheduled };
+  enum State { kStopped, kIdle, kSwapped, kHeld, kBusy, kWaiting, kPaused, kUnscheduled };
   struct Kernel {
     std::string name;
     Nanos duration;
@@ -28,16 +28,23 @@ struct ClientReport {
   std::vector<int> pids;  // In their own namespaces.
   State state = kStopped;
   uint64_t memory = 0, memory_cap = 0;
+  uint64_t swapped = 0, movable = 0;  // Of its memory.
+  bool is_swappable = false;
+  std::string why_fixed;  // Of the rest, if it is swappable.
   double slowdown = 0;
+  bool misses_target = false;
   std::vector<Kernel> longest;
   std::map<std::string, std::string> labels;  // Each key is a name that Prometheus takes.
 
   // Since it started.
-  uint64_t kernels = 0, operations = 0, gates = 0;
+  uint64_t kernels = 0, operations = 0, gates = 0, swaps_out = 0, swaps_in = 0;
   Nanos busy_time{}, held_time{};
 
   // Over the last interval.
   double busy_share = 0, held_share = 0, launch_rate = 0;
+
+  uint64_t resident() const { return memory - std::min(swapped, memory); }
+  uint64_t fixed() const { return resident() - std::min(movable, resident()); }
 };
 
 struct Snapshot {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "share/sizes.h"
 #include "share/tools/snapshot.h"
 #include "support/json.h"
 
@@ -10,7 +11,8 @@ namespace {
 
 using Report = const ClientReport&;
 
-constexpr const char* kStateNames[] = {"stopped", "idle", "held", "busy", "unscheduled"};
+constexpr const char* kStateNames[] = {"stopped", "idle",    "swapped", "held",
+                                       "busy",    "waiting", "paused",  "unscheduled"};
 
 struct Metric {
   const char* name;
@@ -28,7 +30,19 @@ constexpr Metric kMetrics[] = {
      [](Report r) { return r.held_share; }},
     {"launches_per_second", "Recent rate of operations", [](Report r) { return r.launch_rate; }},
     {"slowdown_ratio", "Estimated delay over running time", [](Report r) { return r.slowdown; }},
+    {"slowdown_missed", "1 if lower clients can't be held to its --slowdown",
+     [](Report r) -> double { return r.misses_target; }},
+    {"paused", "1 after `sluice pause`", [](Report r) -> double { return r.state == r.kPaused; }},
     {"memory_bytes", "Device memory allocated", [](Report r) -> double { return r.memory; }},
+    {"resident_bytes", "Of its memory, what is on the GPU",
+     [](Report r) -> double { return r.resident(); }},
+    {"swapped_bytes", "Of its memory, what is on the host",
+     [](Report r) -> double { return r.swapped; }},
+    {"fixed_bytes", "Of its resident memory, what can't move",
+     [](Report r) -> double { return r.fixed(); }},
+    {"swaps_out_total", "Moves of memory to the host",
+     [](Report r) -> double { return r.swaps_out; }},
+    {"swaps_in_total", "Moves of memory back", [](Report r) -> double { return r.swaps_in; }},
     {"memory_cap_bytes", "The cap, or 0", [](Report r) -> double { return r.memory_cap; }},
     {"busy_seconds_total", "Time with work queued", [](Report r) { return seconds(r.busy_time); }},
     {"held_seconds_total", "Time behind a closed gate",
@@ -40,10 +54,18 @@ constexpr Metric kMetrics[] = {
     {"gates_total", "Gates placed outside graphs", [](Report r) -> double { return r.gates; }},
 };
 
-std::string size_text(uint64_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? fmt::format("{:.0f}M", mebibytes)
-                          : fmt::format("{:.1f}G", mebibytes / 1024);
+// What doesn't fit in a client's row.
+std::string remarks(Report client) {
+  std::string text;
+  if (client.misses_target)
+    text += "    its --slowdown can't be met beside the jobs that are running\n";
+  if (!client.is_swappable) return text;
+  text += fmt::format("    {} resident, {} swapped; {} swaps out, {} in\n",
+                      size_text(client.resident()), size_text(client.swapped), client.swaps_out,
+                      client.swaps_in);
+  if (client.fixed() >= 1 << 20)
+    text += fmt::format("    {} can't move: {}\n", size_text(client.fixed()), client.why_fixed);
+  return text;
 }
 
 std::string client_id(Report client) { return fmt::format("{:016x}", client.id); }
@@ -65,6 +87,7 @@ Json client_json(Report client) {
     const double value = metric.value(client);
     json[metric.name] = value == std::trunc(value) ? Json(std::llround(value)) : Json(value);
   }
+  json["why_fixed"] = client.why_fixed.empty() ? Json() : Json(client.why_fixed);
   Json& kernels = json["longest_kernels"] = Json::array();
   for (const auto& [name, duration, is_cut, why_whole] : client.longest) {
     kernels.push_back({{"name", name},
@@ -95,6 +118,7 @@ std::string as_table(const Snapshot& snapshot) {
                         percent(std::max(client.busy_share - client.held_share, 0.0)),
                         percent(client.held_share), std::llround(client.launch_rate),
                         size_text(client.memory) + cap, percent(client.slowdown));
+    text += remarks(client);
     for (const auto& kernel : client.longest) {
       text += fmt::format("    {:>9.3f} ms  {:.72}\n", 1e3 * seconds(kernel.duration), kernel.name);
       if (kernel.is_cut) text += fmt::format("{:18}runs in slices\n", "");

@@ -1,4 +1,4 @@
-// The device, its contexts and memory, and the look-up of functions.
+// The device, its contexts, and the look-up of functions.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -15,12 +15,10 @@
 namespace {
 
 constexpr int kMultiprocessors = 16;
-constexpr size_t kDeviceMemory = 16UL << 30;
 
 CUctx_st primaries[] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
 thread_local CUcontext context_stack[8];
 thread_local int context_depth = 0;
-std::atomic<CUdeviceptr> next_address = 1UL << 40;
 
 struct SharedCounters {
   std::atomic<int64_t> issued;
@@ -42,11 +40,6 @@ SharedCounters* mps() {
 }
 
 CUresult newer_version() { return CUDA_SUCCESS; }
-
-CUresult hand_out_address(CUdeviceptr* pointer, size_t bytes) {
-  *pointer = next_address.fetch_add(bytes);
-  return bytes > kDeviceMemory ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
-}
 
 }  // namespace
 
@@ -116,11 +109,13 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   *value = 0;
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = kMultiprocessors;
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = 9;
+  if (attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) *value = 1;
   if (attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED) *value = is_under_mps;
   return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  if (!fake::charge_context()) return CUDA_ERROR_OUT_OF_MEMORY;
   const fake::Lock lock = fake::lock();
   ++(*context = &primaries[device])->references;
   return CUDA_SUCCESS;
@@ -191,34 +186,6 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 CUresult cuCtxGetDevice(CUdevice* device) {
   if (!fake::current()) return CUDA_ERROR_INVALID_CONTEXT;
   return *device = fake::current()->device, CUDA_SUCCESS;
-}
-
-CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) { return hand_out_address(pointer, bytes); }
-CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream stream) {
-  fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEM_ALLOC}});
-  return hand_out_address(pointer, bytes);
-}
-CUresult cuMemFreeAsync(CUdeviceptr, CUstream stream) {
-  return fake::enqueue(stream, {{CU_GRAPH_NODE_TYPE_MEM_FREE}});
-}
-
-CUresult cuMemFree(CUdeviceptr) {
-  fake::wait_for_all_processes();
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
-                     unsigned long long) {
-  return hand_out_address(handle, bytes);
-}
-
-CUresult cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
-  return CUDA_SUCCESS;
-}
-CUresult cuMemUnmap(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
-CUresult cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
-CUresult cuMemGetInfo(size_t* free, size_t* total) {
-  return *free = *total = kDeviceMemory, CUDA_SUCCESS;
 }
 
 CUresult cuMemHostRegister(void*, size_t, unsigned) {

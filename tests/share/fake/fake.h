@@ -20,6 +20,9 @@
 // FAKE_CUDA_FAIL     NAME=CODE,...: those functions fail
 // FAKE_CUDA_NEWER    a function for which cuGetProcAddress gives an unknown version
 // FAKE_CUDA_MPS      a file: freeing waits for all processes' work, and an unclean end shows
+// FAKE_CUDA_MEMORY   a file: processes that name the same one share one total of memory
+// FAKE_CUDA_TOTAL    that total in MiB, of which a context takes one; by default 16 GiB, and none
+// FAKE_CUDA_FLAKY    a seed: one in 16 of the calls that move memory fails
 // FAKE_CUDA_NAME     what the devices are called
 
 // A kernel's one parameter.
@@ -33,6 +36,8 @@ struct FakeKernelArguments {
 extern "C" [[gnu::visibility("default")]] long fake_green_launches();
 // The fills since it was last asked, or -1 if they were not one run of that many bytes from 0.
 extern "C" [[gnu::visibility("default")]] long fake_fills(size_t bytes);
+// The failures that FAKE_CUDA_FLAKY has caused.
+extern "C" [[gnu::visibility("default")]] long fake_faults();
 // The streams that have not been destroyed, and the pages that are pinned.
 extern "C" [[gnu::visibility("default")]] long fake_resources();
 
@@ -78,6 +83,8 @@ struct CUgraphNode_st {
   CUDA_KERNEL_NODE_PARAMS kernel{};
   FakeKernelArguments arguments{};
   std::array<void*, 1> parameters{};
+  CUdeviceptr address = 0;  // Of an allocation or a free.
+  size_t bytes = 0;
   CUgraphNode origin = nullptr;  // In a clone or an executable.
 };
 
@@ -127,6 +134,8 @@ CUresult injected_failure(const char* function);
 CUcontext current();
 CUstream resolve(CUstream stream);
 void count_resource(long change);
+// Takes memory for the process's context, once. False if there is none.
+bool charge_context();
 
 // Queues the nodes' tasks as one call, or adds the nodes to the stream's capture.
 CUresult enqueue(CUstream stream, std::vector<CUgraphNode_st> nodes);

@@ -52,7 +52,7 @@ def serve():
         torch.cuda._sleep(2_000_000)
         torch.cuda.synchronize()
         time.sleep(0.002)
-    say(total("kernels"))
+    return total("kernels")
 
 
 def wait():
@@ -367,7 +367,7 @@ def chain_long_kernels():
         if step == 4:  # From here on their durations are known.
             torch.cuda.synchronize()
     result = [x[0].item(), x[-1].item()]
-    # The enclosure closes for want of use, with other work in flight.
+    # The partition closes for want of use, with other work in flight.
     end = time.monotonic() + 1.5
     while time.monotonic() < end:
         x[1:2].add_(1)

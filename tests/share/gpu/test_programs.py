@@ -119,10 +119,10 @@ def test_the_rest_of_cublas_with_scalars_on_the_device(programs, tmp_path):
 
 def test_confined_kernels_stay_in_order(programs, capfd):
     programs.serving("--mps", "--slowdown", "0%")
-    flags = ["--mps", "--confine", "50%"]
+    flags = ["--mps", "--confine", "50%", "--rewrite", "off"]
     result = programs.run("chain_long_kernels", flags=flags, SLUICE_LOG_LEVEL="info")
     assert result == [20, 2**21 - 2, 22]
-    # A pause closes the first enclosure, and the context's release the second.
+    # A pause closes the first partition, and the context's release the second.
     assert capfd.readouterr().err.count("long kernels are confined to") == 3
 
 

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "../fake/fake.h"
+#include "buffers.h"
 #include "convolve.h"
 #include "multiply.h"
 #include "ranks.h"
@@ -149,15 +150,85 @@ long wait_across_streams(Words&) {
   return launch(100);
 }
 
-long allocate(Words& words) {
+CUmemGenericAllocationHandle last_handle = 0;
+CUdeviceptr last_mapping = 0;
+
+CUresult allocate_in(const std::string& way, size_t bytes, CUdeviceptr& made) {
+  const CUmemAllocationProp on_device{.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+  if (way == "plain") return cuMemAlloc(&made, bytes);
+  if (way == "pooled") return cuMemAllocAsync(&made, bytes, stream);
+  if (way == "virtual") return cuMemCreate(&made, bytes, &on_device, 0);
+  if (way == "mapped" || way == "handled")
+    return buffers::map(made, bytes, last_handle, way == "mapped");
+  if (CUarray array = nullptr; way == "array") {
+    const CUDA_ARRAY_DESCRIPTOR sizes{bytes >> 10, 1024, CU_AD_FORMAT_UNSIGNED_INT8, 1};
+    const CUresult result = cuArrayCreate(&array, &sizes);
+    return made = reinterpret_cast<CUdeviceptr>(array), result;
+  }
+  const CUmemPoolProps place{.location = {way == "own-pool" ? CU_MEM_LOCATION_TYPE_DEVICE
+                                                            : CU_MEM_LOCATION_TYPE_HOST_NUMA}};
+  CUmemoryPool pool = nullptr;
+  cuMemPoolCreate(&pool, &place);
+  return cuMemAllocFromPoolAsync(&made, bytes, pool, stream);
+}
+
+// Gives the address or handle, or minus the error. Kernels count in a buffer that `is_used`.
+long allocate(Words& words, bool is_used) {
   const auto way = next<std::string>(words);
   const size_t bytes = next<size_t>(words) << 20;
   CUdeviceptr made = 0;
-  const CUmemAllocationProp on_device{.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
-  const CUresult result = way == "plain"    ? cuMemAlloc(&made, bytes)
-                          : way == "pooled" ? cuMemAllocAsync(&made, bytes, stream)
-                                            : cuMemCreate(&made, bytes, &on_device, 0);
-  return result ? -result : static_cast<long>(made);
+  if (const CUresult failure = allocate_in(way, bytes, made)) return -failure;
+  if (is_used) buffers::all[made] = {bytes};
+  return static_cast<long>(made);
+}
+
+long map_handle(Words& words) {
+  cuMemAddressReserve(&last_mapping, 4096, 0, 0, 0);
+  return cuMemMap(last_mapping, 4096, 0, next(words), 0);
+}
+
+// Moves a buffer of one handle to a new address.
+long remap(Words& words) {
+  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, 0},
+                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  auto buffer = buffers::all.extract(next(words));
+  const size_t bytes = buffer.mapped().bytes;
+  if (cuMemUnmap(buffer.key(), bytes) || cuMemAddressReserve(&buffer.key(), bytes, 0, 0, 0))
+    return 1;
+  const CUdeviceptr start = buffers::all.insert(std::move(buffer)).position->first;
+  return cuMemMap(start, bytes, 0, last_handle, 0) || cuMemSetAccess(start, bytes, &access, 1);
+}
+
+long size_at(Words& words) {
+  size_t bytes = 0;
+  return cuMemGetAddressRange(nullptr, &bytes, next(words)) ? -1 : static_cast<long>(bytes >> 20);
+}
+
+long export_handle(Words&) {
+  int file = -1;
+  return cuMemExportToShareableHandle(&file, last_handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                      0);
+}
+
+long share_buffer(Words& words) {
+  const long start = next(words);
+  return buffers::share(start, next<std::string>(words));
+}
+
+long device_memory(Words&) {
+  size_t total = 0;
+  return cuDeviceTotalMem(&total, 0) ? -1 : static_cast<long>(total >> 20);
+}
+
+long capture_allocation(Words& words) {
+  CUstream own = nullptr;
+  CUdeviceptr made = 0;
+  cuStreamCreateWithPriority(&own, CU_STREAM_NON_BLOCKING, 0);
+  cuStreamBeginCapture(own, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  cuMemAllocAsync(&made, next<size_t>(words) << 20, own);
+  cuMemFreeAsync(made, own);
+  cuStreamEndCapture(own, &graph);
+  return cuGraphInstantiate(&exec, graph, 0);
 }
 
 long multiply(Words& words) {
@@ -361,12 +432,28 @@ const std::map<std::string, Action> kCommands = {
     {"replay", [](Words&) -> long { return cuGraphLaunch(exec, stream); }},
     {"update-graph", update_graph},
     {"update-node", update_first_node},
-    {"allocate", allocate},
+    {"allocate", [](Words& w) { return allocate(w, false); }},
+    {"buffer", [](Words& w) { return allocate(w, true); }},
+    {"touch", [](Words& w) -> long { return buffers::touch(next<int>(w), stream); }},
+    {"wrong", [](Words&) -> long { return buffers::wrong; }},
+    {"faults", [](Words&) { return fake_faults(); }},
+    {"remap", remap},
+    {"size-at", size_at},
+    {"export", export_handle},
+    {"share", share_buffer},
+    {"read-shared", [](Words& w) { return buffers::read_shared(next<std::string>(w)); }},
+    {"graph-allocate", capture_allocation},
+    {"begin-capture",
+     [](Words&) -> long { return cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL); }},
+    {"end-capture", [](Words&) -> long { return cuStreamEndCapture(stream, &graph); }},
+    {"destroy-array",
+     [](Words& w) -> long { return cuArrayDestroy(reinterpret_cast<CUarray>(next(w))); }},
+    {"device-memory", device_memory},
     {"free", [](Words& w) -> long { return cuMemFree(next(w)); }},
     {"free-async", [](Words& w) -> long { return cuMemFreeAsync(next(w), stream); }},
     {"release", [](Words& w) -> long { return cuMemRelease(next(w)); }},
-    {"map", [](Words& w) -> long { return cuMemMap(4096, 4096, 0, next(w), 0); }},
-    {"unmap", [](Words&) -> long { return cuMemUnmap(4096, 4096); }},
+    {"map", map_handle},
+    {"unmap", [](Words&) -> long { return cuMemUnmap(last_mapping, 4096); }},
     {"free-memory", [](Words&) { return memory_info(false); }},
     {"total-memory", [](Words&) { return memory_info(true); }},
     {"multiply", multiply},

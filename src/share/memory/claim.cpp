@@ -1,0 +1,225 @@
+#include "share/memory/claim.h"
+
+#include "share/sizes.h"
+#include "support/log.h"
+
+namespace sluice::share {
+namespace {
+
+MemoryState state_of_memory(const Slot& slot) {
+  const Slot::Swap& swap = slot.swap;
+  const uint64_t allocated = std::min(slot.memory.load(), kMostBytes);
+  const uint64_t swapped = std::min(swap.swapped.load(), kMostBytes);
+  const uint64_t resident = allocated - std::min(swapped, allocated);
+  return {.client = slot.client,
+          .priority = slot.priority,
+          .swaps = swap.swaps != 0,
+          .swaps_when_idle = swap.swaps_when_idle != 0,
+          .is_idle = swap.is_idle != 0,
+          .resident = resident,
+          .movable = std::min(swap.movable.load(), resident),
+          .swapped = swapped,
+          .last_use = sane(swap.last_use),
+          .waiting_since = sane(swap.waiting_since),
+          .claim = std::min(swap.claim.load(), kMostBytes),
+          .is_taking = swap.is_taking != 0};
+}
+
+Outlook outlook_from_now(const Client& client) {
+  if (!client.membership.company().has_anyone) return {};
+  MemoryState self = own_memory_state(client);
+  self.waiting_since = client.environment.clock.now();
+  std::vector<MemoryState> others;
+  for (const Slot& slot : client.membership.slots()) {
+    if (is_live(slot, self.waiting_since)) others.push_back(state_of_memory(slot));
+  }
+  return outlook(self, others, 0);
+}
+
+class Claim {
+ public:
+  Claim(Client& client, const Need& need) : client_(client), need_(need) {
+    size_t total = 0;
+    driver_.cuDeviceTotalMem(&total, client.gpu.device);
+    overhead_ = total / 128;
+  }
+  Claim(const Claim&) = delete;
+  ~Claim() { post(0, 0ns); }
+
+  CUresult wait() {
+    // A heartbeat that is late at this very moment is no reason to fail at once.
+    for (Nanos max_age = timing::kSwapGrace;; max_age = timing::kStaleAfter) {
+      if (client_.membership.is_paused()) post(0, 0ns);
+      client_.wait_while_paused();
+      const Nanos time = clock_.now();
+      if (time - last_try_ > timing::kLongWaitForMemory && !is_claiming_) extra_ = tries_ = 0;
+      MemoryState self = own_memory_state(client_);
+      self.waiting_since = start_;
+      const Outlook hope = outlook(self, survey_memory(client_, max_age), overhead_);
+      const uint64_t bytes = need_.bytes() + extra_, free = free_memory();
+
+      const bool has_room = free >= bytes + hope.reserved;
+      is_claiming_ = free + hope.offered >= bytes + hope.reserved;
+      post(is_claiming_ ? bytes : 0, start_);
+      if (!has_room) last_shortage_ = time;
+      if (has_room && time - last_shortage_ >= calm_needed(self)) {
+        if (const std::optional<CUresult> result = try_to_take(bytes)) return *result;
+        continue;
+      }
+
+      const bool is_being_served = is_claiming_ || hope.reserved > 0;
+      const bool may_come = free + hope.offered + hope.awaited >= bytes && hope.awaited > 0;
+      if (has_room || may_come) hopeful_at_ = time;
+      const bool is_stuck = time - std::max(hopeful_at_, last_progress()) > timing::kSwapPatience;
+      if ((is_being_served && !is_stuck) || may_come) hope_until_ = time + timing::kSwapGrace;
+      if (!is_claiming_ && client_.environment.is_interrupted()) return CUDA_ERROR_OUT_OF_MEMORY;
+      if (need_.may_fail && time >= hope_until_) return explain_failure(bytes, free + hope.offered);
+      if (!is_being_served && time - start_ > timing::kLongWaitForMemory &&
+          !std::exchange(has_warned_, true))
+        log::warn("'{}' waits for {} of GPU memory{}", name(), size_text(bytes),
+                  holders(self, false).text);
+      clock_.sleep(is_being_served ? timing::kRetryPause : timing::kIdlePoll);
+    }
+  }
+
+ private:
+  std::string name() const { return client_.membership.slot().name.load(); }
+
+  void post(uint64_t claim, Nanos since) {
+    Slot::Swap& swap = client_.membership.slot().swap;
+    swap.waiting_since = since;
+    swap.claim = claim;
+    swap.is_taking = false;
+  }
+
+  // With no context on the GPU yet, it is what a holder last saw.
+  uint64_t free_memory() const {
+    CUdevice current = -1;
+    driver_.cuCtxGetDevice(&current);
+    CUcontext context = current == client_.gpu.device
+                            ? driver_.current_context()
+                            : driver_.active_primary_context(client_.gpu.device);
+    size_t free = 0, total = 0;
+    if (context) {
+      const DriverScope scope(driver_, context);
+      if (!driver_.cuMemGetInfo(&free, &total)) return free;
+    }
+    for (const Slot& slot : client_.membership.slots()) {
+      if (is_live(slot, clock_.now())) free = std::max<uint64_t>(free, slot.swap.free);
+    }
+    return std::min<uint64_t>(free, kMostBytes);
+  }
+
+  Nanos last_progress() const {
+    Nanos last{};
+    for (const Slot& slot : client_.membership.slots()) {
+      if (const Nanos time = sane(slot.swap.last_progress); time <= clock_.now())
+        last = std::max(last, time);
+    }
+    return last;
+  }
+
+  // A server that frees memory often takes it again, and would then have to wait for us twice.
+  Nanos calm_needed(const MemoryState& self) const {
+    if (!client_.membership.company().has_higher) return 0ns;
+    return scaled(timing::kTimePerGibibyte, static_cast<double>(self.swapped) / (1 << 30));
+  }
+
+  std::optional<CUresult> try_to_take(uint64_t bytes) {
+    constexpr int kMostTries = 16;
+    client_.membership.slot().swap.is_taking = true;
+    const CUresult result = need_.take();
+    if (result != CUDA_ERROR_OUT_OF_MEMORY || (need_.may_fail && ++tries_ == kMostTries))
+      return result;
+    // Unless someone else was quicker, it takes more than we knew.
+    if (const uint64_t free = free_memory(); free >= bytes)
+      extra_ += free - bytes + std::max<uint64_t>(overhead_, 1);
+    last_try_ = clock_.now();
+    return std::nullopt;
+  }
+
+  struct Holders {
+    std::string text;
+    uint64_t bytes = 0;
+  };
+
+  // Those whose memory stays on the GPU. `only_lower` leaves out those who have a right to it.
+  Holders holders(const MemoryState& self, bool only_lower) const {
+    Holders all;
+    for (const Slot& slot : client_.membership.slots()) {
+      const MemoryState other = state_of_memory(slot);
+      if (!other.client || other.client == self.client || !client_.membership.is_owned(slot))
+        continue;
+      const bool would_yield = yields(other, self), is_running = is_live(slot, clock_.now());
+      const uint64_t kept = other.resident - (would_yield && is_running ? other.movable : 0);
+      if (kept == 0 || (only_lower && !would_yield && other.priority <= self.priority)) continue;
+      const std::string why =
+          !would_yield ? (other.priority > self.priority ? "it has no --swap" : "it is not lower")
+          : is_running ? slot.swap.why_fixed.load()
+                       : "it is stopped";
+      all.text += fmt::format("; '{}' keeps {} ({})", slot.name.load(), size_text(kept),
+                              why.empty() ? "it isn't moving" : why);
+      all.bytes += kept;
+    }
+    return all;
+  }
+
+  // Programs try sizes that fail, as a matter of course. Only another client's part is news.
+  CUresult explain_failure(uint64_t bytes, uint64_t available) const {
+    static std::atomic<Nanos> quiet_until{};
+    MemoryState self = own_memory_state(client_);
+    self.waiting_since = start_;
+    const Holders lower = holders(self, true);
+    if (lower.bytes > 0 && available + lower.bytes >= bytes && clock_.now() >= quiet_until.load()) {
+      quiet_until = clock_.now() + timing::kSwapPatience;
+      log::warn("'{}' can't have {} of GPU memory{}", name(), size_text(bytes), lower.text);
+    }
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+
+  Client& client_;
+  const Need& need_;
+  const Driver& driver_ = client_.environment.driver;
+  Clock& clock_ = client_.environment.clock;
+  const Blocked blocked_{&client_.membership};
+  const Nanos start_ = clock_.now();
+  uint64_t overhead_;  // About what a context takes.
+  uint64_t extra_ = 0;
+  int tries_ = 0;
+  bool is_claiming_ = false, has_warned_ = false;
+  Nanos last_try_ = start_, last_shortage_{}, hopeful_at_ = start_, hope_until_{};
+};
+
+}  // namespace
+
+MemoryState own_memory_state(const Client& client) {
+  MemoryState self = state_of_memory(client.membership.slot());
+  self.swaps = client.settings.swaps;
+  self.swaps_when_idle = client.settings.swap_idle > 0ns;
+  return self;
+}
+
+std::vector<MemoryState> survey_memory(const Client& client, Nanos max_age) {
+  const Membership& membership = client.membership;
+  const Nanos time = client.environment.clock.now();
+  std::vector<MemoryState> others;
+  for (const Slot& slot : membership.slots()) {
+    if (&slot == &membership.slot() || !slot.client) continue;
+    const MemoryState state = state_of_memory(slot);
+    if (std::chrono::abs(time - sane(slot.heartbeat)) < max_age) {
+      others.push_back(state);
+    } else if (membership.is_owned(slot)) {
+      others.push_back(
+          {.client = state.client, .priority = state.priority, .resident = state.resident});
+    }
+  }
+  return others;
+}
+
+uint64_t memory_on_offer(const Client& client) { return outlook_from_now(client).offered; }
+
+bool is_memory_reserved(const Client& client) { return outlook_from_now(client).reserved > 0; }
+
+CUresult claim_memory(Client& client, const Need& need) { return Claim(client, need).wait(); }
+
+}  // namespace sluice::share
