@@ -1,7 +1,8 @@
-"""python -m bench.sharing [SERVER[@LOAD]:JOB[:MODE,...]]..."""
+"""python -m bench.sharing [SERVER[@LOAD[xBURST]]:JOB[:MODE,...]]..."""
 
 import argparse
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 from bench.sharing import costs, report
@@ -11,8 +12,9 @@ from bench.sharing.suite import Case, Pair, Suite, started
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
 CASES = [
     *(f"{server}:{job}" for server in ("bert-graph", "llm") for job in JOBS),
-    "bert-graph:resnet50-train:sluice-mps+confine=50%",
-    "bert-graph:gpt2-train:sluice-mps+confine=50%",
+    *(f"bert-graph:{job}" for job in ("gpt2-inductor", "llama-train", "llama-graph", "copies")),
+    *(["bert-graph:jax-train"] if find_spec("jax") else []),
+    "bert-graph@20x8:gpt2-train",
     "bert-graph:resnet50-compiled:sluice-mps",
     "bert-graph:gpt2-compiled:sluice-mps",
     "bert-graph@50:resnet50-train",
@@ -27,7 +29,9 @@ CASES = [
 def parse_case(text: str, modes: str) -> Case:
     served, job, *own_modes = text.split(":")
     server, _, load = served.partition("@")
-    return Pair(server, job, float(load or 20) / 100), (own_modes or [modes])[0].split(",")
+    load, _, burst = load.partition("x")
+    pair = Pair(server, job, float(load or 20) / 100, int(burst or 1))
+    return pair, (own_modes or [modes])[0].split(",")
 
 
 def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:

@@ -13,7 +13,7 @@ TURNS, TURN_SECONDS = 12, 0.06
 
 def covers(pair: Pair) -> bool:
     """A batching server has no single step to time, and a compiled job is slow to build."""
-    return pair.server != "llm-serve" and not pair.job.endswith("compiled")
+    return pair.server != "llm-serve" and not pair.job.endswith(("compiled", "inductor"))
 
 
 def slowdown(plain: Remote, under_sluice: Remote, name: str) -> float:

@@ -62,7 +62,6 @@ class Mode:
         self.under_mps = base.endswith("mps")
         self.threads = {"streams": "streams", "sluice-threads": "sluice"}.get(base)
         self.uses_sluice = base.startswith("sluice")
-        self.reference = "mps" if self.under_mps else PLAIN
 
         environment = {"SLUICE_STATE_DIR": str(state)}
         job_environment = {"SLUICE_STATE_DIR": str(state / "job" if base == APART else state)}

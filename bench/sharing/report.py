@@ -4,25 +4,24 @@ from pathlib import Path
 
 import numpy as np
 
-COLUMNS = "| {:<38} | {:<14} | {:>5} | {:>5} | {:>5} | {:>4} | {:>12} | {:>11} | {:>5} | {:>8} |"
-TITLES = ("Pair", "Mode", "p50", "p95", "p99", "Job", "From arrival", "Over no MPS", "Count")
+COLUMNS = "| {:<38} | {:<14} | {:>5} | {:>5} | {:>5} | {:>4} | {:>12} | {:>5} | {:>8} |"
+TITLES = ("Pair", "Mode", "p50", "p95", "p99", "Job", "From arrival", "Count")
 HEADER = "\n".join(
     [COLUMNS.format(*TITLES, "Alone ms"), COLUMNS.format(*["---"] * (len(TITLES) + 1))]
 )
 SAMPLES_FOR_P99 = 1000
 
 
-def ratio(result: dict, percentile: float, of: str = "latency", over: str = "alone") -> float:
-    served, alone = (np.percentile(result[side][of], percentile) for side in ("served", over))
+def ratio(result: dict, percentile: float, of: str = "latency") -> float:
+    served, alone = (np.percentile(result[side][of], percentile) for side in ("served", "alone"))
     return float(served / alone)
 
 
 def row(result: dict) -> str:
-    """With too few samples for a p99, it is in brackets and the last ratios are at p95."""
+    """With too few samples for a p99, it is in brackets and the ratio from arrival is at p95."""
     count = len(result["served"]["latency"])
     tail = 99 if count >= SAMPLES_FOR_P99 else 95
     p99 = f"{ratio(result, 99):.2f}"
-    without_mps = [ratio(result, at, over="alone without MPS") for at in (50, tail)]
     return COLUMNS.format(
         result["pair"],
         result["mode"],
@@ -31,7 +30,6 @@ def row(result: dict) -> str:
         p99 if tail == 99 else f"({p99})",
         f"{result['job']:.2f}",
         f"{ratio(result, tail, of='from arrival'):.2f}",
-        "{:.2f} / {:.2f}".format(*without_mps) if "mps" in result["mode"] else "",
         count,
         f"{1000 * np.median(result['alone']['latency']):.2f}",
     )
@@ -46,7 +44,7 @@ def plot(results: list[dict], gpu: str, path: Path, columns: int = 3) -> None:
     columns = min(columns, len(pairs))
     rows = -(-len(pairs) // columns)
     figure = Figure(figsize=(4.4 * columns, 3.4 * rows), layout="constrained")
-    figure.suptitle(f"Server latency over running alone, on an {gpu}")
+    figure.suptitle(f"Server latency over the card to itself, on an {gpu}")
     percentiles = 100 - np.geomspace(90, 1, 60)
 
     for index, pair in enumerate(pairs):

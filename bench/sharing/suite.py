@@ -1,4 +1,4 @@
-"""Runs pairs under each mode, interleaved, and compares them with running alone."""
+"""Runs pairs under each mode, interleaved, and compares them with having the card to oneself."""
 
 import shutil
 import tempfile
@@ -25,9 +25,11 @@ class Pair:
     server: str
     job: str
     load: float
+    burst: int = 1
 
     def __str__(self) -> str:
-        return f"{self.server} at {self.load:.0%} + {self.job}"
+        bursts = f" in bursts of {self.burst}" if self.burst > 1 else ""
+        return f"{self.server} at {self.load:.0%}{bursts} + {self.job}"
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,11 @@ Case = tuple[Pair, list[str]]  # And the modes to run it under.
 
 @contextmanager
 def started(names: list[str]) -> Iterator[dict[str, Mode]]:
-    """The modes, and those that they are compared with."""
+    """The modes, and the plain one, in which each side also runs alone."""
     root = Path(tempfile.mkdtemp(prefix="sluice-bench-", dir="/dev/shm"))
-    references = [PLAIN, *(["mps"] if any("mps" in name for name in names) else [])]
     modes: dict[str, Mode] = {}
     try:
-        for index, name in enumerate(dict.fromkeys([*references, *names])):
+        for index, name in enumerate(dict.fromkeys([PLAIN, *names])):
             modes[name] = Mode(name, root / str(index))
         yield modes
     finally:
@@ -73,7 +74,7 @@ class Suite:
         self.modes, self.seconds = modes, seconds
         self.rate = cache(self._rate)
         self.served_alone: dict[tuple, dict] = {}
-        self.job_alone: dict[tuple[str, str], list[float]] = defaultdict(list)  # Steps a second.
+        self.job_alone: dict[str, list[float]] = defaultdict(list)  # Steps a second.
         workers = [worker for mode in modes.values() for worker in mode.workers]
         for worker in [worker.ask("ready") for worker in workers]:
             worker.answer()
@@ -82,9 +83,8 @@ class Suite:
         """Builds what the cases need, in every mode at once, and gives the GPU's name."""
         for pair, names in cases:
             for mode in (self.modes[name] for name in names):
-                for needing in (mode, self.modes[mode.reference]):
+                for needing in (mode, self.modes[PLAIN]):
                     needing.server.programs[pair.server] = needing.job.programs[pair.job] = None
-                self.modes[PLAIN].server.programs[pair.server] = None
 
         for turn in range(2):
             orders = (mode.in_order(first) for mode in self.modes.values())
@@ -93,31 +93,32 @@ class Suite:
             gpus = [worker.answer() for worker in asked]
         return gpus[0]
 
-    def _rate(self, reference: str, server: str, load: float) -> float:
-        return self.modes[reference].server.call("rate", name=server, load=load)
+    def _rate(self, server: str, load: float) -> float:
+        return self.modes[PLAIN].server.call("rate", name=server, load=load)
 
     def _serve(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
         return mode.server.call(
             "serve",
             name=pair.server,
-            rate=self.rate(mode.reference, pair.server, pair.load),
+            rate=self.rate(pair.server, pair.load),
             seconds=turn.seconds,
             seed=turn.number,
             threads=mode.threads,
+            burst=pair.burst,
         )
 
-    def _server_alone(self, mode: str, pair: Pair, turn: Turn) -> dict:
-        key = (mode, pair.server, pair.load, turn.number)
+    def _server_alone(self, pair: Pair, turn: Turn) -> dict:
+        key = (pair.server, pair.load, pair.burst, turn.number)
         if key not in self.served_alone:
-            self.served_alone[key] = self._serve(self.modes[mode], pair, turn)
+            self.served_alone[key] = self._serve(self.modes[PLAIN], pair, turn)
         return self.served_alone[key]
 
-    def _time_job_alone(self, mode: str, job: str) -> None:
-        worker = self.modes[mode].job
+    def _time_job_alone(self, job: str) -> None:
+        worker = self.modes[PLAIN].job
         worker.call("start_job", name=job)
         window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
         time.sleep(JOB_ALONE_SECONDS)
-        self.job_alone[mode, job].append(steps_per_second(worker.call("stop_job"), window))
+        self.job_alone[job].append(steps_per_second(worker.call("stop_job"), window))
 
     def _share(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
         # The job is to warm up beside this server, and not beside the one that ran before it.
@@ -126,36 +127,29 @@ class Suite:
         served = self._serve(mode, pair, turn)
         return {**served, "job": [steps_per_second(mode.job.call("stop_job"), served["window"])]}
 
-    def _turns(self, reference: str, pair: Pair) -> list[Turn]:
-        rate = self.rate(reference, pair.server, pair.load)
+    def _turns(self, pair: Pair) -> list[Turn]:
+        rate = self.rate(pair.server, pair.load)
         seconds = max(self.seconds, FEWEST_REQUESTS[pair.server] / rate)
         count = max(1, int(self.seconds // SHORTEST_TURN_SECONDS))
         return [Turn(number, seconds / count) for number in range(count)]
 
     def run(self, pair: Pair, names: list[str]) -> list[dict]:
-        """The modes and their references take turns, since the host's speed wanders."""
-        modes = [self.modes[name] for name in names]
-        references = dict.fromkeys(mode.reference for mode in modes)
-        alone, shared = defaultdict(list), defaultdict(list)
-        for turns in zip(*(self._turns(name, pair) for name in references), strict=True):
-            for reference, turn in zip(references, turns, strict=True):
-                alone[reference].append(self._server_alone(reference, pair, turn))
-                self._time_job_alone(reference, pair.job)
-                for mode in (mode for mode in modes if mode.reference == reference):
-                    shared[mode.name].append(self._share(mode, pair, turn))
-        for reference in references:
-            self._time_job_alone(reference, pair.job)
-        without_mps = alone[PLAIN] or [self._server_alone(PLAIN, pair, self._turns(PLAIN, pair)[0])]
+        """The modes and the reference take turns, since the host's speed wanders."""
+        alone, shared = [], defaultdict(list)
+        for turn in self._turns(pair):
+            alone.append(self._server_alone(pair, turn))
+            self._time_job_alone(pair.job)
+            for name in names:
+                shared[name].append(self._share(self.modes[name], pair, turn))
+        self._time_job_alone(pair.job)
 
         return [
             {
                 "pair": str(pair),
-                "mode": mode.name,
-                "job": fmean(joined(shared[mode.name])["job"])
-                / median(self.job_alone[mode.reference, pair.job]),
-                "served": joined(shared[mode.name]),
-                "alone": joined(alone[mode.reference]),
-                "alone without MPS": joined(without_mps),
+                "mode": name,
+                "job": fmean(joined(shared[name])["job"]) / median(self.job_alone[pair.job]),
+                "served": joined(shared[name]),
+                "alone": joined(alone),
             }
-            for mode in modes
+            for name in names
         ]

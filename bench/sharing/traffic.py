@@ -16,21 +16,23 @@ Samples = dict[str, list[float]]
 BATCH_SLOTS = 8
 
 
-def arrivals(rate: float, seconds: float, seed: int) -> list[float]:
-    """Exponential gaps, the same in every run, stretched so that the rate is exact."""
-    draw = random.Random(seed)
-    offsets = list(accumulate(draw.expovariate(1) for _ in range(max(2, round(rate * seconds)))))
+def arrivals(rate: float, seconds: float, seed: int, burst: int = 1) -> list[float]:
+    """Bursts with exponential gaps, the same in every run, stretched so that the rate is exact."""
+    draw, bursts = random.Random(seed), max(2, round(rate * seconds / burst))
+    offsets = list(accumulate(draw.expovariate(1) for _ in range(bursts)))
     start = time.monotonic()
-    return [start + offset * seconds / offsets[-1] for offset in offsets]
+    return [start + offset * seconds / offsets[-1] for offset in offsets for _ in range(burst)]
 
 
 def wait_until(moment: float) -> None:
     time.sleep(max(0, moment - time.monotonic()))
 
 
-def serve_one_by_one(request: Step, rate: float, seconds: float, seed: int) -> Samples:
+def serve_one_by_one(
+    request: Step, rate: float, seconds: float, seed: int, burst: int = 1
+) -> Samples:
     samples: Samples = {"latency": [], "from arrival": []}
-    for arrival in arrivals(rate, seconds, seed):
+    for arrival in arrivals(rate, seconds, seed, burst):
         if arrival > time.monotonic():
             wait_until(arrival)
         start = time.monotonic()
@@ -42,10 +44,12 @@ def serve_one_by_one(request: Step, rate: float, seconds: float, seed: int) -> S
     return samples
 
 
-def serve_in_batches(generator: Generator, rate: float, seconds: float, seed: int) -> Samples:
+def serve_in_batches(
+    generator: Generator, rate: float, seconds: float, seed: int, burst: int
+) -> Samples:
     """Continuous batching. Latency is the time between a reply's tokens."""
     samples: Samples = {"latency": [], "from arrival": []}
-    waiting = deque(arrivals(rate, seconds, seed))
+    waiting = deque(arrivals(rate, seconds, seed, burst))
     replies: dict[int, list[float]] = {}  # The times of each slot's tokens.
     while waiting or replies:
         if not replies:

@@ -8,7 +8,9 @@ import statistics
 import sys
 import threading
 import time
+import timeit
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +67,7 @@ class Worker:
         self.batcher: Any = None
         self.job: Job | None = None
         self.started: set[str] = set()
+        self.held: list[torch.Tensor] = []
 
     def ready(self) -> str:
         import torchvision.models  # noqa: F401
@@ -94,7 +97,13 @@ class Worker:
         return rate
 
     def serve(
-        self, name: str, rate: float, seconds: float, seed: int = 0, threads: str | None = None
+        self,
+        name: str,
+        rate: float,
+        seconds: float,
+        seed: int = 0,
+        threads: str | None = None,
+        burst: int = 1,
     ) -> dict:
         with place_for(threads, "high"):
             if threads:  # The job's thread has yet to hear of this one.
@@ -105,10 +114,10 @@ class Worker:
                 time.sleep(0.002)
             start = time.monotonic()
             if name == "llm-serve":
-                self.batcher.send((rate, seconds, seed))
+                self.batcher.send((rate, seconds, seed, burst))
                 samples = self.batcher.recv()
             else:
-                samples = traffic.serve_one_by_one(self.steps[name], rate, seconds, seed)
+                samples = traffic.serve_one_by_one(self.steps[name], rate, seconds, seed, burst)
         return {**samples, "window": [start, time.monotonic()]}
 
     def start_job(self, name: str, threads: str | None = None) -> None:
@@ -147,6 +156,39 @@ class Worker:
         self.release_memory()
         on_gpu = (event for event in profile.events() if event.device_type.name == "CUDA")
         return [(event.name, event.device_time / 1e6) for event in on_gpu]
+
+    def hold(self, gibibytes: int) -> None:
+        self.held = [
+            torch.full([1 << 28], index, dtype=torch.int32, device="cuda")
+            for index in range(gibibytes)
+        ]
+        workloads.synchronise()
+        self.release_memory()
+
+    def check_held(self) -> float:
+        """The seconds that it takes to read all that is held."""
+        start = time.monotonic()
+        if [[*map(int, block.aminmax())] for block in self.held] != [
+            [index] * 2 for index in range(len(self.held))
+        ]:
+            raise RuntimeError("memory has changed")
+        return time.monotonic() - start
+
+    def fill_gpu(self) -> float:
+        """The seconds that it takes to allocate nearly all that is said to be free."""
+        free, _ = torch.cuda.mem_get_info()
+        start = time.monotonic()
+        self.held = [torch.empty(free - (512 << 20), dtype=torch.uint8, device="cuda")]
+        return time.monotonic() - start
+
+    def pinned_copy_seconds(self) -> list[float]:
+        """For a GiB, from the GPU and to it."""
+        host = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+        gpu = host.cuda()
+        return [
+            min(timeit.repeat(partial(to.copy_, source), number=1))
+            for to, source in ((host, gpu), (gpu, host))
+        ]
 
     def launch_seconds(self) -> float:
         """The host's time for one launch of an empty kernel."""

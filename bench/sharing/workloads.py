@@ -1,5 +1,6 @@
 """The servers and the jobs. Each function builds one, and gives what serves a request or a step."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -130,6 +131,60 @@ def gpt2_compiled() -> Step:
     return gpt2_train(compiled)
 
 
+def gpt2_inductor() -> Step:
+    return gpt2_train(torch.compile)
+
+
+def llama_train() -> Step:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_key_value_heads=8, use_cache=False))
+    tokens = torch.randint(model.config.vocab_size, (1, 8192))
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True, capturable=True)
+    return training(optimiser, lambda: model(tokens, labels=tokens).loss)
+
+
+def llama_graph() -> Step:
+    return as_graph(llama_train())
+
+
+def jax_train() -> Step:
+    """MLP blocks, and a softmax over 32,000 classes for 16,384 rows."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    shapes = [(16384, 1024), *[(1024, 4096), (4096, 1024)] * 4, (1024, 32000)]
+    rows, *weights = (jax.random.normal(jax.random.key(0), one, "bfloat16") / 32 for one in shapes)
+
+    def loss(weights: list, x: jax.Array) -> jax.Array:
+        for up, down in zip(weights[:-1:2], weights[1::2], strict=True):
+            x += jax.nn.gelu(x @ up) @ down
+        return -jax.nn.log_softmax((x @ weights[-1]).astype("float32"))[:, 0].mean()
+
+    @jax.jit
+    def updated(weights: list, x: jax.Array) -> list:
+        return jax.tree.map(lambda w, slope: w - 1e-3 * slope, weights, jax.grad(loss)(weights, x))
+
+    def step() -> None:
+        weights[:] = jax.block_until_ready(updated(weights, rows))
+
+    return step
+
+
+def copies() -> Step:
+    """256 MB each way, and 4 GB on the card."""
+    host = torch.empty(1 << 28, dtype=torch.uint8, device="cpu", pin_memory=True)
+    source, target = torch.empty(2, 1 << 32, dtype=torch.uint8)
+
+    def step() -> None:
+        source[: len(host)].copy_(host, non_blocking=True)
+        target.copy_(source)
+        host.copy_(target[: len(host)], non_blocking=True)
+
+    return step
+
+
 def lora_train() -> Step:
     model = new_decoder(torch.bfloat16)
     model.add_adapters()
@@ -155,7 +210,8 @@ BUILDERS = {
     for builder in (
         *(bert_graph, bert_eager, llm),
         *(resnet50_train, gpt2_train, lora_train, gemm8k, gemm8k_graph),
-        *(resnet50_compiled, gpt2_compiled),
+        *(resnet50_compiled, gpt2_compiled, gpt2_inductor),
+        *(llama_train, llama_graph, jax_train, copies),
     )
 }
 

@@ -1,0 +1,89 @@
+"""python -m bench.sharing.limits: what swapping costs, and how well --max-share holds."""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench.sharing import costs
+from bench.sharing.modes import Remote
+from bench.sharing.suite import steps_per_second
+
+JOB_GIBIBYTES, SERVER_GIBIBYTES = 30, 20
+JOBS = ("gpt2-train", "gemm8k-graph")
+PINNING_SECONDS = 0.5  # For each GiB, at the most.
+
+
+def client(state: Path, *flags: str) -> Remote:
+    run = [sys.executable, "-m", "sluice", "run", *flags, "--"]
+    return Remote(run, {"SLUICE_STATE_DIR": str(state)})
+
+
+def finish(*workers: Remote) -> None:
+    for worker in workers:
+        worker.process.stdin.close()
+    for worker in workers:
+        worker.process.wait(60)
+
+
+def print_swap_times(state: Path) -> None:
+    trace = state / "trace.json"
+    job = client(state, "--swap", "--trace", str(trace))
+    server = client(state, "--priority", "high", "--swap-idle", "100ms")
+    other = client(state, "--priority", "high")
+    job.ask("hold", gibibytes=JOB_GIBIBYTES)
+    server.ask("hold", gibibytes=SERVER_GIBIBYTES)
+    pinned = other.call("pinned_copy_seconds")
+    job.answer(), server.answer()
+    time.sleep(PINNING_SECONDS * JOB_GIBIBYTES)
+
+    waits, first_requests = [], []
+    for _ in range(3):
+        waits.append(other.call("fill_gpu"))
+        other.call("hold", gibibytes=0)
+        first_requests.append(server.call("check_held"))
+        job.call("check_held")
+        time.sleep(0.2)
+    finish(job, server, other)
+
+    events = json.loads(trace.read_text())["traceEvents"]
+    for name, copy in zip(("swap out", "swap in"), pinned, strict=True):
+        swaps = [event for event in events if event["name"] == name]
+        each = statistics.median(1e-6 * one["dur"] / (one["args"]["bytes"] >> 20) for one in swaps)
+        seconds, ratio = 1024 * each * JOB_GIBIBYTES, 1024 * each / copy
+        print(f"{name} of {JOB_GIBIBYTES} GiB: {seconds:.2f} s, {ratio:.2f} of a pinned copy")
+    print(f"An allocation that evicts both: {statistics.median(waits):.2f} s")
+    print(f"A request to a server with {SERVER_GIBIBYTES} GiB out: {max(first_requests):.2f} s")
+
+
+def speed(worker: Remote, job: str, seconds: float) -> float:
+    worker.call("start_job", name=job)
+    window = [time.monotonic(), time.monotonic() + seconds]
+    time.sleep(seconds)
+    return steps_per_second(worker.call("stop_job"), window)
+
+
+def print_standing_costs(workers: list[Remote]) -> None:
+    plain, swappable, limited = workers
+    for job in JOBS:
+        print(f"{job} with --swap: {costs.slowdown(plain, swappable, job):.3f} of the time without")
+        share = speed(limited, job, 2) / speed(plain, job, 1)
+        print(f"{job} with --max-share 30%: {share:.1%} of its speed")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        flags = ([], ["--swap"], ["--max-share", "30%"])
+        workers = [client(Path(folder, str(index)), *own) for index, own in enumerate(flags)]
+        for worker in workers:
+            worker.ask("build", names=JOBS)
+        print(*{worker.answer() for worker in workers})
+        print_standing_costs(workers)
+        finish(*workers)
+        print_swap_times(Path(folder))
+
+
+if __name__ == "__main__":
+    main()
