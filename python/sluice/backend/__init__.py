@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sluice.backend.artifacts import SavedFunction, collecting_kernels
+from sluice.backend.artifacts import collecting_kernels
 from sluice.backend.options import Options
 from sluice.backend.program import build_program
 from sluice.backend.tracing import trace_to_aten
@@ -32,6 +32,8 @@ def compile_fx(
     build = partial(build_program, options=settings)
     if not torch._functorch.config.force_autograd_cache:  # Which `aot_compile` sets.
         return trace_to_aten(module, example_inputs, build, settings)
+
+    from sluice.backend.saved_function import SavedFunction
 
     without_cache = {"force_autograd_cache": False, "bundled_autograd_cache": False}
     with collecting_kernels() as kernels, torch._functorch.config.patch(without_cache):
