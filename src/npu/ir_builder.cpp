@@ -186,7 +186,7 @@ class GraphWalk {
                                  .statistic = keys_[node->id]});
     ir_.inputs.push_back({node->name, node.dtype(), shape, id});
     // Windows overlap, so an image is turned once, and not for each patch.
-    const Ref input{id, View::dense(shape), keys_[node->id]};
+    Ref input{id, View::dense(shape), keys_[node->id]};
     const int axis = channel_axes_[node->id];
     if (axis < 0 || input.view.numel() == 0 || shape[axis] == 1 ||
         product(std::span(shape).subspan(axis + 1)) == 1) {

@@ -74,12 +74,14 @@ std::string OfflineCompiler::compare(const std::filesystem::path& folder, const 
   cmdq::check(program);
   if (!program.probe)
     log::warn("{} has no probe.json: compile it again to see its layers", folder.string());
-  for (const auto& [name, samples] : inputs) {
+  Samples samples = inputs;
+  for (auto& [name, given] : samples) {
+    if (given.rank() == 0) given = given.reshape({1});
     if (!std::ranges::count(program.main.inputs, name, &cmdq::Port::name))
       fail("{} has no input '{}'", folder.string(), name);
   }
   const Workload workload = load_workload(model, sized_like(program, options));
-  const Comparison comparison = npu::compare(std::move(program), workload, inputs);
+  const Comparison comparison = npu::compare(std::move(program), workload, samples);
   return json_text(
       Json{{"layers", rows_json(comparison.layers)}, {"outputs", rows_json(comparison.outputs)}});
 }

@@ -45,7 +45,7 @@ def run_with_xla(text, *inputs):
 def cnn(x, w=(normal(3, 3, 3, 16, fan_in=27), normal(3, 3, 1, 16, fan_in=9), normal(16, 10))):  # noqa: B008
     with jax.named_scope("stem"):
         x = lax.conv_general_dilated(x, w[0], (2, 2), "SAME", dimension_numbers=NHWC)
-        x = jax.nn.relu(x + w[2][:, 0])
+        x = jax.nn.relu((x + w[2][:, 0] - w[2][:, 1]) * w[2][:, 2] + w[2][:, 3])
     x += jax.nn.relu6(
         lax.conv_general_dilated(
             x, w[1], (1, 1), "SAME", dimension_numbers=NHWC, feature_group_count=16
@@ -64,7 +64,7 @@ GAIN, SHIFT = 1 + normal(32, fan_in=64), normal(32, fan_in=64)
 
 def transformer_block(x):
     h = (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * GAIN + SHIFT
-    q, k, v = (jnp.einsum("btd,dhe->bthe", h, w) for w in QKV)
+    q, k, v = (jnp.einsum("btd,dhe->bthe", h, w) + w[0] for w in QKV)
     scores = jnp.einsum("bqhe,bkhe->bhqk", q, k) / 8**0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -jnp.inf))
     x += jnp.einsum("bqhe,hed->bqd", jnp.einsum("bhqk,bkhe->bqhe", weights, v), OUT)

@@ -30,6 +30,12 @@ def _simplified(graph: Graph, node: Node) -> Node | None:
     match node:
         case Node("Max", (x, Node(number=bound))) if bound == -math.inf:
             return x
+        case Node("Add" | "Sub", (x, Node(number=0))):
+            return x
+        case Node("Add" | "Sub" | "Mul", (x, constant)) if constant.data is not None and (
+            joined := _joined(graph, node.op, x, constant)
+        ):
+            return joined
         case Node("Where", (Node(number=bool(holds)), then, otherwise)):
             return then if holds else otherwise
         case Node("Div", (Node("Mul", (x, factor)), divisor)) if (
@@ -59,6 +65,35 @@ def _simplified(graph: Graph, node: Node) -> Node | None:
             node, x
         ):
             return erfc(graph, x)
+    return None
+
+
+def _joined(graph: Graph, op: str, x: Node, constant: Node) -> Node | None:
+    """Gathers the steps of a batch norm into a convolution's weights and one bias, and brings the
+    bias of a product that is split into heads up to it."""
+
+    def apply(op: str, *inputs: Node) -> Node:
+        return pointwise(graph, op, *inputs)
+
+    values = constant.data.reshape((1,) * (len(x.shape) - len(constant.shape)) + constant.shape)
+    match op, x:
+        case "Sub", Node("Conv") | Node("Add", (Node("Conv"), _)):
+            return apply("Add", x, apply("Neg", constant))
+        case "Add", Node("Add", (Node("Conv") as conv, bias)) if bias.data is not None:
+            return apply("Add", conv, apply("Add", bias, constant))
+        case "Mul", Node("Add", (Node("Conv") as conv, bias)) if bias.data is not None:
+            return apply("Add", apply("Mul", conv, constant), apply("Mul", bias, constant))
+        case "Mul", Node("Conv", (image, weights)) if (
+            weights.data is not None and values.size == values.shape[1]
+        ):
+            scaled = apply("Mul", weights, graph.constant(values.swapaxes(0, 1)))
+            conv = graph.add("Conv", [image, scaled], x.shape, **x.attributes)
+            conv.name = x.name
+            return conv
+        case "Add", Node("Reshape", (Node("MatMul") as product, _)) if values.shape[-2:] == x.shape[
+            -2:
+        ] and values.size == product.shape[-1] == math.prod(x.shape[-2:]):
+            return graph.reshape(apply("Add", product, graph.constant(values.ravel())), x.shape)
     return None
 
 

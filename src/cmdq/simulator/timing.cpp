@@ -104,7 +104,8 @@ class Banks {
       free_at_[bank] = std::max<double>(free_at_[bank], now) + bytes / rate;
       served = std::max(served, free_at_[bank]);
     });
-    return int64_t(std::clamp<double>(std::ceil(served - now - cycles), 0, (kNever - now) / 2));
+    return int64_t(
+        std::clamp<double>(std::ceil(served - now - cycles), 0, double(kNever - now) / 2));
   }
 
  private:

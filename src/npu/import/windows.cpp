@@ -85,6 +85,7 @@ class Phases {
     const int axis = static_cast<int>(i) + 2;
     const int64_t stride = window_.strides[i];
     std::vector<Value> phases;
+    phases.reserve(stride);
     for (int64_t phase = 0; phase < stride; ++phase)
       phases.push_back(from_axis(i + 1, weights ? taps_of(i, phase, weights) : weights));
     if (stride == 1) return phases[0];
