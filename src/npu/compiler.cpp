@@ -88,7 +88,9 @@ Plan optimize(const BackEnd& back_end, const Effort& effort, double seconds) {
   int64_t least = cycles(best);
   const auto consider = [&](const Strategy& other) {
     Plan plan = back_end.plan(other);
-    if (const int64_t own = cycles(plan); own < least)
+    // A decode step is timed at one position, and a tiny gain there may be a loss at another.
+    const int64_t margin = back_end.position > 0 && !other.layer_by_layer ? least / 500 : 0;
+    if (const int64_t own = cycles(plan); own < least - margin)
       std::tie(best, least) = std::tuple(std::move(plan), own);
   };
   if (least > fewest_cycles_layer_by_layer(back_end.ir, back_end.costs.hardware()))
