@@ -18,12 +18,12 @@ constexpr int64_t kEntriesForSettings = 80'000;
 constexpr double kLeastGain = 0.998;   // A smaller one is not worth a longer queue.
 constexpr int kTrialsPerFamily = 120;  // Past this, a small model has nothing left to find.
 
-// No plan beats the time that the products take, or the weights.
+// No plan beats the time that the products take, or the weights and caches.
 bool has_room_to_gain(const BackEnd& back_end, const Plan& plan) {
   double te = 0, bytes = 0;
   for (const Layer& layer : back_end.ir.layers) {
     const cmdq::Layer demand = back_end.ir.demand_of(layer);
-    bytes += demand.weight_bytes;
+    bytes += demand.bytes_at({back_end.position, back_end.ir.tokens});
     te += demand.macs / cmdq::peak_macs_per_cycle(demand.qbits_weight, demand.qbits_activation,
                                                   back_end.costs.hardware());
   }
