@@ -12,7 +12,7 @@ from bench.sharing.modes import Remote
 from bench.sharing.suite import steps_per_second
 
 JOB_GIBIBYTES, SERVER_GIBIBYTES = 30, 20
-JOBS = ("gpt2-train", "gemm8k-graph")
+JOBS = ("gpt2-train", "gemm8k-graph", "copies")
 PINNING_SECONDS = 0.5  # For each GiB, at the most.
 
 
@@ -68,6 +68,7 @@ def speed(worker: Remote, job: str, seconds: float) -> float:
 def print_standing_costs(workers: list[Remote]) -> None:
     plain, swappable, limited = workers
     for job in JOBS:
+        swappable.call("step_seconds", name=job, seconds=5)  # Until its host memory is pinned.
         print(f"{job} with --swap: {costs.slowdown(plain, swappable, job):.3f} of the time without")
         share = speed(limited, job, 2) / speed(plain, job, 1)
         print(f"{job} with --max-share 30%: {share:.1%} of its speed")

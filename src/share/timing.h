@@ -87,6 +87,8 @@ constexpr Nanos kSwapRefusal = 4s;        // and the next client in line is aske
 constexpr Nanos kSwapGrace = 3s;          // The memory of a process that has ended comes back late.
 constexpr Nanos kSwapPatience = 10s;      // With no sign that memory is moving.
 constexpr Nanos kLongWaitForMemory = 2s;  // Worth a warning, and a fresh try.
+constexpr Nanos kStoreLinger =
+    30s;  // Of spare pinned memory: a job that frees will allocate again.
 constexpr Nanos kMemorySurvey = 100ms;    // Between looks at pools and at the host's memory.
 constexpr Nanos kTimePerGibibyte = 50ms;  // Out and in again. Room must last that long to be taken.
 

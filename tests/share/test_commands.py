@@ -50,7 +50,9 @@ def test_the_library_needs_and_offers_only_what_it_should(preload_library):
     assert not [line for line in needed.splitlines() if "NEEDED" in line and "libcu" in line]
     exports = subprocess.check_output(["nm", "-Dj", "--defined-only", preload_library], text=True)
     others = {
-        name for name in exports.split() if not name.startswith(("cu", "nccl", "nvml", "sluice_", "orion_"))
+        name
+        for name in exports.split()
+        if not name.startswith(("cu", "nccl", "nvml", "sluice_", "orion_"))
     }
     assert others == {"dlsym", "sigaction", "signal", "__sysv_signal", "_exit"}
 

@@ -86,7 +86,7 @@ bool Allocator::free(CUdeviceptr pointer) {
 // Waiting for a context would break a capture in it, so what is freed during one stays for a while.
 void Allocator::release_freed() {
   if (environment_.captures > 0) return;
-  for (const Range& range : (std::lock_guard(mutex_), std::exchange(freed_, {}))) {
+  for (const Range& range : with_lock(mutex_, [&] { return std::exchange(freed_, {}); })) {
     const DriverScope scope(driver_, range.context);
     driver_.cuCtxSynchronize();
     release(range, range.reserved);

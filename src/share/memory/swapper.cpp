@@ -90,7 +90,7 @@ void Swapper::start() {
 }
 
 void Swapper::stop() {
-  if (Timer* timer = (std::lock_guard(starting_), timer_.get())) timer->stop();
+  if (Timer* timer = with_lock(starting_, [&] { return timer_.get(); })) timer->stop();
 }
 
 void Swapper::drop(CUcontext gone) {
@@ -330,7 +330,9 @@ uint64_t Swapper::all_movable() {
 // Takes one step toward a store that could hold all that is movable. True if it did.
 bool Swapper::fit_store() {
   const uint64_t movable = all_movable();
-  if (store_.spare() >= 2 * movable + 2 * HostStore::kArenaSize) return store_.shrink(), true;
+  const bool is_oversized = store_.spare() >= 2 * movable + 2 * HostStore::kArenaSize;
+  if (!is_oversized) store_needed_at_ = clock_.now();
+  if (clock_.now() - store_needed_at_ > timing::kStoreLinger) return store_.shrink(), true;
   // Memory that is only kept ready must not be the host's last.
   if (store_.spare() >= movable ||
       host_room_ < movable - store_.spare() + movable / 2 + HostStore::kArenaSize)

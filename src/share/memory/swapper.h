@@ -76,7 +76,7 @@ class Swapper {
   std::map<Client*, Card> cards_;
   HostStore store_{driver_};
   uint64_t host_room_;
-  Nanos last_survey_{};
+  Nanos last_survey_{}, store_needed_at_{};
   Nanos last_use_ = clock_.now();
 
   std::mutex starting_;

@@ -22,6 +22,12 @@ class BriefMutex {
   pthread_mutex_t mutex_ = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
 };
 
+// A copy of what `read` gives, made under the lock.
+auto with_lock(auto& mutex, const auto& read) {
+  const std::lock_guard lock(mutex);
+  return read();
+}
+
 // A table for any thread. A missing value reads as `Value()`. What is replaced or taken is handed
 // back, so that its destructor runs outside the lock.
 template <class Key, class Value>

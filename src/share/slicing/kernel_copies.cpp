@@ -97,8 +97,7 @@ KernelCopy KernelCopies::load_copy(Key key, Known& known) {
   known.owner = owner_of(original, name);
   if (is_named_like_nvidias(name)) throw Refusal(kIsNvidias);
   if (!known.owner) throw Refusal("Sluice didn't see its image being loaded");
-  const std::shared_ptr<const Image> image =
-      (std::lock_guard(mutex_), images_.at(known.owner).image);
+  const auto image = with_lock(mutex_, [&] { return images_.at(known.owner).image; });
   if (image->is_nvidias) throw Refusal(kIsNvidias);
 
   const Nanos start = clock_.now();
@@ -131,7 +130,7 @@ KernelCopy KernelCopies::load_copy(Key key, Known& known) {
 
 // A launch may name a CUkernel, in which case this replaces it by its function.
 void* KernelCopies::owner_of(CUfunction& kernel, const char*& name) {
-  const auto images = (std::lock_guard(mutex_), images_);
+  const auto images = with_lock(mutex_, [&] { return images_; });
   CUlibrary library = nullptr;
   CUmodule module = nullptr;
   if (driver_.cuFuncGetName(&name, kernel) || driver_.cuFuncGetModule(&module, kernel)) {

@@ -35,7 +35,7 @@ class KernelCopies {
 
   // For the end of the process.
   void stop() {
-    if (Timer* maker = (std::lock_guard(mutex_), maker_.get())) maker->stop();
+    if (Timer* maker = with_lock(mutex_, [&] { return maker_.get(); })) maker->stop();
   }
   // No copy is made while the result lives.
   [[nodiscard]] std::unique_lock<std::mutex> pause() { return std::unique_lock(making_); }
