@@ -2,7 +2,7 @@ PYTHON := .venv/bin/python
 UNITY ?= ON
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: setup build test lint format demo bench wheel archive test-cluster test-archive test-installs test-sanitizers clean
+.PHONY: setup build test lint format demo demo-npu bench wheel archive test-cluster test-archive test-installs test-sanitizers clean
 
 setup: build
 
@@ -53,8 +53,10 @@ format: .venv/ready
 	$(PYTHON) -m ruff check --quiet --select I --fix
 	$(PYTHON) -m ruff format --quiet
 
-demo: build
-	$(PYTHON) -m bench.sharing.demo
+demo:
+	scripts/demo.sh
+
+demo-npu: build
 	$(PYTHON) -m bench.npu.demo
 
 bench: build

@@ -3,7 +3,6 @@
 import os
 import random
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from bench.sharing.__main__ import main as run_suite
+from bench.sharing.modes import BUILD, SLUICE
 
-FAKE = Path(__file__).parents[2] / "build" / "fake"
+FAKE = Path(BUILD or Path(__file__).parents[2] / "build") / "fake"
 REQUEST = "time launch 200 5, sync"
 JOB = "loop launch 1000 1"
 
@@ -39,7 +39,7 @@ class Actor:
 
 def simulate(with_sluice: bool, with_job: bool, requests: int) -> tuple[list[int], float]:
     """The server's latencies in microseconds, and the job's kernels a second."""
-    run = [sys.executable, "-m", "sluice", "run", "--priority"]
+    run = [*SLUICE, "run", "--priority"]
     with tempfile.TemporaryDirectory() as folder:
         server, job = (
             Actor([*run, priority, "--"] if with_sluice else [], folder)

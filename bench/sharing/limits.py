@@ -2,13 +2,12 @@
 
 import json
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from bench.sharing import costs
-from bench.sharing.modes import Remote
+from bench.sharing.modes import SLUICE, Remote
 from bench.sharing.suite import steps_per_second
 
 JOB_GIBIBYTES, SERVER_GIBIBYTES = 30, 20
@@ -17,7 +16,7 @@ PINNING_SECONDS = 0.5  # For each GiB, at the most.
 
 
 def client(state: Path, *flags: str) -> Remote:
-    run = [sys.executable, "-m", "sluice", "run", *flags, "--"]
+    run = [*SLUICE, "run", *flags, "--"]
     return Remote(run, {"SLUICE_STATE_DIR": str(state)})
 
 

@@ -12,6 +12,9 @@ BASE_MODES = ("time-slicing", "mps", "sluice", "sluice-mps", "streams", "sluice-
 PLAIN = BASE_MODES[0]
 APART = "sluice-apart"  # Each side has a state folder of its own, and so is alone.
 PATIENCE_SECONDS = 180
+# A CMake build can stand in for the installed package.
+BUILD = os.environ.get("SLUICE_BENCH_BUILD")
+SLUICE = [f"{BUILD}/bin/sluice"] if BUILD else [sys.executable, "-m", "sluice"]
 
 
 class Remote:
@@ -84,7 +87,7 @@ class Mode:
     def _prefix(self, priority: str, flags: list[str]) -> list[str]:
         if not self.uses_sluice and not self.under_mps:
             return []
-        run = [sys.executable, "-m", "sluice", "run", "--priority", priority, *flags]
+        run = [*SLUICE, "run", "--priority", priority, *flags]
         # Plain MPS borrows the daemon and the client priority, without the scheduler.
         command = [] if self.uses_sluice else ["env", "-u", "LD_PRELOAD"]
         return [*run, *(["--mps"] if self.under_mps else []), "--", *command]
