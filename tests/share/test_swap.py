@@ -8,6 +8,7 @@ import random
 import resource
 import select
 import signal
+import subprocess
 import time
 
 import pytest
@@ -93,6 +94,62 @@ def test_jobs_that_dont_fit_together_both_get_through(card):
     for job in sorted(jobs, key=lambda job: job.process.stdout is not first):
         assert job.answer() == 0
         job.finish()
+
+
+def test_a_job_doesnt_wait_for_the_end_of_one_that_waits_for_it(card):
+    lower = holder(card, 40, name="lower")
+    lower.do("allocate plain 1; loop touch 200")
+    higher = holder(card, 40, priority="3", name="higher")
+    assert card.eventually(lambda: card.top()["lower"]["state"] == "waiting")
+    assert higher.do("allocate plain 22") == OUT_OF_MEMORY
+
+
+def test_pytorchs_allocator_empties_its_cache_before_it_waits(card, tmp_path):
+    source, library = tmp_path / "allocator.c", tmp_path / "libc10_cuda.so"
+    source.write_text("int call(int (*f)(void*, long), long size) { long p; return f(&p, size); }")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    server = card.client("high")
+    taken = server.do("allocate plain 40")
+    script = f"""
+for _ in range(2):
+    print(ctypes.CDLL("{library}").call(cu.cuMemAlloc_v2, ctypes.c_long(40 << 20)), flush=True)
+"""
+    job = card.python(script, "--swap", "--name", "job")
+    assert job.answer() == -OUT_OF_MEMORY
+    assert card.eventually(lambda: card.top()["job"]["state"] == "waiting")
+    server.do(f"free {taken}")
+    assert job.answer() == 0
+
+
+def test_memory_that_is_yet_to_be_mapped_moves_too(card):
+    holder(card, 2).do("allocate virtual 40")
+    assert card.client("high").do("allocate plain 40") > 0
+
+
+def test_a_wait_in_a_capture_gives_way_to_a_claim(card):
+    job, server = holder(card, 20), card.client("high")
+    server.do("allocate plain 30")
+    job.do("stream; begin-capture")
+    assert waits(job, "allocate plain 20; end-capture")
+    assert server.do("allocate plain 20") > 0
+
+
+def test_a_stream_that_waits_for_later_work_refuses_the_swap(card):
+    job, server = holder(card, 40), card.client("high")
+    job.do("stream; wait-for-word")
+    assert server.do("allocate plain 40") == OUT_OF_MEMORY
+    assert job.do(f"write-word; {CHECK}") == 0
+
+
+def test_what_is_freed_during_a_capture_goes_when_it_ends(card):
+    job = holder(card, 40)
+    assert job.do(f"stream; begin-capture; free {job.buffers[0]}; end-capture; free-memory") == 63
+
+
+def test_a_server_doesnt_wait_for_what_idleness_wont_free(card):
+    holder(card, 40, priority="high", swap_idle="1ms").do("allocate plain 1")
+    server = holder(card, 40, priority="high", name="server", swap_idle="1h")
+    assert server.do("allocate plain 22") == OUT_OF_MEMORY
 
 
 def test_idle_servers_leave_least_recently_used_first(card):

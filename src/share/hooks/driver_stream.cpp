@@ -68,6 +68,21 @@ constexpr auto release_primary = [](auto next, CUdevice device) {
   return end_contexts(nullptr, [&] { return next(device); });
 };
 
+// Whatever ends such a wait may be yet to come, so a drain for a swap must know of it.
+constexpr auto wait_on_value = [](auto next, CUstream stream, auto... rest) {
+  return while_resident([&] {
+    const CUresult result = next(stream, rest...);
+    attempt([&](Process& process) {
+      StreamQueue* queue =
+          !result && process.settings.is_swappable() ? process.route(next.named(stream)) : nullptr;
+      if (!queue) return;
+      Ticket ticket = queue->client.poller.open(*queue);
+      queue->client.track(ticket, true);
+    });
+    return result;
+  });
+};
+
 // A context takes hundreds of megabytes. Its device comes last.
 constexpr auto create_context = [](auto next, auto... args) {
   return with_room([&] { return next(args...); },
@@ -97,11 +112,11 @@ SLUICE_HOOK_BOTH_AS(cuStreamBeginCapture, CUresult(CUstream), begin_capture);
 SLUICE_HOOK_BOTH_AS(cuStreamBeginRecaptureToGraph, Recapture, begin_capture);
 SLUICE_HOOK_BOTH(cuStreamEndCapture, _ptsz, end_capture);
 
-SLUICE_HOOK_BOTH(cuStreamWaitValue32_v2, _ptsz, resident);
-SLUICE_HOOK_BOTH(cuStreamWaitValue64_v2, _ptsz, resident);
+SLUICE_HOOK_BOTH(cuStreamWaitValue32_v2, _ptsz, wait_on_value);
+SLUICE_HOOK_BOTH(cuStreamWaitValue64_v2, _ptsz, wait_on_value);
 SLUICE_HOOK_BOTH(cuStreamWriteValue32_v2, _ptsz, resident);
 SLUICE_HOOK_BOTH(cuStreamWriteValue64_v2, _ptsz, resident);
-SLUICE_HOOK_BOTH(cuStreamBatchMemOp_v2, _ptsz, resident);
+SLUICE_HOOK_BOTH(cuStreamBatchMemOp_v2, _ptsz, wait_on_value);
 
 SLUICE_HOOK(cuDevicePrimaryCtxRetain, create_context);
 SLUICE_HOOK(cuCtxCreate_v4, create_context);

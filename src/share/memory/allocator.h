@@ -28,6 +28,8 @@ class Allocator {
   CUresult allocate(CUdeviceptr& pointer, size_t bytes, CUdevice device);
   // False if it isn't ours. Like cuMemFree, it waits for the context's work.
   bool free(CUdeviceptr pointer);
+  // What was freed during a capture, if none is under way any more.
+  void release_freed();
   void free_all(CUcontext gone);
   // The allocation that holds that address.
   std::optional<Range> find(CUdeviceptr address);
@@ -38,7 +40,6 @@ class Allocator {
  private:
   CUresult grant(const Range& range, CUdevice device, bool is_allowed = true);
   void release(const Range& range, size_t mapped);
-  void release_freed();
 
   Environment& environment_;
   const Driver& driver_ = environment_.driver;

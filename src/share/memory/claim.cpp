@@ -55,14 +55,17 @@ class Claim {
       if (time - last_try_ > timing::kLongWaitForMemory && !is_claiming_) extra_ = tries_ = 0;
       MemoryState self = own_memory_state(client_);
       self.waiting_since = start_;
+      if (!need_.is_patient) self.swaps = self.swaps_when_idle = false;
       const Outlook hope = outlook(self, survey_memory(client_, max_age), overhead_);
-      const uint64_t bytes = need_.bytes() + extra_, free = free_memory();
+      const uint64_t bytes = need_.bytes() + extra_, free = free_memory(client_);
 
       const bool has_room = free >= bytes + hope.reserved;
       is_claiming_ = free + hope.offered >= bytes + hope.reserved;
       post(is_claiming_ ? bytes : 0, start_);
       if (!has_room) last_shortage_ = time;
-      if (has_room && time - last_shortage_ >= calm_needed(self)) {
+      const bool is_first_try =
+          hope.reserved == 0 && self.swapped == 0 && std::exchange(is_untried_, false);
+      if (is_first_try || (has_room && time - last_shortage_ >= calm_needed(self))) {
         if (const std::optional<CUresult> result = try_to_take(bytes)) return *result;
         continue;
       }
@@ -72,7 +75,11 @@ class Claim {
       if (has_room || may_come) hopeful_at_ = time;
       const bool is_stuck = time - std::max(hopeful_at_, last_progress()) > timing::kSwapPatience;
       if ((is_being_served && !is_stuck) || may_come) hope_until_ = time + timing::kSwapGrace;
-      if (!is_claiming_ && client_.environment.is_interrupted()) return CUDA_ERROR_OUT_OF_MEMORY;
+      // What a holder has just allocated is yet to be offered.
+      if (free + hope.yielding >= bytes)
+        hope_until_ = std::max(hope_until_, start_ + timing::kMemorySurvey);
+      if (!is_claiming_ && (client_.environment.is_interrupted() || need_.must_give_up()))
+        return CUDA_ERROR_OUT_OF_MEMORY;
       if (need_.may_fail && time >= hope_until_) return explain_failure(bytes, free + hope.offered);
       if (!is_being_served && time - start_ > timing::kLongWaitForMemory &&
           !std::exchange(has_warned_, true))
@@ -90,24 +97,6 @@ class Claim {
     swap.waiting_since = since;
     swap.claim = claim;
     swap.is_taking = false;
-  }
-
-  // With no context on the GPU yet, it is what a holder last saw.
-  uint64_t free_memory() const {
-    CUdevice current = -1;
-    driver_.cuCtxGetDevice(&current);
-    CUcontext context = current == client_.gpu.device
-                            ? driver_.current_context()
-                            : driver_.active_primary_context(client_.gpu.device);
-    size_t free = 0, total = 0;
-    if (context) {
-      const DriverScope scope(driver_, context);
-      if (!driver_.cuMemGetInfo(&free, &total)) return free;
-    }
-    for (const Slot& slot : client_.membership.slots()) {
-      if (is_live(slot, clock_.now())) free = std::max<uint64_t>(free, slot.swap.free);
-    }
-    return std::min<uint64_t>(free, kMostBytes);
   }
 
   Nanos last_progress() const {
@@ -132,7 +121,7 @@ class Claim {
     if (result != CUDA_ERROR_OUT_OF_MEMORY || (need_.may_fail && ++tries_ == kMostTries))
       return result;
     // Unless someone else was quicker, it takes more than we knew.
-    if (const uint64_t free = free_memory(); free >= bytes)
+    if (const uint64_t free = free_memory(client_); free >= bytes)
       extra_ += free - bytes + std::max<uint64_t>(overhead_, 1);
     last_try_ = clock_.now();
     return std::nullopt;
@@ -186,7 +175,7 @@ class Claim {
   uint64_t overhead_;  // About what a context takes.
   uint64_t extra_ = 0;
   int tries_ = 0;
-  bool is_claiming_ = false, has_warned_ = false;
+  bool is_untried_ = need_.is_untried, is_claiming_ = false, has_warned_ = false;
   Nanos last_try_ = start_, last_shortage_{}, hopeful_at_ = start_, hope_until_{};
 };
 
@@ -214,6 +203,25 @@ std::vector<MemoryState> survey_memory(const Client& client, Nanos max_age) {
     }
   }
   return others;
+}
+
+uint64_t free_memory(const Client& client) {
+  const Driver& driver = client.environment.driver;
+  CUdevice current = -1;
+  driver.cuCtxGetDevice(&current);
+  CUcontext context = current == client.gpu.device
+                          ? driver.current_context()
+                          : driver.active_primary_context(client.gpu.device);
+  size_t free = 0, total = 0;
+  if (context) {
+    const DriverScope scope(driver, context);
+    if (!driver.cuMemGetInfo(&free, &total)) return free;
+  }
+  for (const Slot& slot : client.membership.slots()) {
+    if (is_live(slot, client.environment.clock.now()))
+      free = std::max<uint64_t>(free, slot.swap.free);
+  }
+  return std::min<uint64_t>(free, kMostBytes);
 }
 
 uint64_t memory_on_offer(const Client& client) { return outlook_from_now(client).offered; }

@@ -12,6 +12,8 @@ MemoryState own_memory_state(const Client& client);
 // Of the other processes. One that hasn't been heard of for `max_age` neither moves nor claims.
 std::vector<MemoryState> survey_memory(const Client& client, Nanos max_age = timing::kStaleAfter);
 
+// On the client's GPU. With no context there yet, it is what a holder last saw.
+uint64_t free_memory(const Client& client);
 // What others would move to the host if the client asked now.
 uint64_t memory_on_offer(const Client& client);
 // Whether free memory is being kept for someone who goes before the client.
@@ -21,6 +23,10 @@ struct Need {
   std::function<uint64_t()> bytes;  // As far as is known. It may change during the wait.
   std::function<CUresult()> take;
   bool may_fail;  // Or else it waits for as long as it takes.
+  // Whether it may wait for memory that nobody has offered, if the client's settings say so.
+  bool is_patient = true;
+  std::function<bool()> must_give_up = [] { return false; };
+  bool is_untried = false;  // The driver may serve it with no free memory, as from a pool.
 };
 
 // Calls `take` whenever there seems to be room, until it gives anything but CUDA's out-of-memory

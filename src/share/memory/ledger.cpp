@@ -24,11 +24,12 @@ CUresult Ledger::charge(const Request& request, const Allocate& allocate) {
   if (!request.pool) client.membership.note_new_work();
 
   bool is_over_cap = false;  // Then nobody has to make room.
-  const CUresult result = swapper_.with_room(client, request.bytes, [&] {
+  const auto attempt = [&] {
     const std::optional<CUresult> outcome = allocate_within_cap(request, allocate);
     is_over_cap = !outcome;
     return outcome.value_or(CUDA_SUCCESS);
-  });
+  };
+  const CUresult result = swapper_.with_room(client, request.bytes, attempt, !request.pool);
   return is_over_cap ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
 

@@ -46,6 +46,7 @@ CUresult MovableMemory::create(MemoryHandle& handle, size_t bytes,
     return failure;
   handle = reinterpret_cast<MemoryHandle>(block.get());
   const std::lock_guard lock(mutex_);
+  known_totals_.clear();
   blocks_[handle] = std::move(block);
   return CUDA_SUCCESS;
 }
@@ -163,7 +164,7 @@ MovableMemory::Totals MovableMemory::totals(CUdevice device) {
       totals.swapped += block->bytes;
     } else if (block->is_fixed) {
       totals.shared += block->bytes;
-    } else if (block->find_window()) {
+    } else {
       totals.movable += block->bytes;
     }
   }
@@ -174,8 +175,7 @@ MovableMemory::Totals MovableMemory::totals(CUdevice device) {
 std::vector<MovableMemory::Block*> MovableMemory::choose(CUdevice device, uint64_t bytes) {
   std::multimap<size_t, Block*> by_size;
   for (const auto& [handle, block] : blocks_) {
-    if (block->kind.location.id == device && !block->is_out && !block->is_fixed &&
-        block->find_window())
+    if (block->kind.location.id == device && !block->is_out && !block->is_fixed)
       by_size.emplace(block->bytes, block.get());
   }
   std::vector<Block*> chosen;
@@ -188,7 +188,7 @@ std::vector<MovableMemory::Block*> MovableMemory::choose(CUdevice device, uint64
 }
 
 // To the host, or from there if the block is out.
-CUresult MovableMemory::copy(const Block& block, CUdeviceptr on_gpu, CUstream stream) {
+CUresult MovableMemory::copy_through(const Block& block, CUdeviceptr on_gpu, CUstream stream) {
   for (const std::span<std::byte> extent : block.saved) {
     const auto on_host = reinterpret_cast<CUdeviceptr>(extent.data());
     const auto [to, from] = block.is_out ? std::pair(on_gpu, on_host) : std::pair(on_host, on_gpu);
@@ -227,15 +227,16 @@ CUresult MovableMemory::put_on_gpu(Block& block) {
   return CUDA_SUCCESS;
 }
 
-// The program may unmap memory while it is out, and map it again elsewhere afterwards.
-CUresult MovableMemory::copy_through_own_window(Block& block, CUstream stream) {
+CUresult MovableMemory::copy(const Block& block, CUstream stream) {
+  if (const CUdeviceptr view = block.find_window()) return copy_through(block, view, stream);
+  // The program has yet to map it, or has unmapped it for a while.
   const CUmemAccessDesc access{block.kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUdeviceptr window = 0;
   if (const CUresult failure = driver_.cuMemAddressReserve(&window, block.bytes, 0, 0, 0))
     return failure;
   CUresult result = driver_.cuMemMap(window, block.bytes, 0, block.physical, 0);
   if (!result) result = driver_.cuMemSetAccess(window, block.bytes, &access, 1);
-  if (!result) result = copy(block, window, stream);
+  if (!result) result = copy_through(block, window, stream);
   const CUresult finished = driver_.cuStreamSynchronize(stream);
   driver_.cuMemUnmap(window, block.bytes);
   driver_.cuMemAddressFree(window, block.bytes);
@@ -257,7 +258,7 @@ CUresult MovableMemory::evict(CUdevice device, uint64_t bytes, HostStore& store,
     for (uint64_t batch = 0; next != chosen.end() && batch < kBatchSize && !result; ++next) {
       Block& block = **next;
       if (block.saved.empty()) block.saved = store.take(block.bytes);
-      result = copy(block, block.find_window(), stream);
+      result = copy(block, stream);
       batch += block.bytes;
     }
     const CUresult finished = driver_.cuStreamSynchronize(stream);
@@ -280,9 +281,7 @@ CUresult MovableMemory::restore(CUdevice device, CUstream stream,
   for (const auto& [handle, block] : blocks_) {
     if (block->kind.location.id != device || !block->is_out) continue;
     result = put_on_gpu(*block);
-    const CUdeviceptr window = block->find_window();
-    if (!result)
-      result = window ? copy(*block, window, stream) : copy_through_own_window(*block, stream);
+    if (!result) result = copy(*block, stream);
     if (result) break;
     copied.push_back(block.get());
     on_progress();

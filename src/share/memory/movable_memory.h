@@ -75,8 +75,8 @@ class MovableMemory {
   std::ranges::subrange<Views::iterator> views_in(CUdeviceptr address, size_t bytes);
   void drop_if_unused(Block& block);
   std::vector<Block*> choose(CUdevice device, uint64_t bytes);
-  CUresult copy(const Block& block, CUdeviceptr on_gpu, CUstream stream);
-  CUresult copy_through_own_window(Block& block, CUstream stream);
+  CUresult copy(const Block& block, CUstream stream);
+  CUresult copy_through(const Block& block, CUdeviceptr on_gpu, CUstream stream);
   void take_off_gpu(Block& block);
   CUresult put_on_gpu(Block& block);
 

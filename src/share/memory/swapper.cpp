@@ -1,7 +1,10 @@
 #include "share/memory/swapper.h"
 
+#include <execinfo.h>
+
 #include "share/memory/claim.h"
 #include "share/runtime/process.h"
+#include "share/runtime/symbols.h"
 #include "share/sizes.h"
 #include "support/log.h"
 
@@ -13,6 +16,15 @@ constexpr const char* kNoHostMemory = "the host has too little memory";
 bool is_worth_retrying(CUresult result, int tries) {
   constexpr int kMostTries = 32;
   return result && result != CUDA_ERROR_OUT_OF_MEMORY && tries < kMostTries;
+}
+
+// That allocator answers a failure by emptying its cache and asking again, except during a capture.
+bool is_called_by_pytorchs_allocator() {
+  std::array<void*, 32> frames{};
+  const int depth = backtrace(frames.data(), frames.size());
+  return std::any_of(frames.begin(), frames.begin() + depth, [](const void* frame) {
+    return file_holding(frame).value_or("").starts_with("libc10_cuda");
+  });
 }
 
 }  // namespace
@@ -63,23 +75,40 @@ CUresult Swapper::enter() {
 }
 
 CUresult Swapper::with_room(Client& client, uint64_t bytes,
-                            const std::function<CUresult()>& allocate) {
+                            const std::function<CUresult()>& allocate, bool may_be_cached) {
   if (is_enabled_) start();
-  const auto swapped = [&] { return is_enabled_ ? movable_.totals(client.gpu.device).swapped : 0; };
-  if (Residence residence; const CUresult failure = residence.begin(*this)) {
-    return failure;
-  } else if (!is_memory_reserved(client)) {
-    if (const CUresult result = allocate(); result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+  ThreadState& thread = this_thread;
+  const bool is_retry = is_enabled_ && clock_.now() < thread.retries_until;
+  if (is_retry) thread.retries_until = clock_.now() + timing::kLongWaitForMemory;
+
+  const bool is_reserved = is_memory_reserved(client);
+  if (!is_reserved) {
+    const CUresult result = Residence().run(*this, allocate);
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
   }
 
-  // While it waits, its own memory may be taken. That comes back first.
-  const auto take = [&] {
-    was_used_ = true;
-    const CUresult failure = swapped() > 0 ? restore(client) : CUDA_SUCCESS;
-    return failure ? failure : allocate();
-  };
+  // A job must not wait for others' memory while its own cache would do.
+  const bool will_retry = may_be_cached && is_enabled_ && !is_retry && environment_.captures == 0 &&
+                          is_called_by_pytorchs_allocator();
+  const auto swapped = [&] { return is_enabled_ ? movable_.totals(client.gpu.device).swapped : 0; };
+  const Need need{
+      .bytes = [&] { return bytes + swapped(); },
+      // While it waits, its own memory may be taken. That comes back first.
+      .take =
+          [&] {
+            const CUresult failure = swapped() > 0 ? restore(client) : CUDA_SUCCESS;
+            return failure ? failure : Residence().run(*this, allocate);
+          },
+      .may_fail = true,
+      .is_patient = !will_retry,
+      // Its wait would keep its memory from someone who has claimed it.
+      .must_give_up =
+          [&] { return is_draining_ && (environment_.captures > 0 || thread.residences > 0); },
+      .is_untried = is_reserved};
   const std::lock_guard claiming(claiming_);
-  return claim_memory(client, {[&] { return bytes + swapped(); }, take, true});
+  const CUresult result = claim_memory(client, need);
+  thread.retries_until = will_retry && result ? Clock::kNever : 0ns;
+  return result;
 }
 
 void Swapper::start() {
@@ -100,7 +129,8 @@ void Swapper::drop(CUcontext gone) {
   }
 }
 
-// All that follows runs with moving paused, but for `step`, `serve`, `drain` and `restore`.
+// All that follows runs with moving paused, but for `step`, `serve`, `drain`, `restore` and
+// `refill`.
 
 void Swapper::reopen() {
   const bool is_resident = std::ranges::all_of(cards_, [&](const auto& entry) {
@@ -149,6 +179,19 @@ CUresult Swapper::restore(Client& client) {
   return result;
 }
 
+// Brings memory back before it is needed, if that takes nobody's. True if it did.
+bool Swapper::refill(Client& client) {
+  // A thread that is claiming it will see to that.
+  const std::unique_lock claiming(claiming_, std::try_to_lock);
+  if (!claiming || is_memory_reserved(client) ||
+      free_memory(client) < movable_.totals(client.gpu.device).swapped)
+    return false;
+  client.membership.slot().swap.is_taking = true;
+  const CUresult result = restore(client);
+  client.membership.slot().swap.is_taking = false;
+  return result == CUDA_SUCCESS;
+}
+
 Nanos Swapper::step() {
   bool has_more = false;
   try {
@@ -171,9 +214,9 @@ bool Swapper::serve(Client& client) {
   std::unique_lock lock(moving_);
   Card& card = cards_[&client];
   const bool is_paused = client.membership.is_paused();
-  if (std::exchange(card.was_paused, is_paused) && !is_paused && !is_memory_reserved(client)) {
+  if (std::exchange(card.was_paused, is_paused) && !is_paused) {
     lock.unlock();
-    return restore(client) == CUDA_SUCCESS;
+    return refill(client);
   }
   note_use();
   publish(client);

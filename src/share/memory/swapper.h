@@ -14,8 +14,10 @@ class Swapper {
   Swapper(Process& process, MovableMemory& movable, Pools& pools);
 
   // Runs `allocate`, which takes about that many bytes. If the GPU has no room, it has room made or
-  // waits for it, as far as the client's settings allow, and runs it again.
-  CUresult with_room(Client& client, uint64_t bytes, const std::function<CUresult()>& allocate);
+  // waits for it, as far as the client's settings allow, and runs it again. `may_be_cached`
+  // says that it is of a kind that caching allocators make.
+  CUresult with_room(Client& client, uint64_t bytes, const std::function<CUresult()>& allocate,
+                     bool may_be_cached = false);
 
   // Keeps the memory on the GPU across threads, for a capture. It must be resident already.
   void hold() { ++users_; }
@@ -43,6 +45,7 @@ class Swapper {
 
   CUresult enter();
   CUresult restore(Client& client);
+  bool refill(Client& client);
   void start();
   void reopen();
 

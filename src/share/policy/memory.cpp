@@ -36,11 +36,21 @@ Outlook outlook(const MemoryState& asker, std::span<const MemoryState> others, u
     if (other.client == asker.client) continue;
     const bool is_in_front = is_waiting(other) && precedes(other, asker);
     if (is_in_front) outlook.reserved += other.claim;
-    const uint64_t offer = yields(other, asker) ? other.movable : 0;
-    outlook.offered += offer;
-    const bool is_patient = asker.swaps || (asker.swaps_when_idle && other.swaps_when_idle);
-    const bool may_await_us = is_in_front && other.claim == 0;
-    if (is_patient && !may_await_us) outlook.awaited += other.resident - offer + overhead;
+    uint64_t offer = 0;
+    if (yields(other, asker)) {
+      offer = other.movable;
+      // What is on its way back can leave again.
+      outlook.offered += offer + (other.is_taking ? other.swapped : 0);
+      outlook.yielding += other.resident + other.swapped;
+    }
+    const bool may_await_us =
+        other.claim == 0 && (is_in_front || (is_waiting(other) && other.swapped > 0));
+    if (may_await_us) continue;
+    if (asker.swaps) {
+      outlook.awaited += other.resident - offer + overhead;  // Until it ends.
+    } else if (asker.swaps_when_idle && other.swaps_when_idle) {
+      outlook.awaited += other.movable - offer;  // Until it is idle.
+    }
   }
   return outlook;
 }

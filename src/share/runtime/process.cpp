@@ -201,6 +201,7 @@ void Process::before_capture() {
 void Process::after_capture() {
   --environment.captures;
   memory.swapper.let_go();
+  memory.allocator.release_freed();
 }
 
 void Process::forget_stream(CUstream stream) {

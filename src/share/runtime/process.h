@@ -43,6 +43,7 @@ struct ThreadState {
   DryRun* dry_run = nullptr;
   Annotation declared;  // For its next kernel.
   int residences = 0;
+  Nanos retries_until{};  // An allocation that was refused so that it would empty its cache.
   bool takes_bus_errors = false;
 
   bool is_coasting() const { return last_route.queue && last_route.queue->is_coasting; }

@@ -152,6 +152,7 @@ long wait_across_streams(Words&) {
 
 CUmemGenericAllocationHandle last_handle = 0;
 CUdeviceptr last_mapping = 0;
+std::atomic<uint32_t> word = 0;
 
 CUresult allocate_in(const std::string& way, size_t bytes, CUdeviceptr& made) {
   const CUmemAllocationProp on_device{.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
@@ -438,6 +439,11 @@ const std::map<std::string, Action> kCommands = {
     {"wrong", [](Words&) -> long { return buffers::wrong; }},
     {"faults", [](Words&) { return fake_faults(); }},
     {"remap", remap},
+    {"wait-for-word",
+     [](Words&) -> long {
+       return cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(&word), 1, 0);
+     }},
+    {"write-word", [](Words&) -> long { return word = 1, cuMemsetD8(0, 0, 64); }},
     {"size-at", size_at},
     {"export", export_handle},
     {"share", share_buffer},
