@@ -27,10 +27,12 @@ def step():
 
 @pytest.fixture(autouse=True)
 def interruptible_children():
-    """A shell's background job ignores SIGINT, and its children would inherit that."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    """A shell's background job ignores these two, and its children would inherit that."""
+    signals = (signal.SIGINT, signal.SIGQUIT)
+    inherited = [signal.signal(one, signal.default_int_handler) for one in signals]
     yield
-    signal.signal(signal.SIGINT, inherited)
+    for one, handler in zip(signals, inherited, strict=True):
+        signal.signal(one, handler)
 
 
 @pytest.fixture(scope="session")
