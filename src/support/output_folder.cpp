@@ -69,8 +69,8 @@ void OutputFolder::add_streamed(const std::string& name,
   const bool exists = stat((folder_ / name).c_str(), &earlier) == 0;
   if (exists && S_ISDIR(earlier.st_mode)) fail("{}: it is a folder", action);
   const mode_t mode = exists ? earlier.st_mode & 0777 : 0666;  // A private file stays private.
-  const Descriptor file(
-      openat(draft_.descriptor().get(), name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+  const Descriptor file(openat(draft_.descriptor().get(), name.c_str(),
+                               O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
   if (!file) fail_with_errno<InputError>(action);
   produce([&](std::string_view contents) { write_all(file, contents, action); });
   names_.insert(name);
