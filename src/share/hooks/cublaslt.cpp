@@ -32,7 +32,7 @@ struct Attributes {
 
   template <class Value>
   static Value read(auto get, auto descriptor, auto attribute) {
-    auto value = Value();
+    auto value = static_cast<Value>(0);
     size_t written = 0;
     get(descriptor, attribute, &value, sizeof value, &written);
     return value;

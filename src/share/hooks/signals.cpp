@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
-#include <bit>
 #include <csignal>
 
 #include "share/runtime/symbols.h"
@@ -98,7 +97,8 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   const int interrupted_errno = errno;
   const bool is_mended =
       signal == SIGBUS && info->si_code == BUS_ADRERR && Mapping::blank(info->si_addr);
-  const auto handler = reinterpret_cast<sighandler_t>(dispositions[signal].handler.load());
+  void* const function = dispositions[signal].handler;
+  const auto handler = reinterpret_cast<sighandler_t>(function);
   const int flags = dispositions[signal].flags;
   const bool is_ignored = is_mended || (handler == SIG_IGN && info->si_code <= 0);
   const bool is_handled = !is_ignored && handler != SIG_DFL && handler != SIG_IGN;
@@ -113,7 +113,7 @@ void on_signal(int signal, siginfo_t* info, void* context) {
 
   if (!is_handled) return;
   if (!(flags & SA_SIGINFO)) return handler(signal);
-  std::bit_cast<decltype(&on_signal)>(handler)(signal, info, context);
+  reinterpret_cast<decltype(&on_signal)>(function)(signal, info, context);
 }
 
 Nanos drain_for_signal() {
