@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <csignal>
 #include <map>
 #include <thread>
 #include <utility>
@@ -41,6 +42,11 @@ thread_local CUstream per_thread_stream = nullptr;
 void run_in_real_time() {
   constexpr std::chrono::microseconds kGatePoll(100);
   prctl(PR_SET_TIMERSLACK, 1000);
+  // This thread is the GPU, which no signal handler can hold up.
+  sigset_t sent;
+  sigfillset(&sent);
+  for (const int fault : {SIGBUS, SIGSEGV}) sigdelset(&sent, fault);
+  pthread_sigmask(SIG_BLOCK, &sent, nullptr);
   while (true) {
     const fake::Nanos next = fake::run_streams();
     fake::Lock lock = fake::lock();
