@@ -46,6 +46,11 @@ def preload_library(installation):
     return installation / "lib" / "libsluice.so"
 
 
+def needs_plain_build():
+    if "sanitize" in BUILD.name:
+        pytest.skip("a sanitizer's libraries load only into programs that were built with it")
+
+
 def eventually(condition):
     """How soon things happen is tested on virtual time, in `engine/`."""
     deadline = time.monotonic() + 10
@@ -117,6 +122,8 @@ class Stage:
 
         Settings in capitals are other environment variables.
         """
+        if wrapper:
+            needs_plain_build()
         if priority is not None:
             settings |= {"priority": priority, "LD_PRELOAD": BUILD / "lib" / "libsluice.so"}
         variables = {
@@ -155,6 +162,7 @@ class Stage:
 
     def python(self, script, *flags, **variables):
         """A script under `sluice run`, in which `cu` is the driver and `step()` waits for work."""
+        needs_plain_build()
         command = [self.sluice, "run", *flags, "--", sys.executable, "-c", START_CUDA + script]
         self.actors.append(Actor(command, self.environment | variables))
         return self.actors[-1]

@@ -66,7 +66,7 @@ Function* preloaded(const char* name) {
 }
 
 CUresult launch(int microseconds, bool numbered = true, long weight = 0) {
-  static std::deque<Sequence> sequences;
+  static auto& sequences = *new std::deque<Sequence>;  // Kernels may outlast `main`.
   static std::mutex mutex;
   if (const std::lock_guard lock(mutex); !sequence) sequence = &sequences.emplace_back();
   FakeKernelArguments kernel{microseconds, count, {0, 0, weight}};
