@@ -17,7 +17,7 @@ build: .venv/ready
 test: build
 	ctest --test-dir build --output-on-failure --parallel 2
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
-	scripts/sanitize.sh thread scheduler -k 'not storm and not sample and not fuzz'
+	scripts/sanitize.sh thread scheduler -k 'not storm and not sample and not damaged_image'
 
 test-sanitizers: build
 	scripts/sanitize.sh address,undefined

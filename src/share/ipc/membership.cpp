@@ -178,6 +178,8 @@ void Membership::publish(Nanos time) {
   own.pid = getpid();
   own.memory = memory_.load();
   own.memory_cap = settings_.memory_cap;
+  own.swap.swaps = settings_.swaps;
+  own.swap.swaps_when_idle = settings_.swap_idle > 0ns;
   own.kernels = totals.kernels.load();
   own.operations = totals.operations.load();
   own.gates = totals.gates.load();

@@ -106,11 +106,16 @@ struct alignas(kPageSize) Slot {
     Field<uint64_t> free;  // On the GPU, for a waiting client that has no context to ask in.
     Field<Nanos> last_use, waiting_since;
     Field<Nanos> last_progress;  // In moving memory.
+    Field<Nanos> published;      // When the sizes were last brought up to date.
     Field<uint64_t> swaps_out, swaps_in;
     SharedText why_fixed;  // Of the memory that isn't movable.
   };
   Swap swap;
 
+  // Whether it may have memory to move that it hasn't offered since `time`.
+  bool has_stale_offer(Nanos time) const {
+    return (swap.swaps || swap.swaps_when_idle) && memory > 0 && swap.published.load() < time;
+  }
   bool is_held() const { return busy && ((awaited ? awaited.load() : kBrief) & ~gate); }
 };
 

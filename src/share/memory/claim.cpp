@@ -53,6 +53,11 @@ class Claim {
       client_.wait_while_paused();
       const Nanos time = clock_.now();
       if (time - last_try_ > timing::kLongWaitForMemory && !is_claiming_) extra_ = tries_ = 0;
+      const bool has_stale_offers =
+          std::ranges::any_of(client_.membership.slots(), [&](const Slot& slot) {
+            return &slot != &client_.membership.slot() && slot.has_stale_offer(start_) &&
+                   is_live(slot, time);
+          });
       MemoryState self = own_memory_state(client_);
       self.waiting_since = start_;
       if (!need_.is_patient) self.swaps = self.swaps_when_idle = false;
@@ -76,11 +81,12 @@ class Claim {
       const bool is_stuck = time - std::max(hopeful_at_, last_progress()) > timing::kSwapPatience;
       if ((is_being_served && !is_stuck) || may_come) hope_until_ = time + timing::kSwapGrace;
       // What a holder has just allocated is yet to be offered.
-      if (free + hope.yielding >= bytes)
-        hope_until_ = std::max(hope_until_, start_ + timing::kMemorySurvey);
+      const bool may_be_offered =
+          has_stale_offers && free + hope.yielding >= bytes && time - start_ < timing::kSwapGrace;
       if (!is_claiming_ && (client_.environment.is_interrupted() || need_.must_give_up()))
         return CUDA_ERROR_OUT_OF_MEMORY;
-      if (need_.may_fail && time >= hope_until_) return explain_failure(bytes, free + hope.offered);
+      if (need_.may_fail && time >= hope_until_ && !may_be_offered)
+        return explain_failure(bytes, free + hope.offered);
       if (!is_being_served && time - start_ > timing::kLongWaitForMemory &&
           !std::exchange(has_warned_, true))
         log::warn("'{}' waits for {} of GPU memory{}", name(), size_text(bytes),
@@ -182,10 +188,7 @@ class Claim {
 }  // namespace
 
 MemoryState own_memory_state(const Client& client) {
-  MemoryState self = state_of_memory(client.membership.slot());
-  self.swaps = client.settings.swaps;
-  self.swaps_when_idle = client.settings.swap_idle > 0ns;
-  return self;
+  return state_of_memory(client.membership.slot());
 }
 
 std::vector<MemoryState> survey_memory(const Client& client, Nanos max_age) {

@@ -259,8 +259,6 @@ void Swapper::publish(Client& client) {
 
   const Settings& settings = client.settings;
   Slot::Swap& swap = client.membership.slot().swap;
-  swap.swaps = settings.swaps;
-  swap.swaps_when_idle = settings.swap_idle > 0ns;
   swap.is_idle = settings.swap_idle > 0ns && time - last_use_ >= settings.swap_idle;
   swap.last_use = last_use_;
   swap.swapped = swapped;
@@ -274,6 +272,7 @@ void Swapper::publish(Client& client) {
   swap.movable = is_refusing ? 0 : storable + pools.spare;
   swap.swaps_out = card.swaps_out;
   swap.swaps_in = card.swaps_in;
+  swap.published = time;
 }
 
 uint64_t Swapper::bytes_to_give(Client& client) {

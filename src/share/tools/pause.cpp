@@ -50,13 +50,13 @@ struct Standing {
   std::string refusal;
 };
 
-Standing standing_of(uint64_t client, const Tables& tables, bool is_paused) {
+Standing standing_of(uint64_t client, const Tables& tables, bool is_paused, Nanos asked) {
   Standing all;
   for (const auto& table : tables) {
     ClientTable::read(table, [&](const Slot& slot) {
       if (slot.client != client) return;
       all.has_complied &= slot.command == Slot::kNoCommand && (slot.is_paused != 0) == is_paused;
-      all.is_working |= slot.busy && !slot.is_held();
+      all.is_working |= (slot.busy && !slot.is_held()) || slot.has_stale_offer(asked);
       all.movable += slot.swap.movable;
       all.swapped += slot.swap.swapped;
       all.last_progress = std::max(all.last_progress, sane(slot.swap.last_progress));
@@ -77,8 +77,8 @@ std::string set_paused(const std::filesystem::path& folder, const std::string& c
   Clock& clock = system_clock();
   const std::string name = printable(client);
   for (const Nanos start = clock.now();;) {
-    clock.sleep(4 * timing::kHeartbeat);  // So that what we read is from after the command.
-    const Standing now = standing_of(id, tables, is_paused);
+    clock.sleep(timing::kIdlePoll);
+    const Standing now = standing_of(id, tables, is_paused, start);
     const Nanos stalled = clock.now() - std::clamp(now.last_progress, start, clock.now());
     on_progress(now.swapped);
     if (!now.has_complied) {
