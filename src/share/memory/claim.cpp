@@ -86,7 +86,7 @@ class Claim {
       if (!is_claiming_ && (client_.environment.is_interrupted() || need_.must_give_up()))
         return CUDA_ERROR_OUT_OF_MEMORY;
       if (need_.may_fail && time >= hope_until_ && !may_be_offered)
-        return explain_failure(bytes, free + hope.offered);
+        return explain_failure(self, bytes, free + hope.offered);
       if (!is_being_served && time - start_ > timing::kLongWaitForMemory &&
           !std::exchange(has_warned_, true))
         log::warn("'{}' waits for {} of GPU memory{}", name(), size_text(bytes),
@@ -160,10 +160,8 @@ class Claim {
   }
 
   // Programs try sizes that fail, as a matter of course. Only another client's part is news.
-  CUresult explain_failure(uint64_t bytes, uint64_t available) const {
+  CUresult explain_failure(const MemoryState& self, uint64_t bytes, uint64_t available) const {
     static std::atomic<Nanos> quiet_until{};
-    MemoryState self = own_memory_state(client_);
-    self.waiting_since = start_;
     const Holders lower = holders(self, true);
     if (lower.bytes > 0 && available + lower.bytes >= bytes && clock_.now() >= quiet_until.load()) {
       quiet_until = clock_.now() + timing::kSwapPatience;

@@ -22,8 +22,6 @@ struct Profile {
   Kind kind = Kind::kKernel;
   Cost cost;
   int sm_needed = 0;
-  // Has more blocks than the GPU holds at once, so none can count on another running beside it.
-  bool comes_in_waves = false;
   int64_t wave = 1;  // Of a kernel: the blocks that the GPU holds at once.
   Demand demand;
   bool is_cut = false;  // The last time that it was worth cutting.
