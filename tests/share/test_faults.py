@@ -88,7 +88,7 @@ def test_state_that_is_lost_while_in_use_heals_and_leaks_nothing(stage, damage, 
         job.do("launch 300 20")
         os.truncate(stage.state / TABLE, 0) if damage == "truncate" else shutil.rmtree(stage.state)
         job.do("launch 300 20")
-        assert stage.eventually(lambda: len(stage.top()) == 2)
+        assert stage.eventually(lambda: len(stage.top()) == 2), (stage.top(), server.process.poll())
     job.do("loop launch 300 1")
     assert job.comes_to_a_stop()
     server.do("stop")

@@ -103,7 +103,7 @@ void ClientTable::leave(Nanos time) {
 
 bool ClientTable::is_current(const std::filesystem::path& file) const {
   struct stat status{};
-  return stat(file.c_str(), &status) == 0 && status.st_ino == inode_ &&
+  return !mapping_.is_blank() && stat(file.c_str(), &status) == 0 && status.st_ino == inode_ &&
          status.st_size >= off_t{sizeof(Layout)};
 }
 

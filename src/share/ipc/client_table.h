@@ -25,7 +25,7 @@ class ClientTable {
   void join(const std::filesystem::path& file, int priority);
   // Opens our gate for good, and gives the place back.
   void leave(Nanos time);
-  // Whether the file that we joined is still the one at that path, and whole.
+  // Whether the file that we joined is still the one at that path, whole, and what we see.
   bool is_current(const std::filesystem::path& file) const;
 
   Slot& own() const { return *own_; }

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <array>
 #include <atomic>
 
 #include "share/ipc/slot.h"
@@ -11,19 +10,7 @@
 namespace sluice::share {
 namespace {
 
-// Each is an address plus its count of pages. Any beyond these go unguarded.
-std::array<std::atomic<uintptr_t>, 1024> guarded_ranges;
 constexpr uintptr_t kAlignment = 4096;
-
-uintptr_t range_of(void* data, size_t size) {
-  return reinterpret_cast<uintptr_t>(data) + size / kPageSize;
-}
-
-void replace_range(uintptr_t old, uintptr_t with) {
-  for (auto& entry : guarded_ranges) {
-    if (uintptr_t expected = old; entry.compare_exchange_strong(expected, with)) return;
-  }
-}
 
 void* map_shared(size_t size, int file) {
   const int flags = MAP_SHARED | (file < 0 ? MAP_ANONYMOUS : 0);
@@ -36,10 +23,24 @@ bool move_pages(void* from, size_t size, void* to) {
 
 }  // namespace
 
+struct Mapping::Guard {
+  std::atomic<uintptr_t> range;  // An address plus its count of pages, or zero.
+  std::atomic<bool> is_blank;
+};
+
+// Any mapping beyond these goes unguarded.
+Mapping::Guard Mapping::guards_[1024];
+
 Mapping::Mapping(void* data, size_t size) : data_(data), size_(size) {
   if (data == MAP_FAILED) fail_with_errno("can't map the shared state");
   madvise(data, size, MADV_DONTFORK);
-  replace_range(0, range_of(data, size));
+  const uintptr_t range = reinterpret_cast<uintptr_t>(data) + size / kPageSize;
+  for (Guard& guard : guards_) {
+    if (uintptr_t free = 0; !guard.range.compare_exchange_strong(free, range)) continue;
+    guard.is_blank = false;
+    guard_ = &guard;
+    break;
+  }
 }
 
 Mapping::Mapping(size_t size, int file) : Mapping(map_shared(size, file), size) {}
@@ -50,22 +51,31 @@ Mapping Mapping::alias_page(void* address) {
 
 Mapping::~Mapping() {
   if (!data_) return;
-  replace_range(range_of(data_, size_), 0);
+  if (guard_) guard_->range = 0;
   munmap(data_, size_);
 }
 
 void Mapping::replace(Mapping other) {
+  // First, since another thread's fault on the old pages may yet blank the new ones.
+  if (guard_) guard_->is_blank = other.is_blank();
   if (!move_pages(other.data_, size_, data_)) fail_with_errno("can't map the shared state");
-  replace_range(range_of(std::exchange(other.data_, nullptr), size_), 0);
+  other.data_ = nullptr;
+  if (other.guard_) other.guard_->range = 0;
 }
 
 bool Mapping::blank(const void* fault) {
-  for (const uintptr_t range : guarded_ranges) {
+  for (Guard& guard : guards_) {
+    const uintptr_t range = guard.range;
     const size_t size = range % kAlignment * kPageSize;
     auto* data = reinterpret_cast<std::byte*>(range - range % kAlignment);
-    if (fault >= data && fault < data + size) return move_pages(map_shared(size, -1), size, data);
+    if (fault < data || fault >= data + size) continue;
+    if (!move_pages(map_shared(size, -1), size, data)) return false;
+    guard.is_blank = true;
+    return true;
   }
   return false;
 }
+
+bool Mapping::is_blank() const { return guard_ && guard_->is_blank; }
 
 }  // namespace sluice::share

@@ -12,7 +12,7 @@ class Mapping {
   // With no file, it is zeros that only this process sees.
   explicit Mapping(size_t size, int file = -1);
   Mapping(Mapping&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+      : data_(std::exchange(other.data_, nullptr)), size_(other.size_), guard_(other.guard_) {}
   ~Mapping();
 
   void* data() const { return data_; }
@@ -24,12 +24,18 @@ class Mapping {
   // Touching a truncated file gives SIGBUS. If `fault` is in a mapping, this puts zeros there and
   // gives true. Safe in a signal handler.
   static bool blank(const void* fault);
+  // Whether that has happened to these pages, which then have neither their file nor its locks.
+  bool is_blank() const;
 
  private:
+  struct Guard;
+  static Guard guards_[];
+
   Mapping(void* data, size_t size);
 
   void* data_;
   size_t size_;
+  Guard* guard_ = nullptr;
 };
 
 }  // namespace sluice::share

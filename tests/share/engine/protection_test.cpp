@@ -103,6 +103,17 @@ TEST_F(Protection, AClientWithNoPlaceSaysSoAndTriesAgain) {
   EXPECT_EQ(notices(), 0);
 }
 
+// A thread's fault on a truncated table may be handled only after the table has been joined anew.
+TEST_F(Protection, ATableThatIsBlankedBeforeItsFirstBeatIsNotCurrent) {
+  StateFolder().prepare();
+  ClientTable clients;
+  clients.join(table, kLow);
+  EXPECT_TRUE(Mapping::blank(&clients.own()));
+  EXPECT_FALSE(clients.is_current(table));
+  clients.join(table, kLow);
+  EXPECT_TRUE(clients.is_current(table));
+}
+
 TEST_F(Protection, AStrictClientDoesNoWorkUntilItHasAPlace) {
   auto jobs = crowd(kLow);
   Program& job = start(kLow, {{"--strict", "true"}});
