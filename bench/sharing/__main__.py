@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from bench.sharing import costs, report
+from bench.sharing.engines import ENGINES
 from bench.sharing.modes import BASE_MODES
 from bench.sharing.suite import Case, Pair, Suite, started
 
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
+INSTALLED = [name for name, engine in ENGINES.items() if shutil.which(engine.program)]
 CASES = [
     *(f"{server}:{job}" for server in ("bert-graph", "llm") for job in JOBS),
     *(f"bert-graph:{job}" for job in ("gpt2-inductor", "llama-train", "llama-graph", "copies")),
@@ -23,6 +27,8 @@ CASES = [
     "llm-serve@50:lora-train",
     "llm-serve@90:lora-train",
     "bert-graph:resnet50-train:streams,sluice-threads",
+    *(f"{server}:{job}" for server in INSTALLED for job in ("gpt2-train", "llama-train")),
+    *(["bert-graph:llama-cpp"] if "llama-cpp" in INSTALLED else []),
 ]
 
 
@@ -39,11 +45,23 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--modes", default=",".join(BASE_MODES[:4]), help="%(default)s")
     parser.add_argument("--seconds", type=float, default=3, help="of requests, at the least")
+    parser.add_argument("--requests", type=int, help="at the least; by default enough for the tail")
+    for name in ENGINES:
+        parser.add_argument(f"--{name}-model", dest=name, type=Path, help="or random weights, 1 B")
     parser.add_argument("--first", choices=["job", "server"], default="job", help="to start")
-    parser.add_argument("--overhead", action="store_true", help="of running alone, and of a hook")
+    parser.add_argument("--overhead", action="store_true", help="alone, and in idle company")
     parser.add_argument("--kernels", metavar="MODE", help="list each job's longest under it")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     return parser.parse_args(arguments)
+
+
+def models_for(cases: list[Case], options: argparse.Namespace) -> dict[str, Path]:
+    wanted = ENGINES.keys() & {program for pair, _ in cases for _, program in pair.sides}
+    for name in wanted:
+        if not shutil.which(ENGINES[name].program):
+            sys.exit(f"{name} needs {ENGINES[name].program} on the PATH")
+    given = vars(options)
+    return {name: given[name] or ENGINES[name].random_model(options.output) for name in wanted}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -55,8 +73,10 @@ def main(arguments: list[str] | None = None) -> None:
     options.output.mkdir(parents=True, exist_ok=True)
 
     results = []
-    with started([name for _, names in needs for name in names]) as modes:
-        suite = Suite(modes, options.seconds)
+    with started(
+        [name for _, names in needs for name in names], models_for(cases, options)
+    ) as modes:
+        suite = Suite(modes, options.seconds, options.requests)
         gpu = suite.build(needs, options.first)
         if options.overhead:
             costs.print_overheads(suite)
@@ -71,6 +91,8 @@ def main(arguments: list[str] | None = None) -> None:
             costs.print_longest_kernels(suite, options.kernels)
     report.plot(results, gpu, options.output / "sharing.png")
     print(f"\nThe samples and a plot are in {options.output}")
+    if not all(all(result["same"]) for result in results):
+        sys.exit("Some replies differ from the first that their prompts got")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""What Sluice costs a program that nobody competes with, and what sets a server's tail."""
+"""What Sluice costs a program that has no company or an idle one, and what sets a server's tail."""
 
 import os
 import statistics
 from collections import Counter
 
+from bench.sharing.engines import ENGINES
 from bench.sharing.modes import APART, PLAIN, Remote
 from bench.sharing.suite import Pair, Suite
 
@@ -13,7 +14,8 @@ TURNS, TURN_SECONDS = 12, 0.06
 
 def covers(pair: Pair) -> bool:
     """A batching server has no single step to time, and a compiled job is slow to build."""
-    return pair.server != "llm-serve" and not pair.job.endswith(("compiled", "inductor"))
+    batches = {pair.server, pair.job} & {"llm-serve", *ENGINES}
+    return not batches and not pair.job.endswith(("compiled", "inductor"))
 
 
 def slowdown(plain: Remote, under_sluice: Remote, name: str) -> float:
@@ -34,23 +36,30 @@ def slowdown(plain: Remote, under_sluice: Remote, name: str) -> float:
 
 
 def print_overheads(suite: Suite) -> None:
-    for side in ("server", "job"):
-        plain, alone = (getattr(suite.modes[mode], side) for mode in (PLAIN, APART))
-        for name in alone.programs:
-            print(f"{name} alone under Sluice: {slowdown(plain, alone, name):.3f} of the time")
+    for side, other in (("server", "job"), ("job", "server")):
+        plain = suite.modes[PLAIN].worker(side)
+        for mode in suite.modes.values():
+            if mode.name == PLAIN or mode.threads:
+                continue
+            company = "alone" if mode.name == APART else f"beside an idle {other}"
+            for name in suite.modes[APART].worker(side).programs:
+                if name in mode.worker(side).programs:
+                    ratio = slowdown(plain, mode.worker(side), name)
+                    print(f"{name} {company} under {mode.name}: {ratio:.3f} of the time")
 
     rounds: dict[str, list[float]] = {mode: [] for mode in (PLAIN, *MODES)}
     for _ in range(5):
         for mode, times in rounds.items():
-            times.append(suite.modes[mode].server.call("launch_seconds"))
+            times.append(suite.modes[mode].worker("server").call("launch_seconds"))
     launches = (1e6 * min(times) for times in rounds.values())
     print("A launch: {:.2f} us plain, {:.2f} alone, {:.2f} with an idle job\n".format(*launches))
 
 
 def print_longest_kernels(suite: Suite, mode: str, count: int = 6) -> None:
     """A gate can't stop a running kernel, so these are what a request waits for."""
-    for job in suite.modes[mode].job.programs:
-        kernels = suite.modes[mode].job.call("kernel_seconds", name=job)
+    worker = suite.modes[mode].worker("job")
+    for job in worker.programs:
+        kernels = worker.call("kernel_seconds", name=job)
         total = sum(seconds for _, seconds in kernels)
         longest = dict(sorted(kernels, key=lambda kernel: kernel[1]))
         time_in: Counter[str] = Counter()

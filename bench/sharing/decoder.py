@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 WIDTH, HEADS, LAYERS, VOCABULARY, POSITIONS = 1600, 25, 48, 50257, 1024
-PROMPT_TOKENS, REPLY_TOKENS = 128, 16
 CACHE_TOKENS = 160
 
 

@@ -1,4 +1,4 @@
-"""The ways of sharing a GPU, each as a server's process and a job's."""
+"""The ways of sharing a GPU, each as the server's processes and the job's."""
 
 import json
 import os
@@ -11,18 +11,30 @@ from typing import Any
 BASE_MODES = ("time-slicing", "mps", "sluice", "sluice-mps", "streams", "sluice-threads")
 PLAIN = BASE_MODES[0]
 APART = "sluice-apart"  # Each side has a state folder of its own, and so is alone.
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 400
 # A CMake build can stand in for the installed package.
 BUILD = os.environ.get("SLUICE_BENCH_BUILD")
 SLUICE = [f"{BUILD}/bin/sluice"] if BUILD else [sys.executable, "-m", "sluice"]
+PYTORCH = ("bench.sharing.worker",)
+
+
+def answer_calls(worker: object) -> None:
+    """The other end of a Remote."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Libraries print.
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(worker, method)(**arguments)), file=answers, flush=True)
 
 
 class Remote:
     """A worker process. `ask` doesn't wait, so that several can work at once."""
 
-    def __init__(self, prefix: list[str], environment: dict[str, str]) -> None:
+    def __init__(
+        self, prefix: list[str], environment: dict[str, str], module: tuple[str, ...] = PYTORCH
+    ) -> None:
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "bench.sharing.worker"],
+            [*prefix, sys.executable, "-m", *module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -57,8 +69,9 @@ class Mode:
     `+server-code=private` gives the server a flag.
     """
 
-    def __init__(self, name: str, state: Path) -> None:
-        self.name = name
+    def __init__(self, name: str, state: Path, models: dict[str, Path]) -> None:
+        """`models` has one for each real LLM server that is to run."""
+        self.name, self.models = name, models
         base, *changes = name.split("+")
         if base not in (*BASE_MODES, APART):
             raise ValueError(f"no mode {base}: there are {', '.join(BASE_MODES)}")
@@ -80,9 +93,11 @@ class Mode:
                 job_environment.update([change.split("=", 1)])
             else:
                 job_flags.append(f"--{change}")
-        self.job = Remote(self._prefix("low", job_flags), job_environment)
-        server_prefix = self._prefix("high", server_flags)
-        self.server = self.job if self.threads else Remote(server_prefix, environment)
+        self.launchers = {
+            "job": (self._prefix("low", job_flags), job_environment),
+            "server": (self._prefix("high", server_flags), environment),
+        }
+        self.workers: dict[tuple[str, tuple[str, ...]], Remote] = {}
 
     def _prefix(self, priority: str, flags: list[str]) -> list[str]:
         if not self.uses_sluice and not self.under_mps:
@@ -92,9 +107,19 @@ class Mode:
         command = [] if self.uses_sluice else ["env", "-u", "LD_PRELOAD"]
         return [*run, *(["--mps"] if self.under_mps else []), "--", *command]
 
-    @property
-    def workers(self) -> list[Remote]:
-        return [self.job] if self.threads else [self.job, self.server]
+    def worker(self, side: str, program: str | None = None) -> Remote:
+        """Starts it if need be. All of a side's PyTorch programs share one."""
+        module = PYTORCH
+        if program in self.models:
+            if self.threads:
+                raise ValueError(f"{program} is a program of its own, so {self.name} can't run it")
+            module = ("bench.sharing.streaming", program, str(self.models[program]))
+        key = ("job" if self.threads else side, module)
+        if key not in self.workers:
+            self.workers[key] = Remote(*self.launchers[key[0]], module)
+        return self.workers[key]
 
-    def in_order(self, first: str) -> list[Remote]:
-        return self.workers[:: -1 if (self.first or first) == "server" else 1]
+    def starting(self, is_first: bool, first: str) -> list[Remote]:
+        """The workers of the side that starts first, or else of the other."""
+        first = self.first or first
+        return [one for (side, _), one in self.workers.items() if (side == first) == is_first]

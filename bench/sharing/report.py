@@ -4,11 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-COLUMNS = "| {:<38} | {:<14} | {:>5} | {:>5} | {:>5} | {:>4} | {:>12} | {:>5} | {:>8} |"
-TITLES = ("Pair", "Mode", "p50", "p95", "p99", "Job", "From arrival", "Count")
-HEADER = "\n".join(
-    [COLUMNS.format(*TITLES, "Alone ms"), COLUMNS.format(*["---"] * (len(TITLES) + 1))]
-)
+COLUMNS = "| {:<38} | {:<14} | {:>5} | {:>5} | {:>6} | {:>4} | {:>12} | {:>5} | {:>8} | {:>10} |"
+TITLES = "Pair,Mode,p50,p95,p99,Job,From arrival,Count,Alone ms,Same reply".split(",")
+HEADER = "\n".join([COLUMNS.format(*TITLES), COLUMNS.format(*["---"] * len(TITLES))])
 SAMPLES_FOR_P99 = 1000
 
 
@@ -20,18 +18,19 @@ def ratio(result: dict, percentile: float, of: str = "latency") -> float:
 def row(result: dict) -> str:
     """With too few samples for a p99, it is in brackets and the ratio from arrival is at p95."""
     count = len(result["served"]["latency"])
-    tail = 99 if count >= SAMPLES_FOR_P99 else 95
+    tail = 99 if len(result["served"]["from arrival"]) >= SAMPLES_FOR_P99 else 95
     p99 = f"{ratio(result, 99):.2f}"
     return COLUMNS.format(
         result["pair"],
         result["mode"],
         f"{ratio(result, 50):.2f}",
         f"{ratio(result, 95):.2f}",
-        p99 if tail == 99 else f"({p99})",
+        p99 if count >= SAMPLES_FOR_P99 else f"({p99})",
         f"{result['job']:.2f}",
         f"{ratio(result, tail, of='from arrival'):.2f}",
         count,
         f"{1000 * np.median(result['alone']['latency']):.2f}",
+        f"{sum(result['same'])}/{len(result['same'])}" if result["same"] else "",
     )
 
 

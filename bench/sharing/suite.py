@@ -1,6 +1,7 @@
 """Runs pairs under each mode, interleaved, and compares them with having the card to oneself."""
 
 import shutil
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -18,6 +19,7 @@ from bench.sharing.modes import PLAIN, Mode
 JOB_ALONE_SECONDS = 0.7
 SHORTEST_TURN_SECONDS = 3
 FEWEST_REQUESTS = {"bert-graph": 1000, "bert-eager": 130, "llm": 21, "llm-serve": 63}
+REQUESTS_FOR_P95 = 200
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Pair:
     job: str
     load: float
     burst: int = 1
+
+    @property
+    def sides(self) -> list[tuple[str, str]]:
+        return [("server", self.server), ("job", self.job)]
 
     def __str__(self) -> str:
         bursts = f" in bursts of {self.burst}" if self.burst > 1 else ""
@@ -42,16 +48,16 @@ Case = tuple[Pair, list[str]]  # And the modes to run it under.
 
 
 @contextmanager
-def started(names: list[str]) -> Iterator[dict[str, Mode]]:
+def started(names: list[str], models: dict[str, Path]) -> Iterator[dict[str, Mode]]:
     """The modes, and the plain one, in which each side also runs alone."""
     root = Path(tempfile.mkdtemp(prefix="sluice-bench-", dir="/dev/shm"))
     modes: dict[str, Mode] = {}
     try:
         for index, name in enumerate(dict.fromkeys([PLAIN, *names])):
-            modes[name] = Mode(name, root / str(index))
+            modes[name] = Mode(name, root / str(index), models)
         yield modes
     finally:
-        workers = [worker.process for mode in modes.values() for worker in mode.workers]
+        workers = [worker.process for mode in modes.values() for worker in mode.workers.values()]
         for process in workers:
             process.stdin.close()
         for process in workers:
@@ -65,39 +71,45 @@ def steps_per_second(ends: list[float], window: list[float]) -> float:
     return float(last - first) / (window[1] - window[0])
 
 
+def gpu_name() -> str:
+    query = "nvidia-smi --query-gpu=name --format=csv,noheader"
+    status, names = subprocess.getstatusoutput(query)
+    return "unknown device" if status else names.splitlines()[0]
+
+
 def joined(turns: list[dict]) -> dict:
     return {key: [value for turn in turns for value in turn[key]] for key in turns[0]}
 
 
 class Suite:
-    def __init__(self, modes: dict[str, Mode], seconds: float) -> None:
-        self.modes, self.seconds = modes, seconds
+    def __init__(self, modes: dict[str, Mode], seconds: float, requests: int | None = None) -> None:
+        self.modes, self.seconds, self.requests = modes, seconds, requests
         self.rate = cache(self._rate)
         self.served_alone: dict[tuple, dict] = {}
         self.job_alone: dict[str, list[float]] = defaultdict(list)  # Steps a second.
-        workers = [worker for mode in modes.values() for worker in mode.workers]
-        for worker in [worker.ask("ready") for worker in workers]:
-            worker.answer()
+        self.texts_alone: dict[tuple[str, str], str] = {}  # By program and prompt.
 
     def build(self, cases: list[Case], first: str) -> str:
         """Builds what the cases need, in every mode at once, and gives the GPU's name."""
         for pair, names in cases:
-            for mode in (self.modes[name] for name in names):
-                for needing in (mode, self.modes[PLAIN]):
-                    needing.server.programs[pair.server] = needing.job.programs[pair.job] = None
+            for mode in (self.modes[name] for name in (PLAIN, *names)):
+                for side, program in pair.sides:
+                    mode.worker(side, program).programs[program] = None
+        modes = self.modes.values()
+        for worker in [worker.ask("ready") for mode in modes for worker in mode.workers.values()]:
+            worker.answer()
 
-        for turn in range(2):
-            orders = (mode.in_order(first) for mode in self.modes.values())
-            workers = [order[turn] for order in orders if turn < len(order)]
-            asked = [worker.ask("build", names=list(worker.programs)) for worker in workers]
-            gpus = [worker.answer() for worker in asked]
-        return gpus[0]
+        for is_first in (True, False):
+            workers = [worker for mode in modes for worker in mode.starting(is_first, first)]
+            for worker in [worker.ask("build", names=list(worker.programs)) for worker in workers]:
+                worker.answer()
+        return gpu_name()
 
     def _rate(self, server: str, load: float) -> float:
-        return self.modes[PLAIN].server.call("rate", name=server, load=load)
+        return self.modes[PLAIN].worker("server", server).call("rate", name=server, load=load)
 
     def _serve(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
-        return mode.server.call(
+        return mode.worker("server", pair.server).call(
             "serve",
             name=pair.server,
             rate=self.rate(pair.server, pair.load),
@@ -114,7 +126,7 @@ class Suite:
         return self.served_alone[key]
 
     def _time_job_alone(self, job: str) -> None:
-        worker = self.modes[PLAIN].job
+        worker = self.modes[PLAIN].worker("job", job)
         worker.call("start_job", name=job)
         window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
         time.sleep(JOB_ALONE_SECONDS)
@@ -123,13 +135,24 @@ class Suite:
     def _share(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
         # The job is to warm up beside this server, and not beside the one that ran before it.
         self._serve(mode, pair, Turn(turn.number, seconds=0))
-        mode.job.call("start_job", name=pair.job, threads=mode.threads)
+        job = mode.worker("job", pair.job)
+        job.call("start_job", name=pair.job, threads=mode.threads)
         served = self._serve(mode, pair, turn)
-        return {**served, "job": [steps_per_second(mode.job.call("stop_job"), served["window"])]}
+        return {**served, "job": [steps_per_second(job.call("stop_job"), served["window"])]}
+
+    def _compare_texts(self, mode: Mode, pair: Pair) -> list[bool]:
+        """For each new reply of a real LLM server, whether it is the first that its prompt got."""
+        return [
+            self.texts_alone.setdefault((program, prompt), text) == text
+            for side, program in pair.sides
+            if program in mode.models
+            for prompt, text in mode.worker(side, program).call("take_texts")
+        ]
 
     def _turns(self, pair: Pair) -> list[Turn]:
         rate = self.rate(pair.server, pair.load)
-        seconds = max(self.seconds, FEWEST_REQUESTS[pair.server] / rate)
+        requests = self.requests or FEWEST_REQUESTS.get(pair.server, REQUESTS_FOR_P95)
+        seconds = max(self.seconds, requests / rate)
         count = max(1, int(self.seconds // SHORTEST_TURN_SECONDS))
         return [Turn(number, seconds / count) for number in range(count)]
 
@@ -143,6 +166,7 @@ class Suite:
                 shared[name].append(self._share(self.modes[name], pair, turn))
         self._time_job_alone(pair.job)
 
+        same_alone = self._compare_texts(self.modes[PLAIN], pair)
         return [
             {
                 "pair": str(pair),
@@ -150,6 +174,9 @@ class Suite:
                 "job": fmean(joined(shared[name])["job"]) / median(self.job_alone[pair.job]),
                 "served": joined(shared[name]),
                 "alone": joined(alone),
+                "same": same_alone
+                if name == PLAIN
+                else self._compare_texts(self.modes[name], pair),
             }
             for name in names
         ]

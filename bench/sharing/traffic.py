@@ -1,31 +1,15 @@
-"""Requests that arrive at random, and the two ways of serving them."""
+"""The two ways in which the suite's own servers take requests."""
 
-import math
-import random
 import time
 from collections import deque
-from itertools import accumulate
 from multiprocessing.connection import Connection
 
 import torch
 
-from bench.sharing.decoder import REPLY_TOKENS
+from bench.sharing.arrivals import REPLY_TOKENS, Samples, arrivals, wait_until
 from bench.sharing.workloads import Generator, Step, synchronise
 
-Samples = dict[str, list[float]]
 BATCH_SLOTS = 8
-
-
-def arrivals(rate: float, seconds: float, seed: int, burst: int = 1) -> list[float]:
-    """Bursts with exponential gaps, the same in every run, stretched so that the rate is exact."""
-    draw, bursts = random.Random(seed), max(2, round(rate * seconds / burst))
-    offsets = list(accumulate(draw.expovariate(1) for _ in range(bursts)))
-    start = time.monotonic()
-    return [start + offset * seconds / offsets[-1] for offset in offsets for _ in range(burst)]
-
-
-def wait_until(moment: float) -> None:
-    time.sleep(max(0, moment - time.monotonic()))
 
 
 def serve_one_by_one(
@@ -71,11 +55,6 @@ def serve_in_batches(
             if len(times) > REPLY_TOKENS:
                 del replies[slot]
     return samples
-
-
-def batch_rate(load: float, token_seconds: float) -> float:
-    """Replies overlap, so the server is busy unless no reply at all is under way."""
-    return -math.log(1 - load) / (token_seconds * (REPLY_TOKENS + 1))
 
 
 def batching_worker(pipe: Connection) -> None:

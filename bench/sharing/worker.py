@@ -1,11 +1,8 @@
 """A process that holds servers or jobs, and runs them as the suite tells it."""
 
 import gc
-import json
 import multiprocessing
-import os
 import statistics
-import sys
 import threading
 import time
 import timeit
@@ -16,6 +13,8 @@ from typing import Any
 import torch
 
 from bench.sharing import traffic, workloads
+from bench.sharing.arrivals import REPLY_TOKENS, batch_rate
+from bench.sharing.modes import answer_calls
 
 WARM_UP_REQUESTS = 3
 
@@ -93,7 +92,8 @@ class Worker:
         rate = 20.0
         for _ in range(2):  # A request takes less time on a GPU that is kept warm.
             typical = statistics.median(self.serve(name, rate, seconds=0.3)["latency"])
-            rate = traffic.batch_rate(load, typical) if name == "llm-serve" else load / typical
+            is_batched = name == "llm-serve"
+            rate = batch_rate(load, typical * (REPLY_TOKENS + 1)) if is_batched else load / typical
         return rate
 
     def serve(
@@ -203,12 +203,8 @@ class Worker:
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Libraries print.
     worker = Worker()
-    for line in sys.stdin:
-        method, arguments = json.loads(line)
-        print(json.dumps(getattr(worker, method)(**arguments)), file=answers, flush=True)
+    answer_calls(worker)
     if worker.job:  # Under MPS, ending with work in flight would hurt the others.
         worker.stop_job()
     if worker.batcher:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from bench.sharing.decoder import PROMPT_TOKENS, REPLY_TOKENS, VOCABULARY, Decoder
+from bench.sharing.arrivals import PROMPT_TOKENS, REPLY_TOKENS
+from bench.sharing.decoder import VOCABULARY, Decoder
 
 Step = Callable[[], object]
 Loss = Callable[[], torch.Tensor]
