@@ -36,7 +36,7 @@ test-archive: build
 	scripts/test-archive.sh x86_64
 	scripts/test-archive.sh aarch64
 
-test-installs: wheel
+test-installs: wheel archive
 	$(PYTHON) -m pytest --timeout 3600 tests/packaging/installs.py
 
 lint: .venv/ready

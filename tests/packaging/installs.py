@@ -1,12 +1,15 @@
 """Installs Sluice in each way that users do, outside the checkout and beside the newest PyTorch.
 
-`make test-installs` runs this. It needs the network, and builds the last commit twice.
+`make test-installs` runs this. It needs the network and micromamba, and builds the last commit
+twice.
 """
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -27,19 +30,15 @@ with torch.no_grad():
     torch.testing.assert_close(torch.compile(layers, backend="sluice")(x), layers(x))
 """
 LOADED = "print(*{line.split()[-1] for line in open('/proc/self/maps')})"
+# pip builds in a new folder each time. With these, ccache sees the same paths in each.
+CACHED_BUILD = {"CCACHE_BASEDIR": tempfile.gettempdir(), "SKBUILD_BUILD_DIR": "build"}
 
 
-class Environment:
-    def __init__(self, folder, *install):
+class Installation:
+    """A folder with programs in bin/."""
+
+    def __init__(self, folder):
         self.folder = folder
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        self.add("numpy", "torch")
-        self.check("pip", "install", *install)
-        [self.package] = folder.glob("lib/*/site-packages/sluice")
-
-    def add(self, *packages):
-        uv = [sys.executable, "-m", "uv", "pip", "install", "--python", self.folder]
-        subprocess.run([*uv, *packages], check=True)
 
     def run(self, program, *arguments, stdin="", **variables):
         return subprocess.run(
@@ -55,6 +54,27 @@ class Environment:
         result = self.run(*command, **options)
         assert result.returncode == 0, result.stdout + result.stderr
         return result
+
+
+class Environment(Installation):
+    def __init__(self, folder, *install):
+        super().__init__(folder)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        self.add("numpy", "torch")
+        self.check("pip", "install", *install, **CACHED_BUILD)
+        [self.package] = folder.glob("lib/*/site-packages/sluice")
+
+    def add(self, *packages):
+        uv = [sys.executable, "-m", "uv", "pip", "install", "--python", self.folder]
+        subprocess.run([*uv, *packages], check=True)
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("archive")
+    file = ROOT / "dist" / "sluice-linux-x86_64.tar.gz"
+    subprocess.run(["tar", "-C", folder, "-xzf", file], check=True)
+    return Installation(folder / "sluice")
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +99,8 @@ def installed(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["wheel", "git"])
-def complete(request):
+@pytest.fixture(params=["wheel", "git", "archive"])
+def scheduler(request):
     return request.getfixturevalue(request.param)
 
 
@@ -99,12 +119,36 @@ def test_run_starts_the_command(installed):
     assert installed.check("sluice", "run", "--", "echo", "ran").stdout == "ran\n"
 
 
-def test_run_sees_launches(complete, fake_driver, tmp_path):
+def test_run_sees_launches(scheduler, fake_driver, tmp_path):
     trace = tmp_path / "trace.json"
     command = ["sluice", "run", "--trace", trace, "--", FAKE / "actor"]
-    complete.check(*command, stdin="launch 300 5; sync\n", **fake_driver)
+    scheduler.check(*command, stdin="launch 300 5; sync\n", **fake_driver)
     events = json.loads(trace.read_text())["traceEvents"]
     assert sum(event["name"].startswith("sleep_300") for event in events) == 5
+
+
+def test_a_busy_server_holds_a_job(scheduler, fake_driver):
+    def start(priority):
+        command = [scheduler.folder / "bin" / "sluice", "run", "--priority", priority]
+        return subprocess.Popen(
+            [*command, "--name", priority, "--", FAKE / "actor"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            cwd=scheduler.folder,
+            env=os.environ | fake_driver,
+        )
+
+    def states():
+        top = json.loads(scheduler.check("sluice", "top", "--json", **fake_driver).stdout)
+        return {client["name"]: client["state"] for client in top["clients"]}
+
+    with start("low") as job, start("high") as server:  # The server ends first.
+        for actor in (server, job):
+            actor.stdin.write(b"loop launch 2000 1\n")
+            actor.stdin.flush()
+        deadline = time.monotonic() + 60
+        while (seen := states()) != {"high": "busy", "low": "held"}:
+            assert time.monotonic() < deadline, seen
 
 
 def test_torch_finds_the_back_end(installed):
@@ -115,6 +159,14 @@ def test_compile_and_simulate(installed, model, tmp_path):
     folder = tmp_path / "compiled"
     installed.check("sluice", "compile", model, "--target=npu", "--qconfig=fp32", "-o", folder)
     assert json.loads(installed.check("sluice", "simulate", folder, "--json").stdout)["macs"] == 512
+
+
+def test_compile_and_infer(installed, model, tmp_path):
+    folder, x = tmp_path / "compiled", np.arange(64, dtype=np.float32).reshape(8, 8)
+    np.save(tmp_path / "x.npy", x)
+    installed.check("sluice", "compile", model, "--target=cpu", "-o", folder)
+    installed.check("sluice", "infer", folder, f"--input=x={tmp_path}/x.npy", "--output", tmp_path)
+    assert (np.load(tmp_path / "y.npy") == x @ x).all()
 
 
 def test_a_minimal_build_names_what_it_lacks(minimal, fake_driver, model, tmp_path):
@@ -150,4 +202,4 @@ def test_the_wheel_shares_openmp_with_pytorch(wheel, modules):
 
 def test_the_wheel_passes_the_pytorch_tests(wheel):
     wheel.add("expecttest", "pytest", "pytest-timeout", "timm", "torchvision", "transformers")
-    wheel.check("pytest", ROOT / "tests" / "torch")
+    print(wheel.check("pytest", "--durations=40", ROOT / "tests" / "torch").stdout)
