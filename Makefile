@@ -1,8 +1,9 @@
 PYTHON := .venv/bin/python
 UNITY ?= ON
+PART_TESTS := test-share test-compiler test-onnx test-npu test-docs
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: setup build test lint format demo demo-npu bench wheel archive test-cluster test-archive test-installs test-sanitizers clean
+.PHONY: setup build test lint format demo demo-npu bench wheel archive test-cluster test-archive test-installs test-sanitizers clean $(PART_TESTS)
 
 setup: build
 
@@ -12,12 +13,15 @@ setup: build
 
 build: .venv/ready
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=build -Ccmake.define.SLUICE_TESTS=ON -Ccmake.define.CMAKE_UNITY_BUILD=$(UNITY)
+	  -Cbuild-dir=build -Ccmake.define.SLUICE_TESTS=ON -Ccmake.define.CMAKE_UNITY_BUILD=$(UNITY) $(PIP_FLAGS)
 
 test: build
 	ctest --test-dir build --output-on-failure --parallel 2
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
 	scripts/sanitize.sh thread scheduler -k 'not storm and not sample and not damaged_image'
+
+$(PART_TESTS): test-%: .venv/ready
+	scripts/test-part.sh $*
 
 test-sanitizers: build
 	scripts/sanitize.sh address,undefined
