@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "share/policy/gate_spacer.h"
+#include "share/policy/memory.h"
 
 namespace sluice::share {
 namespace {
@@ -129,6 +130,26 @@ TEST(GateSpacer, WorseWorkNeedsItsOwnGateAndTinyWorkDoesNot) {
   EXPECT_EQ(spacer.advance(kBrief, 500us, 100us), kBrief);
   EXPECT_FALSE(spacer.advance(kNarrowMemory, 5us, 100us));
   EXPECT_EQ(spacer.advance(kBrief, 50us, 100us), kBrief);
+}
+
+TEST(ClaimDeadline, EachHopeLastsAsLongAsTheManualSays) {
+  const auto patience = [](ClaimDeadline::Signs signs, Nanos signs_last = 1h, Nanos moves = 0s) {
+    constexpr Nanos kStart = 100s;
+    ClaimDeadline deadline(kStart);
+    Nanos waited{};
+    for (; waited < 1min; waited += 100ms) {
+      if (waited > signs_last) signs = {};
+      signs.last_progress = kStart + std::min(waited, moves);
+      if (deadline.has_passed(signs, kStart + waited)) break;
+    }
+    return waited;
+  };
+  EXPECT_EQ(patience({}), 0s);
+  EXPECT_EQ(patience({.may_be_offered = true}), 3s);
+  EXPECT_EQ(patience({.is_being_served = true}), 13s);
+  EXPECT_EQ(patience({.is_being_served = true}, 5s), 8s);
+  EXPECT_EQ(patience({.is_being_served = true}, 1h, 20s), 33s);
+  EXPECT_EQ(patience({.may_come = true}), 1min);
 }
 
 TEST(GateSpacer, OnlyARunOfNarrowWorkGetsNarrowGates) {

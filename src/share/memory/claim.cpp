@@ -38,11 +38,7 @@ Outlook outlook_from_now(const Client& client) {
 
 class Claim {
  public:
-  Claim(Client& client, const Need& need) : client_(client), need_(need) {
-    size_t total = 0;
-    driver_.cuDeviceTotalMem(&total, client.gpu.device);
-    overhead_ = total / 128;
-  }
+  Claim(Client& client, const Need& need) : client_(client), need_(need) {}
   Claim(const Claim&) = delete;
   ~Claim() { post(0, 0ns); }
 
@@ -51,52 +47,75 @@ class Claim {
     for (Nanos max_age = timing::kSwapGrace;; max_age = timing::kStaleAfter) {
       if (client_.membership.is_paused()) post(0, 0ns);
       client_.wait_while_paused();
-      const Nanos time = clock_.now();
-      if (time - last_try_ > timing::kLongWaitForMemory && !is_claiming_) extra_ = tries_ = 0;
-      const bool has_stale_offers =
-          std::ranges::any_of(client_.membership.slots(), [&](const Slot& slot) {
-            return &slot != &client_.membership.slot() && slot.has_stale_offer(start_) &&
-                   is_live(slot, time);
-          });
-      MemoryState self = own_memory_state(client_);
-      self.waiting_since = start_;
-      if (!need_.is_patient) self.swaps = self.swaps_when_idle = false;
-      const Outlook hope = outlook(self, survey_memory(client_, max_age), overhead_);
-      const uint64_t bytes = need_.bytes() + extra_, free = free_memory(client_);
+      const Situation now = survey(max_age);
+      is_claiming_ = now.is_within_reach();
+      post(is_claiming_ ? now.bytes : 0, start_);
 
-      const bool has_room = free >= bytes + hope.reserved;
-      is_claiming_ = free + hope.offered >= bytes + hope.reserved;
-      post(is_claiming_ ? bytes : 0, start_);
-      if (!has_room) last_shortage_ = time;
-      const bool is_first_try =
-          hope.reserved == 0 && self.swapped == 0 && std::exchange(is_untried_, false);
-      if (is_first_try || (has_room && time - last_shortage_ >= calm_needed(self))) {
-        if (const std::optional<CUresult> result = try_to_take(bytes)) return *result;
+      if (is_time_to_try(now)) {
+        if (const std::optional<CUresult> result = try_to_take(now.bytes)) return *result;
         continue;
       }
-
-      const bool is_being_served = is_claiming_ || hope.reserved > 0;
-      const bool may_come = free + hope.offered + hope.awaited >= bytes && hope.awaited > 0;
-      if (has_room || may_come) hopeful_at_ = time;
-      const bool is_stuck = time - std::max(hopeful_at_, last_progress()) > timing::kSwapPatience;
-      if ((is_being_served && !is_stuck) || may_come) hope_until_ = time + timing::kSwapGrace;
-      // What a holder has just allocated is yet to be offered.
-      const bool may_be_offered =
-          has_stale_offers && free + hope.yielding >= bytes && time - start_ < timing::kSwapGrace;
       if (!is_claiming_ && (client_.environment.is_interrupted() || need_.must_give_up()))
         return CUDA_ERROR_OUT_OF_MEMORY;
-      if (need_.may_fail && time >= hope_until_ && !may_be_offered)
-        return explain_failure(self, bytes, free + hope.offered);
-      if (!is_being_served && time - start_ > timing::kLongWaitForMemory &&
-          !std::exchange(has_warned_, true))
-        log::warn("'{}' waits for {} of GPU memory{}", name(), size_text(bytes),
-                  holders(self, false).text);
-      clock_.sleep(is_being_served ? timing::kRetryPause : timing::kIdlePoll);
+      if (need_.may_fail && deadline_.has_passed(signs_of(now), now.time))
+        return explain_failure(now.self, now.bytes, now.free + now.hope.offered);
+      if (!now.is_being_served()) warn_if_long(now);
+      clock_.sleep(now.is_being_served() ? timing::kRetryPause : timing::kIdlePoll);
     }
   }
 
  private:
+  struct Situation {
+    Nanos time;
+    bool has_stale_offers;
+    MemoryState self;
+    Outlook hope;
+    uint64_t bytes, free;
+
+    bool has_room() const { return free >= bytes + hope.reserved; }
+    bool is_within_reach() const { return free + hope.offered >= bytes + hope.reserved; }
+    bool is_being_served() const { return is_within_reach() || hope.reserved > 0; }
+  };
+
   std::string name() const { return client_.membership.slot().name.load(); }
+
+  Situation survey(Nanos max_age) {
+    const Nanos time = clock_.now();
+    if (time - last_try_ > timing::kLongWaitForMemory && !is_claiming_) extra_ = tries_ = 0;
+    // Before the offers are read, so that one which comes in between counts as stale.
+    const bool has_stale_offers =
+        std::ranges::any_of(client_.membership.slots(), [&](const Slot& slot) {
+          return &slot != &client_.membership.slot() && slot.has_stale_offer(start_) &&
+                 is_live(slot, time);
+        });
+    MemoryState self = own_memory_state(client_);
+    self.waiting_since = start_;
+    if (!need_.is_patient) self.swaps = self.swaps_when_idle = false;
+    const Outlook hope = outlook(self, survey_memory(client_, max_age), overhead_);
+    return {time, has_stale_offers, self, hope, need_.bytes() + extra_, free_memory(client_)};
+  }
+
+  bool is_time_to_try(const Situation& now) {
+    if (!now.has_room()) last_shortage_ = now.time;
+    if (now.hope.reserved == 0 && now.self.swapped == 0 && std::exchange(is_untried_, false))
+      return true;
+    return now.has_room() && now.time - last_shortage_ >= calm_needed(now.self);
+  }
+
+  ClaimDeadline::Signs signs_of(const Situation& now) const {
+    const Outlook& hope = now.hope;
+    return {.has_room = now.has_room(),
+            .is_being_served = now.is_being_served(),
+            .may_come = hope.awaited > 0 && now.free + hope.offered + hope.awaited >= now.bytes,
+            .may_be_offered = now.has_stale_offers && now.free + hope.yielding >= now.bytes,
+            .last_progress = last_progress()};
+  }
+
+  void warn_if_long(const Situation& now) {
+    if (now.time - start_ <= timing::kLongWaitForMemory || std::exchange(has_warned_, true)) return;
+    log::warn("'{}' waits for {} of GPU memory{}", name(), size_text(now.bytes),
+              holders(now.self, false).text);
+  }
 
   void post(uint64_t claim, Nanos since) {
     Slot::Swap& swap = client_.membership.slot().swap;
@@ -172,15 +191,15 @@ class Claim {
 
   Client& client_;
   const Need& need_;
-  const Driver& driver_ = client_.environment.driver;
   Clock& clock_ = client_.environment.clock;
   const Blocked blocked_{&client_.membership};
   const Nanos start_ = clock_.now();
-  uint64_t overhead_;  // About what a context takes.
+  const uint64_t overhead_ = client_.gpu.memory / 128;  // About what a context takes.
+  ClaimDeadline deadline_{start_};
   uint64_t extra_ = 0;
   int tries_ = 0;
   bool is_untried_ = need_.is_untried, is_claiming_ = false, has_warned_ = false;
-  Nanos last_try_ = start_, last_shortage_{}, hopeful_at_ = start_, hope_until_{};
+  Nanos last_try_ = start_, last_shortage_{};
 };
 
 }  // namespace
@@ -206,6 +225,13 @@ std::vector<MemoryState> survey_memory(const Client& client, Nanos max_age) {
   return others;
 }
 
+std::optional<uint64_t> free_memory_in(const Driver& driver, CUcontext context) {
+  if (!context) return std::nullopt;
+  const DriverScope scope(driver, context);
+  size_t free = 0, total = 0;
+  return driver.cuMemGetInfo(&free, &total) ? std::nullopt : std::optional(free);
+}
+
 uint64_t free_memory(const Client& client) {
   const Driver& driver = client.environment.driver;
   CUdevice current = -1;
@@ -213,11 +239,8 @@ uint64_t free_memory(const Client& client) {
   CUcontext context = current == client.gpu.device
                           ? driver.current_context()
                           : driver.active_primary_context(client.gpu.device);
-  size_t free = 0, total = 0;
-  if (context) {
-    const DriverScope scope(driver, context);
-    if (!driver.cuMemGetInfo(&free, &total)) return free;
-  }
+  if (const auto known = free_memory_in(driver, context)) return *known;
+  uint64_t free = 0;
   for (const Slot& slot : client.membership.slots()) {
     if (is_live(slot, client.environment.clock.now()))
       free = std::max<uint64_t>(free, slot.swap.free);
@@ -227,7 +250,15 @@ uint64_t free_memory(const Client& client) {
 
 uint64_t memory_on_offer(const Client& client) { return outlook_from_now(client).offered; }
 
-bool is_memory_reserved(const Client& client) { return outlook_from_now(client).reserved > 0; }
+bool is_anyone_claiming(const Client& client) {
+  return std::ranges::any_of(client.membership.slots(), [&](const Slot& slot) {
+    return slot.swap.claim > 0 && is_live(slot, client.environment.clock.now());
+  });
+}
+
+bool is_memory_reserved(const Client& client) {
+  return is_anyone_claiming(client) && outlook_from_now(client).reserved > 0;
+}
 
 CUresult claim_memory(Client& client, const Need& need) { return Claim(client, need).wait(); }
 

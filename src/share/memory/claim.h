@@ -12,10 +12,13 @@ MemoryState own_memory_state(const Client& client);
 // Of the other processes. One that hasn't been heard of for `max_age` neither moves nor claims.
 std::vector<MemoryState> survey_memory(const Client& client, Nanos max_age = timing::kStaleAfter);
 
+// Nothing if there is no context, or it has failed.
+std::optional<uint64_t> free_memory_in(const Driver& driver, CUcontext context);
 // On the client's GPU. With no context there yet, it is what a holder last saw.
 uint64_t free_memory(const Client& client);
 // What others would move to the host if the client asked now.
 uint64_t memory_on_offer(const Client& client);
+bool is_anyone_claiming(const Client& client);
 // Whether free memory is being kept for someone who goes before the client.
 bool is_memory_reserved(const Client& client);
 

@@ -280,22 +280,15 @@ uint64_t Swapper::bytes_to_give(Client& client) {
   if (client.membership.is_paused() && !environment_.is_interrupted() && !swap.is_refusing)
     return movable_.totals(client.gpu.device).movable + pools_.holdings(client).spare;
 
-  const bool is_anyone_waiting = std::ranges::any_of(
-      client.membership.slots(),
-      [&](const Slot& slot) { return slot.swap.claim > 0 && is_live(slot, clock_.now()); });
-  const Card* card = is_anyone_waiting ? prepare(client) : nullptr;
-  size_t free = 0, total = 0;
-  if (card) {
-    const DriverScope scope(driver_, card->context);
-    driver_.cuMemGetInfo(&free, &total);
-  }
-  swap.free = free;
-  if (total == 0) return 0;
+  const Card* card = is_anyone_claiming(client) ? prepare(client) : nullptr;
+  const std::optional<uint64_t> free = free_memory_in(driver_, card ? card->context : nullptr);
+  swap.free = free.value_or(0);
+  if (!free) return 0;
   // The claims are read after the free memory, so that none counts which has been taken from it.
   const MemoryState self = own_memory_state(client);
-  const uint64_t missing = shortfall(self, survey_memory(client), free);
+  const uint64_t missing = shortfall(self, survey_memory(client), *free);
   // A little more serves the asker's next allocations, and those that the driver makes for it.
-  return missing > 0 ? std::min(missing + total / 256, self.movable) : 0;
+  return missing > 0 ? std::min(missing + client.gpu.memory / 256, self.movable) : 0;
 }
 
 // Work that waits at a gate would never finish, so the gates open.

@@ -68,4 +68,11 @@ uint64_t shortfall(const MemoryState& self, std::span<const MemoryState> others,
   return 0;
 }
 
+bool ClaimDeadline::has_passed(const Signs& signs, Nanos time) {
+  if (signs.has_room || signs.may_come) hopeful_at_ = time;
+  const bool is_stuck = time - std::max(hopeful_at_, signs.last_progress) > timing::kSwapPatience;
+  if (signs.may_come || (signs.is_being_served && !is_stuck)) deadline_ = time + timing::kSwapGrace;
+  return time >= deadline_ && !(signs.may_be_offered && time - start_ < timing::kSwapGrace);
+}
+
 }  // namespace sluice::share

@@ -42,4 +42,24 @@ Outlook outlook(const MemoryState& asker, std::span<const MemoryState> others, u
 // those that can't run anyway, then the lowest, then the least recently used.
 uint64_t shortfall(const MemoryState& self, std::span<const MemoryState> others, uint64_t free);
 
+// When a wait for memory is in vain. With no hope from the start, that is at once.
+class ClaimDeadline {
+ public:
+  struct Signs {
+    bool has_room = false;
+    bool is_being_served = false;  // Memory is to move for it, or for one in front of it.
+    bool may_come = false;         // It is patient, and others hold enough.
+    bool may_be_offered = false;   // A holder has yet to say what it would move.
+    Nanos last_progress{};         // Of anyone's swap.
+  };
+
+  explicit ClaimDeadline(Nanos start) : start_(start), hopeful_at_(start) {}
+
+  // Takes what the client sees at that time.
+  bool has_passed(const Signs& signs, Nanos time);
+
+ private:
+  Nanos start_, hopeful_at_, deadline_{};
+};
+
 }  // namespace sluice::share

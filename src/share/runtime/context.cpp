@@ -9,6 +9,7 @@ Gpu::Gpu(const Driver& driver, CUdevice device) : device(device) {
   driver.cuDeviceGetUuid.checked(&id, device);
   uuid = gpu::uuid_text(id.bytes);
   driver.cuDeviceGetAttribute.checked(&sm_count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+  driver.cuDeviceTotalMem(&memory, device);
   int major = 0, minor = 0, mps = 0;
   driver.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
   driver.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);

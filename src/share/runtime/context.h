@@ -16,6 +16,7 @@ struct Gpu {
 
   CUdevice device;
   std::string uuid;  // As nvidia-smi writes it. Unlike the index, all processes agree on it.
+  size_t memory = 0;
   int sm_count = 0;
   int architecture = 0;  // 90 for sm_90.
   bool under_mps = false;

@@ -8,6 +8,7 @@
 #include "share/sizes.h"
 #include "share/tools/snapshot.h"
 #include "support/error.h"
+#include "support/progress.h"
 
 namespace sluice::share {
 namespace {
@@ -69,18 +70,22 @@ Standing standing_of(uint64_t client, const Tables& tables, bool is_paused, Nano
 }  // namespace
 
 std::string set_paused(const std::filesystem::path& folder, const std::string& client,
-                       bool is_paused, const std::function<void(uint64_t)>& on_progress) {
+                       bool is_paused) {
   const auto [id, tables] = find_client(folder, client);
   for (const auto& table : tables)
     ClientTable::send(table, id, is_paused ? Slot::kPause : Slot::kResume);
 
   Clock& clock = system_clock();
   const std::string name = printable(client);
+  Progress progress(is_paused ? "Swapping out" : "Swapping in", 1);
+  uint64_t most_left = 1;
   for (const Nanos start = clock.now();;) {
     clock.sleep(timing::kIdlePoll);
     const Standing now = standing_of(id, tables, is_paused, start);
     const Nanos stalled = clock.now() - std::clamp(now.last_progress, start, clock.now());
-    on_progress(now.swapped);
+    const uint64_t left = is_paused ? now.movable : now.swapped;
+    most_left = std::max(most_left, left);
+    if (left > 0) progress.reach(1 - static_cast<double>(left) / static_cast<double>(most_left));
     if (!now.has_complied) {
       if (stalled > timing::kSwapGrace)
         fail<Error>("'{}' doesn't answer; if it is stopped, it will comply once it goes on", name);
