@@ -83,7 +83,8 @@ class Cutter {
       wave = widest_within(full);
     }
     if (wave.width == 0) wave = {axis_ == Axis::kBatch ? granule() : 4 * granule(), full};
-    if (2 * wave.width > extent()) return std::nullopt;
+    // A second wave, however thin, takes as long as the first, so a cut in front of it is free.
+    if (is_persistent && 2 * wave.width > extent()) return std::nullopt;
 
     const int64_t waves = std::max<int64_t>(1, std::llround(ideal / wave.width));
     for (int64_t more = 0; more < 4; ++more) {

@@ -47,6 +47,21 @@ TEST(Cut, AWaveThatIsItselfLongLeavesRoom) {
   EXPECT_LE(persistent_blocks(cut->slice(matmul, 0)), 99);
 }
 
+TEST(Cut, ALongOddKIsCutAtEachWaveEvenIfTheSecondIsThin) {
+  const auto blocks = [](const Matmul& part) -> std::optional<int64_t> {
+    return (part.m + 127) / 128 * ((part.n + 255) / 256);
+  };
+  const Matmul two_waves{768, 8192, 50257}, one_wave{768, 5632, 50257};
+  const auto cut = choose_cut(two_waves, {3ms, 150us, 132, 0}, blocks);
+  ASSERT_TRUE(cut);
+  EXPECT_EQ(cut->slices, 2);
+  for (const int index : {0, 1}) {
+    EXPECT_LE(blocks(cut->slice(two_waves, index)), 132);
+    EXPECT_EQ(cut->slice(two_waves, index).k, 50257);
+  }
+  EXPECT_FALSE(choose_cut(one_wave, {1500us, 150us, 132, 0}, blocks));
+}
+
 TEST(Cut, SlicesCoverTheOutputExactlyOnce) {
   std::mt19937 random(0);
   int cuts = 0;
