@@ -61,12 +61,13 @@ constexpr Nanos kSampleAllowance = 30s;   // What may be spent at once.
 
 // Liveness. Together these keep the promise that the others go on within 100 ms.
 constexpr Nanos kHeartbeat = 5ms;
-constexpr Nanos kStaleAfter = 50ms;    // With no heartbeat, a client is killed or stopped.
-constexpr Nanos kClockSkew = 1s;       // A heartbeat further in the future is damage.
+constexpr Nanos kStaleAfter = 50ms;  // With no heartbeat, a client is killed or stopped.
+constexpr Nanos kGoneAfter = 1s;  // It may only have stalled, and ungated work can't be held later.
+constexpr Nanos kClockSkew = 1s;  // A heartbeat further in the future is damage.
 constexpr Nanos kStallAfter = 50ms;    // With no progress, it may be waiting for a held client,
 constexpr Nanos kStallOpening = 20ms;  // so it lets go for this much of each such span.
 constexpr Nanos kBlockedAfter = 2ms;   // Longer than an allocation that waits for nobody.
-constexpr Nanos kDormantAfter = 2s;    // A server's front end, idle while its worker works.
+constexpr Nanos kDormantAfter = 2s;    // A server's front end, or a job that waits for its user.
 constexpr Nanos kTableCheck = 100ms;   // Between looks for a deleted table, or for a free place.
 constexpr Nanos kThreadGrace = 2s;     // A server may be a thread client anew for each request.
 

@@ -91,9 +91,10 @@ auto as_lt_call(const Gemm& gemm, const HandleState& state, auto use) {
 // `run` calls the real function with a piece's sizes and addresses.
 int run_gemm(const char* name, Gemm& gemm, const std::function<int(const Matmul&)>& run) {
   LtCall& lt = gemm.lt;
+  const Annotation whole{name, Kind::kLibraryCall, gemm.matmul.cost()};
   const bool has_stream = may_slice(gemm.matmul) &&
                           !SLUICE_SIBLING(lt.library, cublasGetStream)(gemm.handle(), &lt.stream);
-  if (const SliceRequest request = has_stream ? slices_wanted(lt.stream) : SliceRequest()) {
+  if (const SliceRequest request = has_stream ? slices_wanted(lt.stream, &whole) : SliceRequest()) {
     const HandleState state(lt.library, gemm.handle());
     std::tie(lt.workspace, lt.workspace_size) = immortal<Workspaces>().find(gemm.handle());
     MatmulCall call{.name = name, .matmul = gemm.matmul, .run = run};
@@ -113,7 +114,7 @@ int run_gemm(const char* name, Gemm& gemm, const std::function<int(const Matmul&
       return run_in_slices(call, request);
     }
   }
-  const LibraryCall call({name, Kind::kLibraryCall, gemm.matmul.cost()});
+  const LibraryCall call(whole);
   return run(gemm.matmul);
 }
 

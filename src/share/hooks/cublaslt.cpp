@@ -93,11 +93,12 @@ constexpr auto lt_matmul = [](auto next, cublasLtHandle_t handle, cublasLtMatmul
                 .a = {.element_size = element_size(read.type(a_layout))},
                 .b = {.element_size = element_size(read.type(b_layout))},
                 .d = {.element_size = element_size(read.type(d_layout))}};
+  const Annotation whole{next.name, Kind::kLibraryCall, matmul.cost()};
   const auto run_whole = [&] {
-    const LibraryCall call({next.name, Kind::kLibraryCall, matmul.cost()});
+    const LibraryCall call(whole);
     return run_as_given();
   };
-  const SliceRequest request = may_slice(matmul) ? slices_wanted(stream) : SliceRequest();
+  const SliceRequest request = may_slice(matmul) ? slices_wanted(stream, &whole) : SliceRequest();
   if (!request) return run_whole();
 
   const bool b_is_transposed = read.of<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB);

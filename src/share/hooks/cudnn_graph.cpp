@@ -89,15 +89,16 @@ constexpr auto execute_plan = [](auto next, cudnnHandle_t handle, void* plan, vo
   const auto run_whole = [&] { return next(handle, plan, variant_pack); };
   const Known known = descriptors().find(plan);
   const auto pack = known.sliced ? descriptors().find(variant_pack).recipe : nullptr;
+  const Annotation whole{next.name, Kind::kLibraryCall, known.cost};
   cudaStream_t stream = nullptr;
   if (pack && is_safe_in_slices(*pack) &&
       !SLUICE_SIBLING(next.library, cudnnGetStream)(handle, &stream)) {
-    if (const SliceRequest request = slices_wanted(stream)) {
+    if (const SliceRequest request = slices_wanted(stream, &whole)) {
       return static_cast<cudnnStatus_t>(
           known.sliced->execute({next.name, handle, plan, *pack, run_whole}, request));
     }
   }
-  const LibraryCall call({next.name, Kind::kLibraryCall, known.cost});
+  const LibraryCall call(whole);
   return run_whole();
 };
 

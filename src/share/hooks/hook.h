@@ -52,9 +52,10 @@ inline CUstream destination(CUstream stream) {
 
 // Makes a call that waits for the GPU.
 CUresult synchronising(auto call) {
-  const Nanos called = system_clock().now();
+  Synchronisation wait;
+  attempt([&](Process& process) { wait.begin(process); });
   const CUresult result = call();
-  attempt([&](Process& process) { note_synchronisation(process, called); });
+  attempt([&](Process& process) { wait.end(process); });
   return result;
 }
 
@@ -106,9 +107,9 @@ constexpr auto may_allocate = [](auto next, auto... args) {
 };
 
 // For a library's call on that stream.
-inline SliceRequest slices_wanted(CUstream stream) {
+inline SliceRequest slices_wanted(CUstream stream, const Annotation* call = nullptr) {
   return attempt([&](Process& process) {
-    return request_slices(process, destination(stream ? stream : CU_STREAM_LEGACY));
+    return request_slices(process, destination(stream ? stream : CU_STREAM_LEGACY), call);
   });
 }
 

@@ -62,9 +62,9 @@ ClientState state_of(const Slot& slot, Nanos time) {
 
 }  // namespace
 
-bool is_live(const Slot& slot, Nanos time) {
+bool is_live(const Slot& slot, Nanos time, Nanos max_age) {
   const Nanos age = time - std::max(slot.heartbeat.load(), 0ns);
-  return slot.client != 0 && age < timing::kStaleAfter && age > -timing::kClockSkew;
+  return slot.client != 0 && age < max_age && age > -timing::kClockSkew;
 }
 
 ClientTable::ClientTable() : mapping_(sizeof(Layout)), own_(layout().slots) {

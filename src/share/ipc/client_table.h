@@ -55,7 +55,7 @@ class ClientTable {
   ino_t inode_ = 0;
 };
 
-bool is_live(const Slot& slot, Nanos time);
+bool is_live(const Slot& slot, Nanos time, Nanos max_age = timing::kStaleAfter);
 
 // Clamped, so that arithmetic on a damaged value can't overflow.
 inline Nanos sane(const std::atomic<Nanos>& field) {

@@ -205,9 +205,9 @@ void Membership::survey(Nanos time) {
   Nanos budget = timing::kPreemptionBudgets.back();
   int busy_processes = 1;
   for (const Slot& other : table_.slots()) {
-    if (&other == &slot() || !is_live(other, time)) continue;
+    if (&other == &slot() || !is_live(other, time, timing::kGoneAfter)) continue;
     if (other.client == settings_.client) {
-      busy_processes += other.busy != 0;
+      busy_processes += other.busy && is_live(other, time);
       continue;
     }
     const ClientState theirs = if_busy(other);
@@ -216,10 +216,12 @@ void Membership::survey(Nanos time) {
     company.has_strict_higher |= !(admit(ours, {&theirs, 1}) & kBrief);
     company.has_equal |= take_turns(ours, theirs);
     company.has_lower |= theirs.priority > ours.priority;
-    company.stops_lower |= admit(theirs, {&ours, 1}) != kAdmitAll;
+    const bool is_at_work = other.busy || time - sane(other.due) < timing::kDormantAfter;
+    company.stops_lower |= is_at_work && admit(theirs, {&ours, 1}) != kAdmitAll;
     if (theirs.priority < ours.priority && !is_dormant(other, time)) {
       budget = std::min(budget, other.preemption_budget.load());
-      const bool is_serving = time - sane(other.due) < timing::kDormantAfter;
+      const bool is_serving =
+          is_live(other, time) && time - sane(other.due) < timing::kDormantAfter;
       if (is_serving) company.pressure = std::max(company.pressure, other.pressure.load());
     }
   }

@@ -18,7 +18,7 @@ struct alignas(8) Company {
   bool has_strict_higher = false;  // One that would stop our brief kernels, if it were busy.
   bool has_equal = false;          // One that takes turns with us.
   bool has_lower = false;
-  bool stops_lower = false;             // We would stop some work of a lower one, if we were busy.
+  bool stops_lower = false;             // If busy, we would stop one that has had work of late.
   bool is_limited = false;              // We have a duty cycle.
   Pressure pressure = Pressure::kNone;  // The most that a higher one puts on us.
 

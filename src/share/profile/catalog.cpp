@@ -40,6 +40,15 @@ Demand Catalog::worst_demand(const Profile& kernel) const {
   return worst;
 }
 
+std::optional<Nanos> Catalog::longest_variant(uint64_t call) const {
+  std::optional<Nanos> longest;
+  for (auto [variant, end] = variants_.equal_range(call); variant != end; ++variant) {
+    if (!variant->second->is_settled()) return std::nullopt;
+    longest = std::max(longest.value_or(0ns), variant->second->demand.duration);
+  }
+  return longest;
+}
+
 void Catalog::learn(Profile& profile, Nanos timing) {
   if (&profile == &unknown_) return;
   profile.learn(timing);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <deque>
+#include <optional>
 #include <string_view>
 #include <unordered_map>
 
@@ -29,6 +30,11 @@ class Catalog {
   // A graph's node doesn't say which call it came from, so it counts as the longest that it may be.
   Demand worst_demand(const Profile& kernel) const;
 
+  // A library call may launch different kernels at one cost, and has a profile for each.
+  void add_variant(uint64_t call, const Profile& profile) { variants_.emplace(call, &profile); }
+  // Nothing until it has run, and all its variants have been timed.
+  std::optional<Nanos> longest_variant(uint64_t call) const;
+
   void learn(Profile& profile, Nanos timing);
   const std::array<const Profile*, 3>& longest() const { return longest_; }
   void export_to(SavedKernels& saved) const;
@@ -40,6 +46,7 @@ class Catalog {
   std::unordered_map<uint64_t, Profile*> by_key_;
   std::unordered_map<std::string_view, Profile*> by_id_;
   std::unordered_multimap<std::string_view, const Profile*> calls_by_first_launch_;
+  std::unordered_multimap<uint64_t, const Profile*> variants_;
   Profile unknown_;
   std::array<const Profile*, 3> longest_{};
 };

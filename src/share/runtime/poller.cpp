@@ -164,8 +164,11 @@ Nanos Poller::step() {
 bool Poller::is_poll_due(Nanos time) const {
   const Nanos pause = is_easygoing() ? timing::kLongLaunchPause : timing::kLaunchPause;
   const Nanos period = is_easygoing() ? timing::kIdlePoll : timing::kRelaxedPoll;
-  return activity_.pending() > 0 &&
-         (time - activity_.last_issue() >= pause || time - last_poll_ >= period);
+  if (activity_.pending() == 0) return false;
+  if (time - std::max(last_poll_, activity_.stretch_start()) >= period) return true;
+  // A trace places operations by when they were seen to end.
+  const bool will_hear = synchronising_threads > 0 && !environment_.trace;
+  return !will_hear && time - activity_.last_issue() >= pause;
 }
 
 Nanos Poller::next_poll_in(Nanos time) const {

@@ -43,6 +43,8 @@ class Poller {
   };
   Backlog backlog();
 
+  std::atomic<int> synchronising_threads = 0;
+
  private:
   using Lock = std::unique_lock<BriefMutex>;
 

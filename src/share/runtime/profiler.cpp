@@ -126,7 +126,9 @@ Profile& Profiler::find(Lock& lock, const Operation& operation, const Annotation
   const Blocked loading(&membership_);
   Profile described = new_profile(operation, annotation, environment_.driver, gpu_);
   lock.lock();
-  return catalog_.add(key, std::move(described));
+  Profile& added = catalog_.add(key, std::move(described));
+  if (annotation) catalog_.add_variant(key_of({}, annotation), added);
+  return added;
 }
 
 void Profiler::describe(Ticket& ticket, const Operation& operation, const Annotation* annotation) {
@@ -170,6 +172,11 @@ Profiler::Estimate Profiler::estimate(const Operation& operation, const Annotati
   const Profile& profile = find(lock, operation, annotation);
   return {annotation ? profile.demand : catalog_.worst_demand(profile), profile.kind,
           profile.is_settled(), profile.wave};
+}
+
+std::optional<Nanos> Profiler::longest_duration(const Annotation& call) {
+  const Lock lock(mutex_);
+  return catalog_.longest_variant(key_of({}, &call));
 }
 
 void Profiler::explain(Profile& profile, const char* why_whole) {

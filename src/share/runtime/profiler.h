@@ -28,6 +28,8 @@ class Profiler {
 
   // With no annotation, a kernel counts as the longest call that starts with it.
   Estimate estimate(const Operation& operation, const Annotation* annotation);
+  // Over all the kernels that a library has picked for that call, once they have been timed.
+  std::optional<Nanos> longest_duration(const Annotation& call);
   // For `sluice top`. Null says that it is cut.
   void explain(Profile& profile, const char* why_whole);
   // For a handle that the driver may reuse.

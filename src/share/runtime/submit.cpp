@@ -110,9 +110,18 @@ template CUresult submit(Process&, KernelLaunch) noexcept;
 template CUresult submit(Process&, GraphLaunch) noexcept;
 template CUresult submit(Process&, Transfer) noexcept;
 
-void note_synchronisation(Process& process, Nanos called) {
-  const bool has_waited = process.environment.clock.now() - called > timing::kShortestWait;
-  if (StreamQueue* queue = this_thread.last_route.queue) queue->client.poller.poll(has_waited);
+void Synchronisation::begin(Process& process) {
+  const StreamQueue* queue = this_thread.last_route.queue;
+  if (!queue) return;
+  called_ = process.environment.clock.now();
+  poller_ = &queue->client.poller;
+  ++poller_->synchronising_threads;
+}
+
+void Synchronisation::end(Process& process) {
+  if (!poller_) return;
+  poller_->poll(process.environment.clock.now() - called_ > timing::kShortestWait);
+  --poller_->synchronising_threads;
 }
 
 }  // namespace sluice::share

@@ -9,8 +9,16 @@ namespace sluice::share {
 template <class Launch>
 CUresult submit(Process& process, Launch launch) noexcept;
 
-// Tells the scheduler that the thread is back from a call that may have waited for the GPU.
-void note_synchronisation(Process& process, Nanos called);
+// A thread's call that may wait for the GPU. It polls at its end, so the timer need not meanwhile.
+class Synchronisation {
+ public:
+  void begin(Process& process);
+  void end(Process& process);
+
+ private:
+  Poller* poller_ = nullptr;
+  Nanos called_{};
+};
 
 // While one lives, everything that the thread issues is one operation: a library call counts once,
 // however many kernels it launches. Of nested ones the outermost counts.

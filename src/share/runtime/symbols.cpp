@@ -1,8 +1,10 @@
 #include "share/runtime/symbols.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <cstring>
+#include <span>
 
 // The linker's marks around this library's code.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[];
@@ -42,9 +44,22 @@ void* library_holding(const void* address) {
   return library;
 }
 
+// Not by dladdr, which also searches the file's symbols: half a millisecond in one of PyTorch's.
 std::optional<std::string_view> file_holding(const void* address) {
-  Dl_info object{};
-  return dladdr(address, &object) ? std::optional(basename(object.dli_fname)) : std::nullopt;
+  struct Search {
+    uintptr_t address;
+    std::optional<std::string_view> file;
+  } search{reinterpret_cast<uintptr_t>(address)};
+  const auto visit = [](dl_phdr_info* object, size_t, void* data) -> int {
+    auto& [wanted, file] = *static_cast<Search*>(data);
+    for (const auto& segment : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
+      const uintptr_t offset = wanted - object->dlpi_addr - segment.p_vaddr;
+      if (segment.p_type == PT_LOAD && offset < segment.p_memsz) file = basename(object->dlpi_name);
+    }
+    return file.has_value();
+  };
+  dl_iterate_phdr(visit, &search);
+  return search.file;
 }
 
 bool is_ours(const void* address) { return address >= __ehdr_start && address < __etext; }

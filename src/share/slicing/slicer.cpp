@@ -243,12 +243,18 @@ bool is_candidate(const Matmul& matmul) {
          matmul.a.element_size > 0 && matmul.b.element_size > 0 && matmul.d.element_size > 0;
 }
 
-SliceRequest request_slices(Process& process, CUstream stream) {
+SliceRequest request_slices(Process& process, CUstream stream, const Annotation* call) {
   Client* client = process.client_of(stream);
   if (!client) return {};
   const Environment& environment = process.environment;
   const bool is_captured = environment.captures > 0 && environment.driver.is_capturing(stream);
-  return {client, client->slice_length(is_captured), is_captured};
+  const Nanos length = client->slice_length(is_captured);
+  // To find a call's plan takes up to a hundred queries of its library.
+  if (call && length > 0ns && !is_captured) {
+    const std::optional<Nanos> known = client->profiler.longest_duration(*call);
+    if (known && !is_worth_cutting(*known, length)) return {};
+  }
+  return {client, length, is_captured};
 }
 
 int run_in_slices(const MatmulCall& call, const SliceRequest& request) {

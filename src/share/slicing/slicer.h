@@ -50,8 +50,8 @@ struct SliceRequest {
   explicit operator bool() const { return length > 0ns; }
 };
 
-// False if work on that stream should stay whole at the moment.
-SliceRequest request_slices(Process& process, CUstream stream);
+// False if work on that stream should stay whole at the moment, or that call is known to be short.
+SliceRequest request_slices(Process& process, CUstream stream, const Annotation* call = nullptr);
 
 // Gives the library's status.
 int run_in_slices(const MatmulCall& call, const SliceRequest& request);

@@ -48,6 +48,35 @@ TEST_F(Scheduling, TheJobMayStartFirstAndCoast) {
   EXPECT_TRUE(is_held(job));
 }
 
+TEST_F(Scheduling, AServerIsBusyForWorkThatItIssuedWhileCoasting) {
+  Program& server = client(kHigh);
+  server.request(8ms, 5);
+  server.request(1us, 5000);
+  server.launch(8ms, 100);
+  run_for(790ms);
+  EXPECT_TRUE(server.client().membership.slot().busy);
+  run_for(20ms);
+  EXPECT_FALSE(server.client().membership.slot().busy);
+}
+
+TEST_F(Scheduling, WorkThatWasQueuedDuringAServersHiccupCanBeHeld) {
+  Program &server = client(kHigh), &job = client(kLow);
+  server.clock.is_frozen = true;
+  run_for(200ms);
+  job.launch(5ms, 100);
+  server.clock.is_frozen = false;
+  run_for(10ms);
+  EXPECT_LE(server.request(1ms), 6ms);
+  server.keep_busy(2ms);
+  EXPECT_TRUE(is_held(job));
+  EXPECT_GT(job.unfinished(), 90);
+
+  server.stop_launching();
+  server.clock.is_frozen = true;
+  run_for(timing::kGoneAfter + 10ms);
+  EXPECT_FALSE(job.client().membership.company().has_anyone);
+}
+
 TEST_F(Scheduling, EachPriorityHoldsThoseBelowIt) {
   Program &first = client(2), &second = client(3), &third = client(4);
   third.keep_busy(300us);
@@ -155,6 +184,30 @@ TEST_F(UnderMps, AJobShowsAsHeldWhileOnlyItsLongWorkIsBarred) {
   const Slot& slot = job.client().membership.slot();
   EXPECT_TRUE(slot.gate & kBrief);
   EXPECT_TRUE(slot.is_held());
+}
+
+TEST_F(UnderMps, ALaunchBoundServerStopsTheJobOnceItsWorkGrows) {
+  for (const auto& [kernel, count] : {std::pair<Nanos, int>{50ms, 2}, {200us, 50}}) {
+    Program &server = client(kHigh, {{"--slowdown", "20%"}}), &job = client(kLow);
+    server.request(200us, 10);
+    for (int launch = 1; launch <= 20'000; ++launch) {
+      server.launch(1us), run_for(10us);
+      if (launch % 1000 == 0) server.synchronise();
+    }
+    ASSERT_EQ(server.client().membership.slot().overlap_level, OverlapLevel::kAll);
+
+    job.keep_busy(2ms, 1);
+    const auto serve_for = [&, kernel = kernel, count = count](Nanos span) {
+      const int64_t before = job.finished;
+      for (const Nanos end = timeline.now() + span; timeline.now() < end;)
+        server.request(kernel, count);
+      return job.finished - before;
+    };
+    serve_for(500ms);
+    EXPECT_LT(serve_for(1s), 50) << kernel.count();  // Of 500, when a level is tried again.
+    job.stop_launching();
+    run_for(1s);
+  }
 }
 
 TEST_F(UnderMps, EqualsShareFairlyWhateverTheirKernels) {

@@ -7,7 +7,7 @@
 #include <list>
 
 #include "../fake/fake.h"
-#include "share/runtime/submit.h"
+#include "share/slicing/slicer.h"
 
 // The scheduler and the fake driver on virtual time. Everything runs on the test's own thread, and
 // the same way each time.
@@ -111,6 +111,15 @@ class Program {
     return result;
   }
 
+  // A library's call of one kernel.
+  void call(const Annotation& annotation, Nanos duration) {
+    thread_.declared = annotation;
+    request(duration);
+  }
+  bool would_cut(const Annotation& call) {
+    return as_thread([&] { return bool(request_slices(process_, CU_STREAM_LEGACY, &call)); });
+  }
+
   CUgraphExec capture(Nanos duration, int count) {
     CUstream stream = nullptr;
     CUgraph graph = nullptr;
@@ -131,7 +140,8 @@ class Program {
   // Gives the time that it took.
   Nanos synchronise() {
     const Nanos called = clock.now();
-    as_thread([&] { return cuCtxSynchronize(), note_synchronisation(process_, called), 0; });
+    Synchronisation wait;
+    as_thread([&] { return wait.begin(process_), cuCtxSynchronize(), wait.end(process_), 0; });
     return clock.now() - called;
   }
   Nanos request(Nanos duration, int count = 1) {

@@ -45,6 +45,7 @@ CUresult newer_version() { return CUDA_SUCCESS; }
 
 CUresult fake::injected_failure(const char* function) {
   static const char* const told = std::getenv("FAKE_CUDA_FAIL");
+  if (virtual_time()) ++virtual_time()->calls[function];
   const char* failures = virtual_time() ? virtual_time()->failures : told;
   const char* entry = failures ? std::strstr(failures, function) : nullptr;
   return entry ? static_cast<CUresult>(std::atoi(std::strchr(entry, '=') + 1)) : CUDA_SUCCESS;

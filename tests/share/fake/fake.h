@@ -6,6 +6,7 @@
 #include <chrono>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -114,8 +115,9 @@ struct VirtualTime {
   std::function<Nanos()> now;
   std::function<void()> pass;  // To the next event. It calls `run_streams`.
   bool is_under_mps = false;
-  const char* failures = nullptr;  // As in FAKE_CUDA_FAIL.
-  Nanos device_busy_until{};       // All contexts take turns on it.
+  const char* failures = nullptr;    // As in FAKE_CUDA_FAIL.
+  Nanos device_busy_until{};         // All contexts take turns on it.
+  std::map<std::string, int> calls;  // Of the functions that may be made to fail.
 };
 
 // Null goes back to real time. Either way, all streams are forgotten.

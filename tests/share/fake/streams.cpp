@@ -262,7 +262,10 @@ CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   return *context = fake::resolve(stream)->context, CUDA_SUCCESS;
 }
-CUresult cuStreamQuery(CUstream stream) { return wait_for_stream(stream, false); }
+CUresult cuStreamQuery(CUstream stream) {
+  FAKE_MAY_FAIL();
+  return wait_for_stream(stream, false);
+}
 CUresult cuStreamSynchronize(CUstream stream) { return wait_for_stream(stream, true); }
 CUresult cuCtxSynchronize() { return fake::synchronise(fake::current()), CUDA_SUCCESS; }
 
@@ -337,6 +340,7 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
+  FAKE_MAY_FAIL();
   const auto recording = std::make_shared<std::optional<fake::Nanos>>();
   if (const fake::Lock lock = fake::lock(); true) event->last = recording;
   const auto complete = [recording] {
