@@ -1,10 +1,13 @@
+import fcntl
 import json
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -59,6 +62,19 @@ def eventually(condition):
             return False
         time.sleep(0.01)
     return True
+
+
+def heartbeats(table):
+    """Of the places that are taken, in nanoseconds. `ipc/slot.h` has the layout."""
+    places, heartbeat_offset, lock, beats = 288, 88, struct.Struct("hhqqi4x"), []
+    with suppress(FileNotFoundError), open(table, "rb") as file:
+        page = os.fstat(file.fileno()).st_size // (1 + places)
+        for place in range(places):
+            asked = lock.pack(fcntl.F_WRLCK, os.SEEK_SET, place, 1, 0)
+            if lock.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK:
+                beat = os.pread(file.fileno(), 8, (1 + place) * page + heartbeat_offset)
+                beats.append(int.from_bytes(beat, "little"))
+    return beats
 
 
 class Actor:
@@ -137,8 +153,20 @@ class Stage:
     def client(self, priority, **settings):
         """A client that has used the GPU, and that the others have heard of."""
         actor = self.start(priority, **settings)
-        actor.do("launch 1 1; sync; sleep 30000")
+        actor.do("launch 1 1; sync")
+        self.settle()
         return actor
+
+    def settle(self):
+        """Until each watchdog has told and heard all that was so at the call, or seems stopped."""
+        for _ in range(2):
+            now = time.monotonic_ns()
+            while any(
+                time.monotonic_ns() - 2e9 < beat < now
+                for table in self.state.glob("*.roster1")
+                for beat in heartbeats(table)
+            ):
+                time.sleep(0.005)
 
     def held_pair(self, **settings):
         """A server that is never idle, and a job that is past its start-up and has stopped."""
@@ -177,6 +205,7 @@ class Stage:
         return agent
 
     def top(self):
+        self.settle()
         clients = json.loads(self.run("top", "--json").stdout)["clients"]
         return {client["name"]: client for client in clients}
 

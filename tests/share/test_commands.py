@@ -226,8 +226,10 @@ def test_top_keeps_names_as_text(stage):
     assert "No clients" in stage.run("top", "--once").stdout
     job = stage.client("low", name='a"b\\c\n\x1b[2J{x}')
     job.do("loop launch 500 1")
+    assert job.goes_on()
     report = stage.top()['a"b\\c  [2J{x}']
-    assert report["state"] == "busy" and report["launches_per_second"] > 0
+    assert report["kernels_total"] > 100
+    assert stage.eventually(lambda: stage.top()[report["name"]]["launches_per_second"] > 0)
     assert "\x1b" not in stage.run("top", "--once").stdout
     metrics = stage.run("top", "--prometheus").stdout.splitlines()
     assert all(line.startswith(("# ", "sluice_")) for line in metrics)
@@ -240,7 +242,11 @@ def test_clients_share_a_trace(stage, tmp_path):
     trace = tmp_path / "trace.json"
     server, job = (stage.client(level, name=f'"{level}', trace=trace) for level in ("high", "low"))
     server.do("launch 5000 10")
-    job.do("launch 300 5; sync")
+    server.do("loop launch 2000 1")
+    job.do("loop launch 300 1")
+    assert job.comes_to_a_stop()
+    server.do("stop")
+    assert job.goes_on()
     server.finish()
     job.finish()
 

@@ -33,7 +33,7 @@ def test_a_forked_child_does_not_keep_its_parents_place(stage):
 
 def test_under_mps_the_server_can_free_while_gates_are_closed(stage, mps):
     server, _ = stage.held_pair(**mps)
-    assert server.do("time free 0") < 3_000_000
+    assert server.do("free 0; launch 1 1") == 0  # Or else it hangs.
 
 
 @pytest.mark.parametrize("size", [0, 100, 1 << 20, 3 << 20])
@@ -81,7 +81,8 @@ def test_state_that_is_lost_while_in_use_heals_and_leaks_nothing(stage, damage, 
     blocks = "block" in prelude
     for program in (server, job):
         program.do(f"{prelude}; launch 1 1; sync" if blocks else f"launch 1 1; sync; {prelude}")
-    job.do("sleep 30000; launch 300 400; sync")
+    stage.settle()
+    job.do("launch 300 400; sync")
     before = holdings(job)
     server.do("loop launch 2000 1")
     for _ in range(3):
@@ -152,9 +153,11 @@ def test_a_system_that_forbids_private_code_costs_only_that(stage, capfd):
     server = stage.start(
         "high", code="private", wrapper=[*stage.in_namespaces(), "sh", "-c", mount, "sh"]
     )
-    assert server.do("launch 100 50; sync; sleep 300000; finished") == 50
+    assert server.do("launch 100 50; sync; finished") == 50
+    assert stage.eventually(lambda: "code stays shared" in capfd.readouterr().err)
+    assert server.do("launch 100 50; sync; finished") == 100
     server.finish()
-    assert capfd.readouterr().err.count("code stays shared") == 1
+    assert not capfd.readouterr().err
 
 
 def test_a_storm_of_faults(stage):

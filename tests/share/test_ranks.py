@@ -19,7 +19,8 @@ def start(stage, tmp_path):
     def start(priority, count=2, ranks=True, **settings):
         name = f"{priority}{len(stage.actors)}"
         group = [stage.start(priority, client=name, name=name, **settings) for _ in range(count)]
-        together(group, lambda i: f"device {i}; launch 1 1; sync; sleep 30000")
+        together(group, lambda i: f"device {i}; launch 1 1; sync")
+        stage.settle()
         if ranks:
             together(group, lambda i: f"join {tmp_path / name} {count} {i}; all-reduce; sync")
             together(group, lambda i: START_UP)
@@ -37,7 +38,7 @@ def together(group, line):
 def hold(server, rank):
     """With more work than a hiccup of the server's would let through."""
     server.do(OCCUPY)
-    time.sleep(0.05)
+    assert server.goes_on()
     rank.do("launch 5000 40")
 
 
@@ -65,14 +66,14 @@ def test_peers_do_spin_for_a_rank_that_they_dont_know_of(stage, start, tmp_path)
     assert together(job, "sync; collectives") == [1, 1]
 
 
-def test_nor_do_the_peers_of_its_peers_spin(start):
+def test_nor_do_the_peers_of_its_peers_spin(stage, start):
     servers, job = start("high", 4, ranks=False), start("low", 4)
     together(job, lambda i: f"split {i // 2} {i % 2}; split {i % 2} {i // 2}; sleep 30000")
     hold(servers[3], job[3])
     together(job, "all-reduce 1; all-reduce 2")
     time.sleep(1.5)
     assert together(job, "spinning") == [0] * 4
-    assert together(job, "collectives") == [2, 2, 1, 1]
+    assert stage.eventually(lambda: together(job, "collectives") == [2, 2, 1, 1])
     servers[3].do("stop")
     assert together(job, "sync; collectives") == [3] * 4
 

@@ -176,7 +176,7 @@ def test_slices_cover_the_grid_once_and_in_order(stage, tmp_path, grid):
     assert stage.eventually(lambda: job.do(f"grid 3000 {grid}") > 5)
     assert job.do(f"grid-graph 3000 {grid}") > 5
     assert job.do("disorders") == 0
-    assert stage.top()["job"]["longest_kernels"][0]["why_whole"] is None
+    assert stage.eventually(lambda: stage.top()["job"]["longest_kernels"][0]["why_whole"] is None)
 
 
 @pytest.mark.parametrize(

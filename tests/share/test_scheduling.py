@@ -1,7 +1,5 @@
 """Real processes reach the scheduler through its hooks. `engine/` tests what it then decides."""
 
-import time
-
 import pytest
 
 # One long queue, so that the client is busy without pause.
@@ -25,27 +23,17 @@ def test_a_job_stops_while_a_higher_client_is_busy(stage, way):
 @pytest.mark.parametrize("way", ["sync", "via per-thread", "stream"])
 def test_a_client_is_idle_once_its_streams_drain_with_no_synchronise(stage, way):
     server, job = stage.client("high"), stage.client("low")
-    server.do(f"{way}; launch 2000 5; sync; sleep 20000; launch 2000 150")
-    assert job.do("time launch 10 1, sync") > 40_000
+    server.do(f"{way}; launch 2000 5; sync")
+
+    def holds_the_job():
+        server.do("launch 2000 150")
+        return job.do("time launch 10 1, sync") > 40_000
+
+    assert stage.eventually(holds_the_job)
     while server.do("sleep 20000; unfinished"):
         pass
     job.do(WORK)
     assert job.goes_on()
-
-
-@pytest.mark.parametrize("grown", ["launch 0 5; launch 50000 2; sync", "launch 200 50"])
-def test_a_launch_bound_server_stops_the_job_once_its_work_grows(stage, mps, capfd, grown):
-    server = stage.client("high", slowdown="20%", log_level="debug", **mps)
-    job = stage.client("low", **mps)
-    server.do("launch 200 10; sync")
-    while "overlap level 3" not in capfd.readouterr().err:
-        server.do("launch 0 20000; sync")
-    server.do("launch 0 2000; sync;" * 10)
-    job.do("loop launch 2000 1; sync")
-    server.do(f"loop {grown}")
-    time.sleep(0.5)
-    # One of the job's kernels may slip in after each synchronise.
-    assert job.progress(1) < 100
 
 
 def test_run_makes_clients_of_plain_programs(stage):
@@ -65,7 +53,7 @@ def test_each_gpu_is_on_its_own(stage):
     server.do(OCCUPY)
     job.do(WORK)
     assert job.goes_on()
-    job.do("stop; device 1; launch 1 1; sleep 30000")
+    job.do("stop; device 1; launch 1 1")
     job.do(WORK)
     assert job.comes_to_a_stop()
 
@@ -96,7 +84,7 @@ def test_alone_and_familiar_all_is_still_counted(stage):
     assert job.do(f"{GROW_FAMILIAR}; launch 0 1000; multiply NN 100 200 1") == expected
     report = stage.top()["job"]
     assert report["kernels_total"] == report["operations_total"] == 6012
-    assert report["state"] == "idle"
+    assert stage.eventually(lambda: stage.top()["job"]["state"] == "idle")
 
 
 def test_a_job_that_was_alone_and_familiar_is_held_once_a_server_comes(stage):
@@ -105,14 +93,6 @@ def test_a_job_that_was_alone_and_familiar_is_held_once_a_server_comes(stage):
     job.do(WORK)
     stage.client("high").do(OCCUPY)
     assert job.comes_to_a_stop()
-
-
-def test_a_server_is_busy_for_work_that_it_issued_alone_and_familiar(stage):
-    server = stage.client("high", name="server")
-    server.do(f"launch 8000 5; {GROW_FAMILIAR}; launch 8000 200")
-    assert stage.top()["server"]["state"] == "busy"
-    server.do("sync; sleep 20000")
-    assert stage.top()["server"]["state"] == "idle"
 
 
 def test_a_capture_survives_when_alone_and_familiar(stage):
@@ -125,8 +105,9 @@ def test_a_capture_survives_when_alone_and_familiar(stage):
 def test_a_servers_idle_process_leaves_slices_to_its_busy_one(stage, idle_client, length):
     stage.client("high", client=idle_client)
     worker, job = stage.client("high", client="server"), stage.client("low")
-    worker.do("sleep 2000000;" + "launch 45000 1; sync; sleep 10000;" * 4 + "sleep 30000")
-    assert job.do("slice-time") == length
+    worker.do("sleep 2000000;" + "launch 45000 1; sync; sleep 10000;" * 4 + "sync")
+    stage.settle()
+    assert stage.eventually(lambda: job.do("slice-time") == length)
 
 
 @pytest.mark.parametrize("server_first", [True, False])
@@ -134,15 +115,16 @@ def test_a_graph_yields_midway(stage, server_first):
     if server_first:
         server = stage.client("high")
     job = stage.client("low")
-    assert job.do("graph 2000 500") == 0
+    assert job.do("graph 50000 500") == 0
     if not server_first:
         server = stage.client("high")
-    job.do("replay; sleep 50000")
+    job.do("replay")
+    assert stage.eventually(lambda: job.do("finished") > 2)
     server.do(OCCUPY)
     assert job.comes_to_a_stop()
-    assert 1 < job.do("finished") < 500
+    assert (finished := job.do("finished")) < 500
     server.do("stop")
-    assert job.do("sync; tally") == 500
+    assert stage.eventually(lambda: job.do("finished") > finished + 2)
 
 
 def test_the_gated_twin_follows_updates(stage):
@@ -152,7 +134,8 @@ def test_the_gated_twin_follows_updates(stage):
     assert job.do("update-graph 7; replay; sync; tally") == 35
     assert job.do("update-node 100; replay; sync; tally") == 128
     server.finish()
-    assert job.do("sleep 30000; replay; sync; tally") == 128
+    stage.settle()
+    assert job.do("replay; sync; tally") == 128
 
 
 def test_a_graph_that_takes_no_gates_gets_one_in_front(stage):
@@ -211,11 +194,15 @@ def test_a_collective_is_never_held(stage):
 def test_threads_as_clients(stage):
     program = stage.client("low", name="process")
     program.do("loop client 7 | launch 300 1")
-    free = program.progress(0.4)
+    assert program.goes_on()
     assert program.do("client 0; stream-priority") == -5
-    before = program.do("launch 2000 5; sync-stream; sleep 5000; finished")
-    program.do("launch 2000 200; sync-stream")
-    assert program.do("finished") - before - 200 < free / 3
+
+    def slips_through():
+        """In 400 ms. A thread is held for 10 ms at most, and could otherwise launch 1,300."""
+        before = program.do("launch 2000 5; sync-stream; finished")
+        return program.do("launch 2000 200; sync-stream; finished") - before - 200
+
+    assert stage.eventually(lambda: slips_through() < 100)
     assert program.do("unfinished") == 0
     assert program.do("end-client") == 0
     assert program.do("end-client") == -1

@@ -118,7 +118,7 @@ def test_slices_of_a_convolution_keep_the_alignment_that_it_declared(stage):
 def test_slices_of_a_convolution_add_up_to_its_cost(stage, tmp_path):
     stage.client("high")
     job = stage.start("low", trace=tmp_path / "trace.json")
-    job.do("launch 1 1; sync; sleep 30000; convolve 24 8")
+    job.do("launch 1 1; sync; convolve 24 8")
     job.finish()
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     costs = [event["args"] for event in events if event.get("cat") == "library"]
@@ -131,7 +131,7 @@ def test_slices_of_a_convolution_add_up_to_its_cost(stage, tmp_path):
 def test_being_alone_on_one_gpu_does_not_stop_slicing_on_another(stage):
     stage.start("high").do("device 1; launch 1 1; sync")
     job = stage.client("low", name="job")
-    job.do("device 1; launch 1 1; sync; device 0; launch 0 10; sync; launch 0 5000; sleep 30000")
+    job.do("device 1; launch 1 1; sync; device 0; launch 0 10; sync; launch 0 5000")
     for _ in range(3):
         before = stage.top()["job"]["operations_total"]  # On the last GPU.
         job.do("device 0; launch 0 20; device 1; multiply NN 200 2100 1")
