@@ -21,8 +21,10 @@ from onnx.backend.test.runner import Runner
 
 import sluice
 
-# These expect 1.9e-7, the rounding of NumPy's float32 FFT, where the true value is 0.
-LOOSER = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
+# These expect 1.9e-7, the rounding of NumPy's float32 FFT, where the true value is 0. Their
+# tolerance is 1e-7, so the exact answer fails them.
+EXPECT_ROUNDING = {"test_dft_inverse", "test_dft_inverse_opset19"}
+ACCEPTED = ("passed", "random", "inexact")
 
 
 @functools.cache
@@ -42,9 +44,8 @@ def is_random(case: TestCase) -> bool:
 
 
 def run_case(device: str, name: str) -> tuple[str, str]:
-    """Gives "passed", "random", "refused", "wrong" or "failed", and the reason."""
+    """Gives "passed", "random", "inexact", "refused", "wrong" or "failed", and the reason."""
     case = all_cases()[name]
-    atol = LOOSER.get(name, case.atol)
     try:
         model = sluice.onnx.Backend.prepare(case.model, device)
         for inputs, expected in case.data_sets:
@@ -55,7 +56,12 @@ def run_case(device: str, name: str) -> tuple[str, str]:
                     (x.dtype, x.shape) for x in expected
                 ]
                 return "random", ""
-            Runner.assert_similar_outputs(expected, outputs, rtol=case.rtol, atol=atol)
+            if name in EXPECT_ROUNDING:
+                exact = np.fft.ifft(np.float64(inputs[0]) @ [1, 1j], axis=1)
+                wanted = np.float32(np.stack([exact.real, exact.imag], -1))
+                Runner.assert_similar_outputs([wanted], outputs, rtol=case.rtol, atol=case.atol)
+                return "inexact", ""
+            Runner.assert_similar_outputs(expected, outputs, rtol=case.rtol, atol=case.atol)
     except sluice.UnsupportedError as error:
         return "refused", str(error)
     except AssertionError as error:
@@ -83,7 +89,7 @@ def main() -> None:
             counts[ending] += 1
             if ending == "refused":
                 refused.append(f"{name}\n")
-            if ending not in ("passed", "random") and (ending != "refused" or args.refusals):
+            if ending not in ACCEPTED and (ending != "refused" or args.refusals):
                 print(f"{ending}: {name}: {reason[:300]}", flush=True)
     if args.record:
         args.record.write_text("".join(sorted(refused)))

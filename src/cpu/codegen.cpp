@@ -26,6 +26,7 @@ constexpr int64_t kMaxSavedRow = 1 << 13;
 constexpr int kMaxSavedValues = 4;
 // The set-up of a vector reduction costs more than a shorter row.
 constexpr int64_t kMinVectorRow = 16;
+constexpr int64_t kShortLoop = 4;
 // Columns are read fastest a page of each row at a time, and several rows at once.
 constexpr int64_t kJoinedColumnBlocks = 4;
 constexpr int64_t kRowsAtOnce = 8;
@@ -112,7 +113,14 @@ class Generator {
 
  private:
   int64_t hint(const Size& size) const { return size.evaluate(hints_); }
-  int lane_var() const { return std::ssize(kernel_.outer) - 1; }
+  // The last loop, unless that is as short as a pixel's colours and the one before it is long.
+  int lane_var() const {
+    const int last = std::ssize(kernel_.outer) - 1;
+    const bool is_short =
+        kernel_.inner.empty() && !serial_ && last > 0 && kernel_.outer[last].is_constant() &&
+        hint(kernel_.outer[last]) <= kShortLoop && hint(kernel_.outer[last - 1]) >= kMinVectorRow;
+    return last - is_short;
+  }
   int row_var() const { return loop::kFirstInnerVar + std::ssize(kernel_.inner) - 1; }
   bool sums_columns() const { return streams_ && kernel_.by_column && kernel_.passes() == 1; }
 
@@ -141,7 +149,7 @@ class Generator {
       const bool joins =
           sums_columns() && order.back() == lane_var() && hint(extents.back()) > block_;
       most_lanes_ = joins ? kJoinedColumnBlocks * block_ : block_;
-      extents.back() = ceil_div(extents.back(), block_);
+      extents[lane_var()] = ceil_div(extents[lane_var()], block_);
     }
     const graph::Shape ordered = loop::permuted(extents, order);
     Size tasks = graph::product(extents);
@@ -159,7 +167,7 @@ class Generator {
   }
 
   void name_block(const loop::Index& first) {
-    const Size& extent = kernel_.outer.back();
+    const Size& extent = kernel_.outer[lane_var()];
     out_.line("const Index first = {};", out_.index(first));
     if (most_lanes_ > block_) {
       out_.line(

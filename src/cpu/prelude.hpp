@@ -41,7 +41,7 @@ template <class T> FN f32 round_to(f32 x) { return widen(narrow<T>(x)); }
   FN f32 op_##op(f32 a, f32 b) { return __builtin_##name##f(a, b); }
 UNARY(abs, fabs) UNARY(floor, floor) UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, nearbyint)
 UNARY(sqrt, sqrt) UNARY(expm1, expm1) UNARY(log1p, log1p) UNARY(erfc, erfc) UNARY(lgamma, lgamma)
-UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos)
+WIDE(sin, sin) WIDE(cos, cos) UNARY(tan, tan) UNARY(asin, asin) UNARY(acos, acos)
 UNARY(atan, atan) UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(asinh, asinh) UNARY(acosh, acosh)
 UNARY(atanh, atanh) WIDE(exp, exp) WIDE(log, log) WIDE(tanh, tanh) WIDE(erf, erf)
 WIDE(log2, log2) WIDE(log10, log10)
@@ -53,6 +53,10 @@ FN f32 op_where(bool condition, f32 a, f32 b) {
   const u32 mask = -u32(condition);
   return bit_cast<f32>((bit_cast<u32>(a) & mask) | (bit_cast<u32>(b) & ~mask));
 }
+#define BYTES(T)                                                                        \
+  FN T op_where(bool condition, T a, T b) { return b ^ ((a ^ b) & T(-T(condition))); } \
+  FN T op_maximum(T a, T b) { return a > b ? a : b; }
+BYTES(u8) BYTES(i8)
 // Of two zeros they give the first, so relu(-0) is -0, as it is in PyTorch on the CPU.
 FN f32 op_maximum(f32 a, f32 b) { return op_where(b != b, b, b > a ? b : a); }
 FN f32 op_minimum(f32 a, f32 b) { return op_where(b != b, b, b < a ? b : a); }
@@ -147,6 +151,24 @@ FN f32 op_erf(f32 x) {
       -0.00378423273f, 0.0240415355f, -0.106539505f, -0.634980469f, -1.12868782f));
   return __builtin_copysignf(t < 0.92f ? near : far, x);
 }
+
+// sin(x + 2 pi turns). 1 / (2 pi) comes in parts of 29 bits, whose products with a float are exact,
+// so whole turns drop out of even the largest.
+FN f64 part_turn(f64 turns) { return turns - op_round(turns); }
+FN f32 shifted_sine(f64 x, f64 turns) {
+  turns += part_turn(x * 0x1.45f306d0p-3);
+  turns += part_turn(x * 0x1.93910540p-32);
+  turns += part_turn(x * 0x1.4fe13ab0p-61);
+  turns += part_turn(x * 0x1.d1f534d0p-90);
+  turns += part_turn(x * 0x1.b81b6c50p-119);
+  turns = part_turn(turns) + x * 0x1.5993c439041fep-150;
+  const f64 t = op_abs(turns) > 0.25 ? __builtin_copysign(0.5, turns) - turns : turns;
+  const f64 u = t * t;
+  const f64 high = ((3.819952585 * u - 15.094642577) * u + 42.058693945) * u - 76.705859753;
+  return t * (((high * u + 81.6052492761) * u - 41.3417022404) * u + 6.28318530718);
+}
+FN f32 op_sin(f32 x) { return op_where(x == 0, x, shifted_sine(x, 0)); }
+FN f32 op_cos(f32 x) { return shifted_sine(x, 0.25); }
 
 // A float as an integer of the same order, with NaN as the extreme that is sought. Unlike floats,
 // integers have a maximum that vectorises.

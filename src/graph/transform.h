@@ -40,6 +40,9 @@ Graph fuse_elementwise(const Graph& graph);
 // applies zero points and scales to the sums. It must come before constants are folded. If the
 // processor `saturates` each pair of products to 16 bits, weights are split in two.
 Graph multiply_bytes(const Graph& graph, bool saturates);
+// After that, keeps bytes as bytes: a convolution whose sums are scaled and quantized again becomes
+// one Call (see cpu_calls.h), and a max pool between equal scales compares the bytes.
+Graph keep_bytes(const Graph& graph);
 
 // Turns matmuls of one tensor with several weights, such as those for Q, K and V, into one.
 Graph merge_matmuls(const Graph& graph);

@@ -28,8 +28,9 @@ struct DataSize {
 // What one attempt at importing does with host ops.
 struct HostPolicy {
   HostWork work = HostWork::kNone;
-  bool has_packed_matmul = false;      // See graph/packed_matmul.h.
-  ObservedSizes observed;              // The symbols' hints. Other sizes are guessed.
+  bool has_cpu_calls = false;       // See graph/cpu_calls.h.
+  bool keeps_codes_packed = false;  // Then kernels unpack MatMulNBits' weights as they read them.
+  ObservedSizes observed;           // The symbols' hints. Other sizes are guessed.
   std::map<int, graph::Size> aliases;  // By symbol, in terms of earlier ones.
   bool fixes_sizes = false;            // At their hints.
   std::set<std::string> open_values;   // Inputs that steer the model, but are not to be constants.

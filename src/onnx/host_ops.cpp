@@ -71,13 +71,48 @@ struct Box {
   }
 
   float area() const { return (high[0] - low[0]) * (high[1] - low[1]); }
+};
 
-  float intersection_over_union(const Box& other) const {
-    float shared = 1;
-    for (const int i : {0, 1})
-      shared *= std::max(0.f, std::min(high[i], other.high[i]) - std::max(low[i], other.low[i]));
-    return shared > 0 ? shared / (area() + other.area() - shared) : 0;
+// Stored by coordinate, so that a box is compared with several of them at once.
+class KeptBoxes {
+ public:
+  int64_t size() const { return size_; }
+
+  void add(const Box& box) {
+    if (size_ % kGroup == 0) groups_.emplace_back();
+    Group& group = groups_.back();
+    const int64_t at = size_++ % kGroup;
+    for (const int i : {0, 1}) group.low[i][at] = box.low[i], group.high[i][at] = box.high[i];
+    group.area[at] = box.area();
   }
+
+  // Whether its intersection over its union with any of them is more than `overlap`.
+  bool hide(const Box& box, float overlap) const {
+    if (overlap < 0) return size_ > 0;
+    const float area = box.area();
+    return std::ranges::any_of(groups_, [&](const Group& group) {
+      int hidden = 0;
+      for (int at = 0; at < kGroup; ++at) {
+        const auto side = [&](int i) {
+          const float low = group.low[i][at], high = group.high[i][at];
+          return (box.high[i] < high ? box.high[i] : high) - (box.low[i] > low ? box.low[i] : low);
+        };
+        const float height = side(0), width = side(1), shared = height * width;
+        hidden |= int{height > 0} & int{width > 0} &
+                  int{shared / (group.area[at] + area - shared) > overlap};
+      }
+      return hidden != 0;
+    });
+  }
+
+ private:
+  static constexpr int kGroup = 16;
+  struct Group {  // Unused places hold empty boxes, which hide nothing.
+    float low[2][kGroup], high[2][kGroup], area[kGroup];
+  };
+
+  std::vector<Group> groups_;
+  int64_t size_ = 0;
 };
 
 HostResults host_suppress(const HostArguments& in) {
@@ -96,15 +131,12 @@ HostResults host_suppress(const HostArguments& in) {
       if (score[index] > least) candidates.push_back(index);
     }
     std::ranges::stable_sort(candidates, std::greater(), [&](int64_t i) { return score[i]; });
-    std::vector<Box> kept;
+    KeptBoxes kept;
     for (const int64_t index : candidates) {
-      if (std::ssize(kept) >= most) break;
+      if (kept.size() >= most) break;
       const Box box(&corners[(row / classes * count + index) * 4], in.numbers[0] != 0);
-      const auto hides = [&](const Box& better) {
-        return better.intersection_over_union(box) > overlap;
-      };
-      if (std::ranges::any_of(kept, hides)) continue;
-      kept.push_back(box);
+      if (kept.hide(box, overlap)) continue;
+      kept.add(box);
       selected.insert(selected.end(), {row / classes, row % classes, index});
     }
   }

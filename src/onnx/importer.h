@@ -52,6 +52,7 @@ struct Generality {
   ByteProducts byte_products = ByteProducts::kNone;
   // Then the inputs' sizes are guesses that must stay open, and may be 0 or 1 too.
   bool is_ahead_of_time = false;
+  bool keeps_codes_packed = false;
 };
 
 // As import_graph, but the `varying` sizes are symbols, as far as the model's ops allow. The

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/builder.h"
 #include "graph/transform.h"
 #include "onnx/host_ops.h"
 
@@ -33,6 +34,7 @@ class Stager {
     staged_.symbol_count = std::ssize(graph_.symbols());
     list_calls();
     find_earliest_stages();
+    find_images();
     for (const Size& condition : general_.conditions)
       staged_.steps[earliest(condition)].conditions.push_back(condition);
 
@@ -108,6 +110,18 @@ class Stager {
     }
   }
 
+  // What convolutions read passes from stage to stage channels-last, as they read and write it.
+  void find_images() {
+    for (const Value node : graph_.nodes()) {
+      if (node->op != Op::kConv || node.rank() != 4) continue;
+      const Value x = node->operands[0];
+      if (x->op != Op::kInput && !is_host_result(x)) images_.insert(x->id);
+    }
+    for (const Value call : calls_) {
+      for (const Value operand : call->operands) images_.erase(operand->id);
+    }
+  }
+
   void serve_call(int stage) {
     HostCall& call = staged_.steps[stage].call;
     for (const Value operand : calls_[stage]->operands) {
@@ -174,7 +188,11 @@ class Stager {
       const Value node = graph_.nodes()[id];
       part.set_scope(node->name);
       if (is_given(node, stage)) {
-        copies[id] = part.add_input(node->name, node.type());
+        Type type = node.type();
+        if (images_.contains(id))
+          std::rotate(type.shape.begin() + 1, type.shape.begin() + 2, type.shape.end());
+        copies[id] = part.add_input(node->name, type);
+        if (images_.contains(id)) copies[id] = permute(copies[id], {0, 3, 1, 2});
         staged_.steps[stage].inputs.push_back(slot_of_[id]);
         continue;
       }
@@ -182,7 +200,11 @@ class Stager {
       for (Value& operand : operands) operand = copies.at(operand->id);
       copies[id] = part.add(node->op, std::move(operands), node->attributes, node.type());
     }
-    for (const Value node : exports_[stage]) part.add_output(copies.at(node->id), node->name);
+    for (const Value node : exports_[stage]) {
+      const Value copy = copies.at(node->id);
+      const bool is_passed_on = images_.contains(node->id) && stage < std::ssize(calls_);
+      part.add_output(is_passed_on ? permute(copy, {0, 2, 3, 1}) : copy, node->name);
+    }
     return part;
   }
 
@@ -195,6 +217,7 @@ class Stager {
   std::vector<int> earliest_;
   std::vector<bool> is_free_;
   std::vector<int> stage_of_, slot_of_;
+  std::set<int> images_;
   // By stage.
   std::vector<std::set<int>> members_;
   std::vector<std::vector<Value>> exports_;

@@ -43,6 +43,13 @@ graph::Graph signature_of(const graph::Graph& graph) {
   return signature;
 }
 
+bool is_quantized_matrix(const graph::Node& node) {
+  if (node.op != graph::Op::kDequantize || node.type.shape.size() != 2) return false;
+  graph::Value codes = node.operands[0];
+  while (is_view(codes->op)) codes = codes->operands[0];
+  return codes->op == graph::Op::kConstant;
+}
+
 // The pipeline. `explanation` may be null.
 loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
                               Explanation* explanation) {
@@ -60,9 +67,16 @@ loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
   count("rewritten", graph.nodes().size());
   if (explanation) explanation->graph_after = to_string(graph);
 
-  graph =
-      decompose(graph, [&](const graph::Node& node) { return loop::lowers_whole(node, library); });
+  // A GPU keeps quantized weights narrow, so they are spelled out only after constants have folded.
+  const auto stays_whole = [&](const graph::Node& node) {
+    return loop::lowers_whole(node, library);
+  };
+  graph = decompose(graph, [&](const graph::Node& node) {
+    return stays_whole(node) || (target.is_gpu && is_quantized_matrix(node));
+  });
   clean_up(graph, passes);
+  if (std::ranges::any_of(graph.nodes(), [](graph::Value x) { return is_quantized_matrix(*x); }))
+    graph = decompose(graph, stays_whole);
   count("decomposed", graph.nodes().size());
 
   loop::GraphLowering lowering(

@@ -15,10 +15,11 @@ namespace sluice::onnx {
 namespace {
 
 // cuDNN pads both sides alike, and models from TensorFlow often don't. oneDNN's quick kernels pad
-// no further than they unroll, and the dilated ones of speech models do.
+// no further than they unroll. Sluice's own, for one axis, pad any amount.
 bool library_can_pad(const graph::Window& window, bool is_gpu) {
   constexpr int64_t kWidestQuickPadding = 12;
   if (is_gpu) return window.pad_before == window.pad_after;
+  if (window.kernel.size() == 1 && window.groups == 1) return true;
   return std::max(window.pad_before.back(), window.pad_after.back()) <= kWidestQuickPadding;
 }
 
@@ -46,6 +47,8 @@ Engine::Engine(std::string_view device) {
                                        : std::nullopt;
   if (!index) fail("the device is '{}', not cpu, cuda, cuda:N or interpreter", device);
   options_.environment = {.device = open_device("cuda", *index), .library = cuda::open_library()};
+  // With one host, all variants and stages have one copy of the weights.
+  options_.environment.host = runtime::make_plain_host(options_.environment.device);
 }
 
 bool Engine::is_gpu() const {
@@ -53,7 +56,7 @@ bool Engine::is_gpu() const {
 }
 
 Generality Engine::generality() const {
-  if (is_gpu()) return {.host_work = HostWork::kWhereNeeded};
+  if (is_gpu()) return {.host_work = HostWork::kWhereNeeded, .keeps_codes_packed = true};
   Generality generality{.host_work = HostWork::kWhereFaster};
   if (environment().library) {
     generality.byte_products =

@@ -26,9 +26,15 @@ class Host {
   // dropped meanwhile may be used again only by recordings for `stream`.
   virtual std::shared_ptr<void> isolate(Stream stream, Stream capturing,
                                         const std::function<void()>& work) = 0;
+
+  // The device's copy of a constant, which `upload` makes. A host may give one that it has.
+  virtual Memory share(const Tensor& /*constant*/, const std::function<Memory()>& upload) {
+    return upload();
+  }
 };
 
-// For a process with no framework: the device's own allocator.
+// For a process with no framework: the device's own allocator. Executables that have one such host
+// have one copy of each distinct constant.
 std::shared_ptr<Host> make_plain_host(std::shared_ptr<Device> device);
 
 }  // namespace sluice::runtime

@@ -124,9 +124,12 @@ void Plan::load_constants() {
       continue;
     }
     const TensorSpec spec{tensor.dtype(), tensor.shape(), graph::evaluate(buffer->layout.strides)};
-    storage.constant = environment_.host->allocate(spec, nullptr);
-    environment_.device->transfer({storage.constant.data, tensor.data(), tensor.nbytes()}, nullptr);
-    environment_.device->synchronize(nullptr);
+    storage.constant = environment_.host->share(tensor, [&] {
+      Memory memory = environment_.host->allocate(spec, nullptr);
+      environment_.device->transfer({memory.data, tensor.data(), tensor.nbytes()}, nullptr);
+      environment_.device->synchronize(nullptr);
+      return memory;
+    });
   }
 }
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <set>
 
-#include "graph/packed_matmul.h"
+#include "graph/cpu_calls.h"
 #include "support/error.h"
 #include "support/rounding.h"
 
@@ -74,16 +74,21 @@ std::vector<const loop::Buffer*> buffers_from_json(const Json& json, const loop:
   return buffers;
 }
 
+bool is_cpu_call(std::string_view name) {
+  return name == graph::kPackedMatmul || name == graph::kRequantizedConv;
+}
+
 Json call_to_json(const loop::ExternCall& call) {
   const auto* window = std::get_if<graph::Window>(&call.attributes);
-  const bool is_packed = call.op == graph::Op::kCall && call.name() == graph::kPackedMatmul;
-  if (!window && !is_packed && call.op != graph::Op::kMatMul)
+  const auto* callee = std::get_if<graph::Callee>(&call.attributes);
+  if (!window && !(callee && is_cpu_call(callee->name)) && call.op != graph::Op::kMatMul)
     fail<UnsupportedError>("{} needs PyTorch", call.name());
-  Json json = {{"call", is_packed ? graph::kPackedMatmul : info(call.op).name},
+  Json json = {{"call", callee ? std::string_view(callee->name) : info(call.op).name},
                {"residual", call.epilogue.has_residual},
                {"activation", kActivationNames[static_cast<int>(call.epilogue.activation)]},
                {"operands", views_to_json(call.operands)},
                {"results", ids_of(call.results)}};
+  if (callee) json["sizes"] = shape_to_json(callee->sizes);
   if (window) {
     json["window"] = {{"kernel", window->kernel},       {"strides", window->strides},
                       {"dilations", window->dilations}, {"pad_before", window->pad_before},
@@ -96,8 +101,7 @@ loop::ExternCall call_from_json(const Json& json, const loop::Program& program) 
   const auto activation =
       std::ranges::find(kActivationNames, json.at("activation").get<std::string>());
   const std::string name = json.at("call");
-  const std::optional<graph::Op> op =
-      name == graph::kPackedMatmul ? graph::Op::kCall : graph::parse_op(name);
+  const std::optional<graph::Op> op = is_cpu_call(name) ? graph::Op::kCall : graph::parse_op(name);
   if (!op || activation == kActivationNames.end()) fail("it has an unknown library call");
   loop::ExternCall call{
       *op,
@@ -105,8 +109,11 @@ loop::ExternCall call_from_json(const Json& json, const loop::Program& program) 
       {json.at("residual"), static_cast<loop::Activation>(activation - kActivationNames.begin())},
       views_from_json(json.at("operands"), program),
       buffers_from_json(json.at("results"), program)};
-  if (op == graph::Op::kCall)
-    call.attributes = graph::Callee{.name = name, .kind = graph::Callee::Kind::kLibrary};
+  if (op == graph::Op::kCall) {
+    call.attributes = graph::Callee{.name = name,
+                                    .kind = graph::Callee::Kind::kLibrary,
+                                    .sizes = shape_from_json(json.value("sizes", Json::array()))};
+  }
   if (!json.contains("window")) return call;
   const Json& window = json.at("window");
   const auto list = [&](const char* key) { return window.at(key).get<Ints>(); };
@@ -146,7 +153,10 @@ void Checksum::add(std::string_view bytes) {
     absorb(rest_);
   }
   Checksum local{*this};  // Its lanes can't alias the bytes, so they stay in registers.
-  for (; bytes.size() >= sizeof(Lanes); bytes.remove_prefix(sizeof(Lanes))) local.absorb(bytes);
+  for (; bytes.size() >= sizeof(Lanes); bytes.remove_prefix(sizeof(Lanes))) {
+    __builtin_prefetch(bytes.data() + 4096, 0, 2);  // The processor's own stops at each page's end.
+    local.absorb(bytes);
+  }
   lanes_ = local.lanes_;
   rest_ = bytes;
 }

@@ -41,12 +41,16 @@ TEST(CpuCode, StreamedReductionsMatchTheInterpreter) {
 
 TEST(CpuCode, OwnMathFunctionsAreGoodToThreeUlps) {
   std::vector<float> xs = {0.f, -0.f, INFINITY, -INFINITY, NAN, 88.7f, 88.8f, -103.f, -110.f};
+  // Floats that are nearest to multiples of pi / 2.
+  xs.insert(xs.end(),
+            {0x1.921fb6p0f, 0x1.921fb6p1f, 0x1.f9cbe2p7f, 0x1.47d0fep34f, 0x1.f37c8ap95f});
   for (uint64_t bits = 1; bits < uint64_t{1} << 32; bits += 40009) {
     xs.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
   }
   const std::vector<std::pair<Op, double (*)(double)>> functions = {
       {Op::kExp, std::exp},     {Op::kLog, std::log},   {Op::kLog2, std::log2},
-      {Op::kLog10, std::log10}, {Op::kTanh, std::tanh}, {Op::kErf, std::erf}};
+      {Op::kLog10, std::log10}, {Op::kTanh, std::tanh}, {Op::kErf, std::erf},
+      {Op::kSin, std::sin},     {Op::kCos, std::cos}};
   graph::Graph graph;
   const graph::Value x = graph.add_input("x", {DType::kFloat32, {std::ssize(xs)}});
   for (const auto& [op, exact] : functions) graph.add_output(elementwise(op, {x}));

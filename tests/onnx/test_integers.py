@@ -1,12 +1,14 @@
 """Quantized models multiply bytes, and give what onnxruntime gives."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
 
+import sluice
 from sluice.onnx import Backend
 from tests.onnx.support import assert_close, check, normal, parse, truth
 
@@ -93,3 +95,38 @@ def test_a_file_from_onnxruntimes_quantizer_runs_as_integers(form, tmp_path):
     prepared = Backend.prepare(model)
     assert_close(prepared.run(inputs), truth(model, inputs), 0.01)  # One step of the output.
     assert multiplies_bytes(prepared.describe(inputs))
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 0), ("uint8", 131), ("int8", -7)])
+def test_bytes_stay_bytes_through_a_convolution_and_a_pool(dtype, zero, tmp_path):
+    """The scales are powers of two, so there are many ties and only one right answer."""
+    model = parse(
+        f"""({dtype}[n,8,9,7] x) => ({dtype}[] y, {dtype}[] z) {{
+            a = DequantizeLinear (x, half, zero)
+            v = DequantizeLinear <axis = 0> (w, steps)
+            c = Conv <group = 2, pads = [1, 2, 0, 1], strides = [2, 1]> (a, v, b)
+            r = Relu (c)
+            q = QuantizeLinear (r, scale, zero)
+            d = DequantizeLinear (q, scale, zero)
+            p = MaxPool <kernel_shape = [2, 2], pads = [1, 0, 0, 1]> (d)
+            y = QuantizeLinear (p, scale, zero)
+            z = QLinearConv <group = 2, dilations = [2, 1]>
+                (x, half, zero, w, half, none, scale, zero)
+        }}""",
+        w=codes("int8", 16, 4, 3, 3) // 32,
+        steps=np.float32([0.25, 0.5, 1, 0] * 4),
+        b=np.arange(16, dtype=np.float32),
+        half=np.float32(0.5),
+        scale=np.float32(4),
+        zero=np.array(zero, dtype),
+        none=np.int8(0),
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    sluice.onnx.compile(tmp_path / "m.onnx", tmp_path / "compiled", "cpu")
+    inputs = {"x": codes(dtype, 2, 8, 9, 7)}
+    wanted = Backend.run_model(model, inputs, "INTERPRETER")
+    assert_close(Backend.run_model(tmp_path / "compiled", inputs), wanted, 0)
+    assert_close(wanted[:1], truth(model, inputs)[:1], 0)
+    if "avx512_vnni" in Path("/proc/cpuinfo").read_text():
+        text = Backend.prepare(model).describe(inputs)
+        assert text.count("requantized_conv") == 2 and "= quantize(" not in text

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sluice.onnx import Backend
-from tests.onnx.support import assert_close, check, normal, parse
+from tests.onnx.support import assert_close, check, normal, parse, truth
 
 DTYPES = {"float": (np.float32, 1e-5), "float16": (np.float16, 5e-3)}
 
@@ -110,3 +110,28 @@ def test_a_wide_convolution_of_sound_adds_its_residual(taps, dilation):
         w=normal(128, 128, taps),
     )
     check(model, "CPU", x=normal(1, 128, 50))
+
+
+def test_products_along_one_axis_serve_any_length_with_the_same_bits_in_each_run():
+    layers = [
+        "yc = Conv <pads = [9, 9], dilations = [3]> (x, w, b) ys = Add (yc, x) y = Relu (ys)",
+        "y = Conv <pads = [20, 1], strides = [3]> (x, w)",
+        "y = Conv (x, point)",
+        "y = ConvTranspose <strides = [3], pads = [2, 1], output_padding = [2]> (x, w, b)",
+        "y = ConvTranspose <strides = [7]> (x, w)",
+        "y = ConvTranspose <strides = [9]> (x, w)",
+        "y = ConvTranspose <pads = [3, 3]> (x, w)",
+        "yt = Transpose <perm = [0, 2, 1]> (x) yp = MatMul (yt, wide) y = MatMul (yp, tall)",
+    ]
+    nodes = " ".join(layer.replace("y", f"y{i}") for i, layer in enumerate(layers))
+    results = ", ".join(f"float[] y{i}" for i in range(len(layers)))
+    shapes = {"w": (70, 70, 7), "b": (70,), "point": (32, 70, 1)}
+    shapes |= {"wide": (70, 600), "tall": (600, 17)}
+    weights = {name: normal(*shape) for name, shape in shapes.items()}
+    model = parse(f"(float[2,70,n] x) => ({results}) {{ {nodes} }}", **weights)
+    prepared = Backend.prepare(model)
+    for length in (211, 2, 17, 400):
+        inputs = {"x": normal(2, 70, length)}
+        first = prepared.run(inputs)
+        assert_close(first, truth(model, inputs))
+        assert_close(prepared.run(inputs), first, 0)

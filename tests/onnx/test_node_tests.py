@@ -14,7 +14,7 @@ def surprises(names, device):
     return {
         name: ending
         for name, ending in endings.items()
-        if ending[0] not in (["refused"] if name in REFUSED else ["passed", "random"])
+        if ending[0] not in (["refused"] if name in REFUSED else node_tests.ACCEPTED)
     }
 
 

@@ -102,29 +102,13 @@ class Matmul::Worker {
       whole.terms = std::span(matmul_.term_offsets_).subspan(term, part.terms);
       whole.fetch_base =
           (next < matmul_.terms() ? weights_of(task, next) : weights_of(task + 1, 0)).data;
-      multiply(whole, ceil_div(columns, kernels_.lanes));
+      multiply_rows(kernels_, whole, row_count_, ceil_div(columns, kernels_.lanes));
       whole.start = whole.result;
       whole.start_pitch = whole.result_pitch;
     }
     for (int64_t i = 0; !in_place && i < row_count_; ++i) {
       kernels_.narrow(sums_ + i * kernels_.columns, element(result, dtype_, i * pitch), dtype_,
                       columns);
-    }
-  }
-
-  // Cuts the block into tiles whose heights differ by one at most, since low tiles are slow.
-  void multiply(const Tile& whole, int64_t vectors) const {
-    const int64_t tiles = ceil_div(row_count_, kTileRows);
-    const int64_t low = row_count_ / tiles, high_tiles = row_count_ % tiles;
-    const size_t lines = ceil_div(whole.fetch.size(), tiles);
-    Tile tile = whole;
-    for (int64_t i = 0; i < tiles; ++i) {
-      const int64_t height = low + (i < high_tiles);
-      tile.fetch = whole.fetch.subspan(std::min(i * lines, whole.fetch.size() - lines), lines);
-      kernels_.multiply[height - 1][vectors - 1](tile);
-      tile.rows += height;
-      tile.start += height * tile.start_pitch;
-      tile.result += height * tile.result_pitch;
     }
   }
 
@@ -166,15 +150,10 @@ Matmul::Matmul(const runtime::Call& call, const TileKernels& kernels) : kernels_
 void Matmul::plan_panels() {
   const int64_t panels = ceil_div(terms(), kPanelTerms);
   panel_terms_ = ceil_div(terms(), panels * kernels_.lanes) * kernels_.lanes;
-  const bool by_term = weights_.column_stride == 1;
-  const int64_t size = size_of(weights_.dtype);
-  const int64_t width = std::min<int64_t>(columns(), kernels_.columns);
-  const int64_t pitch = (by_term ? weights_.term_stride : weights_.column_stride) * size;
-  for (int64_t run = 0; run < (by_term ? panel_terms_ : width); ++run) {
-    for (int64_t byte = 0; byte < (by_term ? width : panel_terms_) * size; byte += kFetchBytes) {
-      panel_offsets_.push_back(run * pitch + byte);
-    }
-  }
+  Weights panel = weights_;
+  panel.terms = panel_terms_;
+  panel.columns = std::min<int64_t>(columns(), kernels_.columns);
+  panel_offsets_ = fetch_offsets(panel);
 }
 
 void Matmul::describe_matmul(const runtime::Call& call) {

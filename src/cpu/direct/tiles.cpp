@@ -1,9 +1,12 @@
 #include "cpu/direct/tiles.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <utility>
 #include <vector>
+
+#include "support/rounding.h"
 
 // The code is written once, with the compiler's generic vectors, and is inlined into functions that
 // name an instruction set. Loops over registers must be unrolled, or their arrays stay in memory.
@@ -101,6 +104,26 @@ struct Generic {
     }
   }
 
+  SLUICE_INLINE void finish(const Finish& block) {
+    const auto [sums, sums_pitch, residual, result, pitch, rows, columns, rectifies] = block;
+    const float least = rectifies ? 0 : -__builtin_inff();
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* from = sums + row * sums_pitch;
+      int64_t at = row * pitch;
+      const int64_t end = at + columns;
+      for (; at + kLanes <= end; at += kLanes, from += kLanes) {
+        Floats sum, more;
+        load(sum, from);
+        if (residual) load(more, residual + at), sum += more;
+        store(result + at, sum < least ? least : sum);
+      }
+      for (; at < end; ++at, ++from) {
+        const float sum = residual ? *from + residual[at] : *from;
+        result[at] = sum < least ? least : sum;
+      }
+    }
+  }
+
   SLUICE_INLINE void pack_any(const Weights& weights, float* panel) {
     weights.dtype == DType::kFloat32 ? pack<float>(weights, panel) : pack<Half>(weights, panel);
   }
@@ -166,6 +189,7 @@ TileKernels kernels_for(std::integer_sequence<int, kTile...>) {
   kernels.pack = Set::template run<Set::pack_any>;
   kernels.widen = Set::template run<widen>;
   kernels.narrow = Set::template run<narrow>;
+  kernels.finish = Set::template run<Set::finish>;
   ((kernels.multiply[kTile % kTileRows][kTile / kTileRows] =
         Set::template run<Set::template multiply<kTile % kTileRows + 1, kTile / kTileRows + 1>>),
    ...);
@@ -207,6 +231,35 @@ std::span<const TileKernels> tile_kernels() {
     return found;
   }();
   return usable;
+}
+
+// The tiles' heights differ by one at most, since low tiles are slow.
+void multiply_rows(const TileKernels& kernels, const Tile& whole, int64_t rows, int64_t vectors) {
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t low = rows / tiles, high_tiles = rows % tiles;
+  const size_t lines = ceil_div(whole.fetch.size(), tiles);
+  Tile tile = whole;
+  for (int64_t i = 0; i < tiles; ++i) {
+    const int64_t height = low + (i < high_tiles);
+    tile.fetch = whole.fetch.subspan(std::min(i * lines, whole.fetch.size() - lines), lines);
+    kernels.multiply[height - 1][vectors - 1](tile);
+    tile.rows += height;
+    tile.start += height * tile.start_pitch;
+    tile.result += height * tile.result_pitch;
+  }
+}
+
+std::vector<int64_t> fetch_offsets(const Weights& panel) {
+  const bool by_term = panel.column_stride == 1;
+  const int64_t size = size_of(panel.dtype);
+  const int64_t pitch = (by_term ? panel.term_stride : panel.column_stride) * size;
+  std::vector<int64_t> offsets;
+  for (int64_t run = 0; run < (by_term ? panel.terms : panel.columns); ++run) {
+    for (int64_t byte = 0; byte < (by_term ? panel.columns : panel.terms) * size;
+         byte += kFetchBytes)
+      offsets.push_back(run * pitch + byte);
+  }
+  return offsets;
 }
 
 }  // namespace sluice::cpu::direct

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "sluice/tensor.h"
 
@@ -39,6 +40,16 @@ struct Tile {
   std::span<const int64_t> fetch;  // Not empty.
 };
 
+// result = sums + residual, and then a ReLU if asked. The sums may lie where the result does.
+struct Finish {
+  const float* sums;
+  int64_t sums_pitch;
+  const float* residual;  // May be null. It lies as the result does.
+  float* result;
+  int64_t result_pitch, rows, columns;
+  bool rectifies;
+};
+
 struct TileKernels {
   int lanes;
   int columns;  // Of a whole tile, and so the pitch of a panel.
@@ -49,9 +60,15 @@ struct TileKernels {
   // From float32 or bfloat16, and back.
   void (*widen)(const void* from, DType dtype, float* to, int64_t count);
   void (*narrow)(const float* from, void* to, DType dtype, int64_t count);
+  void (*finish)(const Finish& block);
 };
 
 // Those that this processor can run, the fastest first.
 std::span<const TileKernels> tile_kernels();
+
+// Runs a Tile of any number of rows.
+void multiply_rows(const TileKernels& kernels, const Tile& whole, int64_t rows, int64_t vectors);
+// Tile::fetch for a panel of weights that lie like these.
+std::vector<int64_t> fetch_offsets(const Weights& panel);
 
 }  // namespace sluice::cpu::direct

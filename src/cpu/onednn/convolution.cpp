@@ -1,5 +1,6 @@
 #include "cpu/onednn/primitive.h"
 #include "runtime/library_layouts.h"
+#include "support/error.h"
 
 namespace sluice::cpu::onednn {
 namespace {
@@ -28,6 +29,47 @@ runtime::TensorSpec grouped_weight(const runtime::Call& call, int64_t groups) {
   }
   for (int64_t& stride : strides) stride = std::max<int64_t>(stride, 1);  // On axes of size 1.
   return {dtype, sizes, strides};
+}
+
+// oneDNN 2 is quickest with the gains built into the primitive, so it is made when they are at
+// hand.
+std::unique_ptr<Primitive> make_requantized(const runtime::Call& call,
+                                            [[maybe_unused]] const float* gains,
+                                            std::shared_ptr<PackedWeights> cache) try {
+  Ints strides, gaps, before, after;
+  for (size_t at = 2; at < call.sizes.size(); at += 4) {
+    strides.push_back(call.sizes[at]);
+    gaps.push_back(call.sizes[at + 1] - 1);
+    before.push_back(call.sizes[at + 2]);
+    after.push_back(call.sizes[at + 3]);
+  }
+  const Ints& channels = call.operands[3].sizes;
+  Ints spread(call.results[0].sizes.size(), 1);
+  spread[1] = channels[0];
+  const bool builds_in = DNNL_VERSION_MAJOR < 3 && call.is_constant[3];
+  const Layout factor = builds_in ? Layout() : image({DType::kFloat32, spread}, false);
+
+  dnnl::post_ops steps;
+  if (!builds_in) steps.append_binary(dnnl::algorithm::binary_mul, factor);
+  if (const int64_t zero = call.sizes[0]) {
+    append_eltwise(steps, dnnl::algorithm::eltwise_round);
+    append_eltwise(steps, dnnl::algorithm::eltwise_linear, 1, static_cast<float>(zero));
+  }
+  dnnl::primitive_attr attributes = attributes_with(steps);
+#if DNNL_VERSION_MAJOR < 3
+  if (builds_in) attributes.set_output_scales(1 << 1, {gains, gains + channels[0]});
+#endif
+
+  const runtime::TensorSpec weight = grouped_weight(call, call.sizes[1]);
+  const auto description = describe<dnnl::convolution_forward>(
+      attributes, dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct,
+      image(call.operands[0], true), Layout(weight.sizes, type_of(weight), Tag::any),
+      Layout(channels, kFloat, Tag::a), image(call.results[0], true), strides, gaps, before, after);
+  return std::make_unique<Primitive>(description, call,
+                                     Layout(weight.sizes, type_of(weight), weight.strides),
+                                     std::move(cache), factor);
+} catch (const dnnl::error& error) {
+  fail<Error>("oneDNN can't run a quantized convolution: {}", error.what());
 }
 
 }  // namespace
@@ -69,6 +111,22 @@ runtime::Routine prepare_convolution(const runtime::Call& call,
                                                               auto stream) {
     primitive->run(operands, results[0]);
     finish(operands, results, stream);
+  };
+}
+
+runtime::Routine prepare_requantized_conv(const runtime::Call& call,
+                                          std::shared_ptr<PackedWeights> cache) {
+  if (call.results[0].span_bytes() == 0) return {};
+  struct Lazy {
+    std::once_flag made;
+    std::unique_ptr<Primitive> primitive;
+  };
+  return [call, cache = std::move(cache), lazy = std::make_shared<Lazy>()](auto operands,
+                                                                           auto results, auto) {
+    std::call_once(lazy->made, [&] {
+      lazy->primitive = make_requantized(call, static_cast<const float*>(operands[3].data), cache);
+    });
+    lazy->primitive->run(operands, results[0]);
   };
 }
 

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "cpu/direct/tiles.h"
 #include "cpu/onednn/primitive.h"
-#include "graph/packed_matmul.h"
+#include "graph/cpu_calls.h"
 #include "runtime/library_layouts.h"
 #include "support/error.h"
 
@@ -23,7 +24,10 @@ class OneDnn : public runtime::Library {
            std::ranges::min(window->pad_after) >= 0;
   }
 
-  bool fuses(const graph::Node& node, loop::Epilogue) const override {
+  bool fuses(const graph::Node& node, loop::Epilogue epilogue) const override {
+    // The tile kernels, which take constant weights, leave a GELU to a generated kernel.
+    if (epilogue.activation > loop::Activation::kRelu && !direct::tile_kernels().empty())
+      return false;
     return node.op != graph::Op::kConvTranspose && node.type.dtype == DType::kFloat32;
   }
 
@@ -33,11 +37,13 @@ class OneDnn : public runtime::Library {
   }
 
   runtime::Routine prepare(const runtime::Call& call) override try {
-    if (call.op == graph::Op::kCall) {
-      SLUICE_ASSERT(std::get<graph::Callee>(call.attributes).name == graph::kPackedMatmul);
-      return onednn::prepare_packed_matmul(call);
-    }
     const auto cache = call.is_constant[1] ? packed_ : nullptr;
+    if (const auto* callee = std::get_if<graph::Callee>(&call.attributes)) {
+      if (callee->name == graph::kPackedMatmul) return onednn::prepare_packed_matmul(call);
+      SLUICE_ASSERT(callee->name == graph::kRequantizedConv);
+      return onednn::prepare_requantized_conv(call, cache);
+    }
+    if (auto routine = onednn::prepare_sequence_product(call, cache)) return routine;
     return call.op == graph::Op::kMatMul ? onednn::prepare_matmul(call, cache)
                                          : onednn::prepare_convolution(call, cache);
   } catch (const dnnl::error& error) {

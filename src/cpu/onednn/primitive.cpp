@@ -68,20 +68,27 @@ dnnl::memory::data_type type_of(const runtime::TensorSpec& spec) {
   }
 }
 
-dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& result) {
-  dnnl::post_ops steps;
-  if (call.epilogue.has_residual) steps.append_binary(dnnl::algorithm::binary_add, result);
-  if (call.epilogue.activation != loop::Activation::kNone) {
+void append_eltwise(dnnl::post_ops& steps, dnnl::algorithm algorithm, float alpha, float beta) {
 #if DNNL_VERSION_MAJOR < 3
-    steps.append_eltwise(1, algorithm_of(call.epilogue.activation), 0, 0);
+  steps.append_eltwise(1, algorithm, alpha, beta);
 #else
-    steps.append_eltwise(algorithm_of(call.epilogue.activation), 0, 0);
+  steps.append_eltwise(algorithm, alpha, beta);
 #endif
-  }
+}
+
+dnnl::primitive_attr attributes_with(const dnnl::post_ops& steps) {
   dnnl::primitive_attr attributes;
   attributes.set_post_ops(steps);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // Or only one thread may run it.
   return attributes;
+}
+
+dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& result) {
+  dnnl::post_ops steps;
+  if (call.epilogue.has_residual) steps.append_binary(dnnl::algorithm::binary_add, result);
+  if (call.epilogue.activation != loop::Activation::kNone)
+    append_eltwise(steps, algorithm_of(call.epilogue.activation));
+  return attributes_with(steps);
 }
 
 runtime::Routine prepare_epilogue(runtime::Call call, const Layout& result) {
@@ -113,8 +120,14 @@ std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& give
   return packed;
 }
 
+bool PackedWeights::meets_first(const void* data) {
+  const std::lock_guard lock(mutex_);
+  return met_.insert(data).second;
+}
+
 Primitive::Primitive(const dnnl::primitive_desc& description, const runtime::Call& call,
-                     const Layout& weight, std::shared_ptr<PackedWeights> cache)
+                     const Layout& weight, std::shared_ptr<PackedWeights> cache,
+                     const Layout& factor)
     : primitive_(description),
       x_(description.src_desc(0)),
       given_weight_(weight),
@@ -123,7 +136,7 @@ Primitive::Primitive(const dnnl::primitive_desc& description, const runtime::Cal
       result_(description.dst_desc(0)),
       scratch_(description.scratchpad_desc()),
       factor_bytes_(size_of(call.operands[0].dtype)),
-      has_residual_(call.epilogue.has_residual),
+      last_operand_(call.epilogue.has_residual ? result_ : factor),
       cache_(std::move(cache)) {
   log::debug("oneDNN runs a {} with {}", call.op, description.impl_info_str());
 }
@@ -146,9 +159,9 @@ void Primitive::run(std::span<const runtime::Memory> operands, const runtime::Me
       {DNNL_ARG_DST, {result_, engine(), at(result, result_offset)}},
       {DNNL_ARG_SCRATCHPAD, {scratch_, engine(), thread_scratch(scratch_)}}};
   if (!bias_.is_zero()) arguments[DNNL_ARG_BIAS] = {bias_, engine(), operands[2].data};
-  if (has_residual_) {
+  if (!last_operand_.is_zero()) {
     arguments[DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1] = {
-        result_, engine(), at(operands.back(), result_offset)};
+        last_operand_, engine(), at(operands.back(), result_offset)};
   }
   primitive_.execute(thread_stream(), arguments);
 }

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "runtime/library.h"
 
@@ -17,6 +18,9 @@ dnnl::memory::data_type type_of(const runtime::TensorSpec& spec);
 
 const dnnl::engine& engine();
 
+void append_eltwise(dnnl::post_ops& steps, dnnl::algorithm algorithm, float alpha = 0,
+                    float beta = 0);
+dnnl::primitive_attr attributes_with(const dnnl::post_ops& steps);
 // The call's epilogue, for a result that lies as `result`.
 dnnl::primitive_attr attributes_for(const runtime::Call& call, const Layout& result);
 
@@ -35,6 +39,8 @@ typename Kind::primitive_desc describe(const dnnl::primitive_attr& attributes,
 class PackedWeights {
  public:
   std::shared_ptr<dnnl::memory> pack(void* data, const Layout& given, const Layout& wanted);
+  // True only the first time that it is asked about these weights.
+  bool meets_first(const void* data);
 
  private:
   struct Entry {
@@ -44,14 +50,16 @@ class PackedWeights {
 
   std::mutex mutex_;
   std::unordered_multimap<const void*, Entry> entries_;
+  std::unordered_set<const void*> met_;
 };
 
 // activation(f(x, weight) + bias + residual). Several threads may run it at once.
 class Primitive {
  public:
   // The weight lies as `weight`. With `cache`, it is a constant and is packed only once.
+  // With `factor`, the last operand lies so and is the first post-op's, in place of a residual.
   Primitive(const dnnl::primitive_desc& description, const runtime::Call& call,
-            const Layout& weight, std::shared_ptr<PackedWeights> cache);
+            const Layout& weight, std::shared_ptr<PackedWeights> cache, const Layout& factor = {});
 
   // The offsets are in elements. The residual's is the result's.
   void run(std::span<const runtime::Memory> operands, const runtime::Memory& result,
@@ -62,8 +70,8 @@ class Primitive {
 
   dnnl::primitive primitive_;
   Layout x_, given_weight_, kernel_weight_, bias_, result_, scratch_;
-  size_t factor_bytes_;  // Of an element. Results have four.
-  bool has_residual_;
+  size_t factor_bytes_;  // Of an element. Results at an offset have four.
+  Layout last_operand_;  // If a post-op reads it.
   std::shared_ptr<PackedWeights> cache_;
   std::once_flag packs_;
   std::shared_ptr<dnnl::memory> packed_;
@@ -71,8 +79,14 @@ class Primitive {
 
 // The call's residual and activation, applied to its result in place.
 runtime::Routine prepare_epilogue(runtime::Call call, const Layout& result);
-// See graph/packed_matmul.h.
+// See graph/cpu_calls.h.
 runtime::Routine prepare_packed_matmul(const runtime::Call& call);
+// Null unless the call is a matmul, or a convolution along one axis or of one tap, with `cache`.
+runtime::Routine prepare_sequence_product(const runtime::Call& call,
+                                          std::shared_ptr<PackedWeights> cache);
+// See graph/cpu_calls.h.
+runtime::Routine prepare_requantized_conv(const runtime::Call& call,
+                                          std::shared_ptr<PackedWeights> cache);
 runtime::Routine prepare_matmul(const runtime::Call& call, std::shared_ptr<PackedWeights> cache);
 runtime::Routine prepare_convolution(const runtime::Call& call,
                                      std::shared_ptr<PackedWeights> cache);

@@ -1,7 +1,7 @@
 // onnxruntime's quantized ops, as a float op between Dequantize and Quantize. That is the form of a
 // QDQ file, which every back end knows.
 
-#include "graph/packed_matmul.h"
+#include "graph/cpu_calls.h"
 #include "onnx/ops/common.h"
 
 namespace sluice::onnx {
@@ -103,6 +103,15 @@ Value bit_fields(Value bytes, int bits) {
                  with_size(bytes.shape(), bytes.rank() - 1, bytes.size(-1) * (8 / bits)));
 }
 
+// The same of a matrix, by way of a broadcast, which constant folding leaves alone.
+Value lazy_bit_fields(Value bytes, int bits) {
+  if (bits == 8 || bytes.dtype() != DType::kUInt8) return bit_fields(bytes, bits);
+  const Shape shape = {bytes.size(0), bytes.size(1), 8 / bits};
+  const Value shifts = cast(iota(bytes.graph(), shape, 2) * bits, DType::kUInt8);
+  const Value fields = elementwise(Op::kShiftRight, {unsqueeze(bytes, 2), shifts});
+  return reshape(fields & ((1 << bits) - 1), {shape[0], shape[1] * shape[2]});
+}
+
 // One for each scale. Without any, the middle of the range is zero.
 Value block_zero_points(Value packed, Value scales, int bits) {
   if (!packed) return full(scales.graph(), {DType::kUInt8, scales.shape()}, 1 << (bits - 1));
@@ -132,14 +141,15 @@ Value convert_matmul_nbits(Call& call) {
   const int64_t block = call.integer("block_size");
   const Size blocks = ceil_div(depth, block);
   const Value bytes = reshape(call[1], {columns, floor_div(blocks * block * bits, 8)});
-  const Value codes = bit_fields(bytes, bits);
+  const Value codes =
+      (call.host().policy.keeps_codes_packed ? lazy_bit_fields : bit_fields)(bytes, bits);
   const Value scales = reshape(call[2], {columns, blocks});
   const bool has_real_zeros = call.optional(3) && is_floating(call[3].dtype());
   const Value zeros = has_real_zeros ? reshape(call[3], scales.shape())
                                      : block_zero_points(call.optional(3), scales, bits);
 
   const Value x = call.ranked(0, 1);
-  if (call.host().policy.has_packed_matmul && bits == 4 && block % 8 == 0 && depth != 0 &&
+  if (call.host().policy.has_cpu_calls && bits == 4 && block % 8 == 0 && depth != 0 &&
       x.size(-1) == depth && blocks * block == depth && x.dtype() == DType::kFloat32 &&
       scales.dtype() == DType::kFloat32 && !has_real_zeros && !call.optional(4))
     return plus(packed_matmul(x, {bytes, scales, call.optional(3) ? zeros : Value()}),

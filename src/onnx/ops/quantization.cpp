@@ -88,7 +88,16 @@ Value convert_qlinear_matmul(Call& call) {
 }
 
 Value convert_qlinear_conv(Call& call) {
-  return requantize(call, integer_conv(call, call[2], call[3], call[5], call.optional(8)), 1, 1);
+  const Value sums = integer_conv(call, call[2], call[3], call[5], call.optional(8));
+  if (!call.host().policy.has_cpu_calls || product(call[1].shape()) != 1 ||
+      product(call[6].shape()) != 1 || product(call[7].shape()) != 1 ||
+      !is_integer(call[7].dtype()))
+    return requantize(call, sums, 1, 1);
+  // The same, in the form that graph::keep_bytes finds.
+  const auto real = [&](int index) { return cast(scalar_if_single(call[index]), DType::kFloat32); };
+  const Value factor = parameter_along(real(1) * real(4) / real(6), sums, 1);
+  const Value one = full(call.graph(), {DType::kFloat32, {}}, 1.0);
+  return quantize(cast(sums, DType::kFloat32) * factor, one, reshape(call[7], {}), {});
 }
 
 }  // namespace
