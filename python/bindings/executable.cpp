@@ -29,6 +29,9 @@ auto run_pipeline(const graph::Graph& graph, const std::string& device, int inde
   options.environment = {.host = make_torch_host(glue, device != "cpu"),
                          .library = make_torch_library(glue, device != "cpu"),
                          .replay = replay};
+  if (const nb::object matmuls = glue.attr("matmuls"); !matmuls.is_none())
+    options.matmuls = parse_matmuls(nb::cast<std::string>(matmuls));
+  options.stream = std::bit_cast<runtime::Stream>(nb::cast<uintptr_t>(glue.attr("stream")()));
   if (auto& place = options.environment; device == "cpu") {
     place.library = cpu::with_direct_matmuls(place.library, place.host);
   }

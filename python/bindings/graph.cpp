@@ -208,6 +208,13 @@ void bind_builder(nb::module_& m) {
         return (transposed ? ir::conv_transpose : ir::conv)(x, weight, or_absent(bias), window);
       },
       "x"_a, "weight"_a, "bias"_a.none(), "window"_a, "transposed"_a);
+  m.def("contraction", [](Value a, Value b, DType dtype) { return contraction(a, b, {}, dtype); });
+  m.def(
+      "attention_sum",
+      [](ir::Op op, Value visible, Value weights, OptionalValue values, DType dtype) {
+        return attention_sum(op, visible, weights, or_absent(values), dtype);
+      },
+      "op"_a, "visible"_a, "weights"_a, "values"_a.none(), "dtype"_a);
   m.def(
       "attention",
       [](Value q, Value k, Value v, OptionalValue mask, double scale, bool causal) {

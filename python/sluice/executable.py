@@ -24,8 +24,9 @@ class Executable:
         callees: Sequence[Callable[..., Any]] = (),
         disable: Sequence[str] = (),
         replay: bool = True,
+        matmuls: str | None = None,
     ) -> None:
-        glue = _Glue(device, callees)
+        glue = _Glue(device, callees, matmuls)
         self._gpu = glue.gpu
         with glue.on_device():
             self._native = runtime.compile(graph, *glue.place, glue, list(disable), replay)
@@ -74,7 +75,13 @@ class _Glue:
     dtypes: ClassVar = loops.DTYPES
     reinterpret = staticmethod(guards._reinterpret_tensor)
 
-    def __init__(self, device: torch.device, callees: Sequence[Callable[..., Any]]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        callees: Sequence[Callable[..., Any]],
+        matmuls: str | None = None,
+    ) -> None:
+        self.matmuls = matmuls
         self.gpu = None
         self.empty = guards._empty_strided_cpu
         if device.type == "cuda":
@@ -87,6 +94,9 @@ class _Glue:
 
     def on_device(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.gpu is None else torch.cuda.device(self.gpu)
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else torch._C._cuda_getCurrentRawStream(self.gpu)
 
     def lower(self, callee: int) -> Callable[..., Any]:
         return loops.on_native_boxes(self._callees[callee], self._device)

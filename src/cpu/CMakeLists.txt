@@ -17,4 +17,4 @@ endif()
 target_link_libraries(sluice_cpu PRIVATE OpenMP::OpenMP_CXX)
 set_source_files_properties(direct/tiles.cpp onednn/packed_matmul.cpp
                             PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
-sluice_embed(sluice_cpu prelude.hpp)
+sluice_embed(sluice_cpu prelude.hpp attention.hpp)

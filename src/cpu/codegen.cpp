@@ -4,6 +4,7 @@
 #include <map>
 
 #include "cpu/accumulator.h"
+#include "cpu/attention.h"
 #include "runtime/source_writer.h"
 #include "support/error.h"
 
@@ -88,10 +89,7 @@ class Generator {
   runtime::KernelCode run() {
     out_.line("int failed = 0;");
     out_.open("for (Index task = begin; task < end; ++task)");
-    const Size tasks = decode_task();
-    write_passes();
-    across_lanes([&] { write_stores(runtime::outer_stores(kernel_)); });
-    if (most_lanes_ > block_) out_.line("task += (lanes - 1) / {};", block_);
+    const Size tasks = kernel_.is_attention() ? write_attention(kernel_, out_) : write_task();
     out_.close();
     out_.line("return failed;");
 
@@ -123,6 +121,15 @@ class Generator {
   }
   int row_var() const { return loop::kFirstInnerVar + std::ssize(kernel_.inner) - 1; }
   bool sums_columns() const { return streams_ && kernel_.by_column && kernel_.passes() == 1; }
+
+  // Gives the number of tasks.
+  Size write_task() {
+    const Size tasks = decode_task();
+    write_passes();
+    across_lanes([&] { write_stores(runtime::outer_stores(kernel_)); });
+    if (most_lanes_ > block_) out_.line("task += (lanes - 1) / {};", block_);
+    return tasks;
+  }
 
   // An outer loop that some load runs along, while the lanes stride across it.
   std::optional<int> transposed_loop() const {
@@ -395,7 +402,11 @@ std::string prelude() {
   constexpr std::string_view kOwn =
 #include "prelude.hpp.inc"
       ;
-  return fmt::format("{}\n{}\n{}\n", runtime::types_prelude(), kOwn, runtime::ops_prelude());
+  constexpr std::string_view kAttention =
+#include "attention.hpp.inc"
+      ;
+  return fmt::format("{}\n{}\n{}\n{}\n", runtime::types_prelude(), kOwn, runtime::ops_prelude(),
+                     kAttention);
 }
 
 }  // namespace sluice::cpu

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <map>
 
+#include "cuda/attention.h"
+#include "cuda/kernel_writer.h"
+#include "cuda/matmul.h"
 #include "runtime/kernel_cache.h"
-#include "runtime/source_writer.h"
 #include "support/error.h"
 
 namespace sluice::cuda {
@@ -14,32 +16,9 @@ namespace {
 
 using graph::Size;
 using loop::Expr;
-using loop::Op;
 using loop::Store;
 using runtime::value_type;
 using Kind = loop::ExprNode::Kind;
-
-// The ops whose small errors can reach only 16-bit stores, and no rounding or test on the way.
-std::unordered_set<Expr> approximable(const loop::Kernel& kernel) {
-  const std::vector<Expr> exprs = kernel.expressions();
-  std::vector<Expr> sensitive;
-  for (const Store& store : kernel.stores) {
-    if (!is_half(store.value->dtype)) sensitive.push_back(store.value);
-  }
-  for (const Expr expr : exprs) {
-    const bool steps = (expr->op >= Op::kFloor && expr->op <= Op::kRound) || expr->op == Op::kRem;
-    if (steps || !is_floating(expr->dtype) || expr->dtype == DType::kFloat64) {
-      sensitive.push_back(expr);
-    }
-  }
-  std::unordered_set<Expr> found;
-  for (const Expr expr : exprs) {
-    constexpr Op kHaveFastForms[] = {Op::kExp, Op::kDiv, Op::kTanh, Op::kErf};
-    if (std::ranges::count(kHaveFastForms, expr->op) != 0) found.insert(expr);
-  }
-  for (const Expr expr : loop::post_order(sensitive)) found.erase(expr);
-  return found;
-}
 
 // A thread past the end repeats the last element and stores nothing. So bodies have no branches,
 // every thread reaches every barrier, and the compiler is free to issue all loads first.
@@ -47,7 +26,7 @@ class Generator {
  public:
   explicit Generator(Tiling tiling)
       : tiling_(std::move(tiling)), kernel_(tiling_.kernel), out_(kernel_) {
-    out_.approximate(approximable(kernel_));
+    out_.approximate(approximable(kernel_.stores));
     joins_left_ = std::ranges::count(kernel_.expressions(), Kind::kReduce, &loop::ExprNode::kind);
   }
 
@@ -57,45 +36,21 @@ class Generator {
     // One source may serve many sizes, but a candidate's grid and its timing hold for only one.
     // This line gives each size a name of its own.
     if (is_tuned) out_.line("// Tuned as {} blocks.", blocks);
-    out_.line("if (!await_last_kernel()) return;");
-    out_.line("const Index block = Index(blockIdx.x) + Index(first_block);");
-    out_.line("const Index thread = threadIdx.x;");
-    out_.line("int failed = 0;");
+    out_.await_last_kernel();
     if (kernel_.inner.empty()) {
       write_pointwise();
     } else {
       write_reduction();
     }
-    if (out_.checks_indices()) out_.line("if (failed) report_bad_index();");
-
-    std::vector<std::string> parameters;
-    parameters.reserve(out_.buffers().size() + out_.sizes().size() + 1);
-    std::string prologue = fmt::format("  using Index = {};\n", wide ? "i64" : "i32");
-    for (size_t i = 0; i < out_.buffers().size(); ++i) {
-      parameters.push_back(fmt::format("{} __restrict__ p{}", out_.pointer_type(i), i));
-    }
-    for (size_t i = 0; i < out_.sizes().size(); ++i) {
-      parameters.push_back(fmt::format("i64 size{}", i));
-      prologue += fmt::format("  const Index s{0} = size{0};\n", i);
-    }
-    parameters.emplace_back("i64 first_block");
-    runtime::KernelCode code =
-        out_.finish(head(), fmt::to_string(fmt::join(parameters, ", ")), prologue);
+    runtime::KernelCode code = out_.finish_kernel(
+        wide, tiling_.threads(), tiling_.blocks_per_multiprocessor,
+        tiling_.cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", tiling_.cluster) : "");
     code.tasks = blocks;
-    code.threads = tiling_.threads();
     code.cluster = tiling_.cluster;
     return code;
   }
 
  private:
-  std::string head() const {
-    const int blocks = tiling_.blocks_per_multiprocessor;
-    return fmt::format(
-        "extern \"C\" __global__ void __launch_bounds__({}{}){}", tiling_.threads(),
-        blocks > 1 ? fmt::format(", {}", blocks) : "",
-        tiling_.cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", tiling_.cluster) : "");
-  }
-
   // Names a variable that counts to `extent` in strides of `step`. Gives the test of whether
   // `wanted` is inside, which is empty if it always is.
   std::string name_counter(int var, const std::string& name, const std::string& wanted,
@@ -335,7 +290,7 @@ class Generator {
 
   const Tiling tiling_;
   const loop::Kernel& kernel_;
-  runtime::SourceWriter out_;
+  KernelWriter out_;
   std::map<Expr, std::string> saved_, stashes_;
   int64_t joins_left_ = 0;
   std::vector<std::pair<Expr, std::string>> lane_totals_;
@@ -345,6 +300,8 @@ class Generator {
 
 runtime::KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints, bool wide,
                              const Gpu& gpu) {
+  if (kernel.is_attention()) return generate_attention(kernel, hints, wide, gpu);
+  if (kernel.contraction()) return generate_matmul(kernel, hints, wide, gpu);
   std::vector<runtime::KernelCode> codes;
   std::vector<Tiling> tilings = choose_tilings(kernel, hints, gpu);
   for (Tiling& tiling : tilings) {
@@ -377,8 +334,15 @@ std::string portable_prelude() {
   constexpr std::string_view kCollectives =
 #include "collectives.cuh.inc"
       ;
-  return fmt::format("\n{}\n{}\n{}\n{}\n", runtime::types_prelude(), kNumbers,
-                     runtime::ops_prelude(), kCollectives);
+  constexpr std::string_view kTensorCores =
+#include "tiles.cuh.inc"
+      "\n"
+#include "matmul.cuh.inc"
+      "\n"
+#include "attention.cuh.inc"
+      ;
+  return fmt::format("\n{}\n{}\n{}\n{}\n{}\n", runtime::types_prelude(), kNumbers,
+                     runtime::ops_prelude(), kCollectives, kTensorCores);
 }
 
 }  // namespace sluice::cuda

@@ -56,7 +56,7 @@ class CudaDevice : public runtime::Device {
     gpu_.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   }
 
-  loop::Target target() const override { return {true, gpu_.multiprocessors}; }
+  loop::Target target() const override { return gpu_.target(); }
 
   KernelCode generate(const loop::Kernel& kernel, std::span<const int64_t> hints,
                       bool wide) const override {

@@ -64,7 +64,7 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
     for (const KernelCode* code : contenders(*kernel, *winners)) {
       codes.push_back(code);
       entry.variants_.push_back(
-          {code->name, nullptr, code->threads, code->cluster, code->tasks.constant()});
+          {code->name, nullptr, code->threads, code->cluster, code->shared_bytes, code->tasks.constant()});
     }
     entry.name_ = kernel->name;
     entry.winners_ = winners;
@@ -76,8 +76,14 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
   for (const auto& entry : loaded) {
     for (Variant& variant : entry->variants_) {
       variant.function = load_function(*cubin++, variant.name);
+      if (variant.shared_bytes > 0) {
+        check(driver().cuFuncSetAttribute(variant.function,
+                                          CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                          variant.shared_bytes),
+              "can't load a kernel");
+      }
       check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &variant.resident_blocks, variant.function, variant.threads, 0),
+                &variant.resident_blocks, variant.function, variant.threads, variant.shared_bytes),
             "can't load a kernel");
     }
   }
@@ -111,6 +117,7 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
   CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   overlap.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config{1, 1, 1, static_cast<unsigned>(launch.threads), 1, 1, 0, stream, &overlap};
+  config.sharedMemBytes = variant.shared_bytes;
   config.numAttrs =
       launch.may_overlap && gpu_.capability >= 90 && launch.work.bytes <= kMostOverlappedBytes;
 

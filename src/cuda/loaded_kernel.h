@@ -31,6 +31,7 @@ class LoadedKernel {
     CUfunction function = nullptr;
     int threads = 0;
     int cluster = 1;
+    int shared_bytes = 0;
     std::optional<int64_t> blocks;  // Unless they depend on symbols.
     int resident_blocks = 1;        // On one multiprocessor.
   };

@@ -2,6 +2,7 @@
 // stands in for this file alone.
 
 #define FN static __device__ __forceinline__
+#define INLINE __attribute__((always_inline))
 
 // Two floats, rounded to 16 bits each.
 FN unsigned pack_f16(float low, float high) {
@@ -59,6 +60,61 @@ FN float approximate_quotient(float a, float b) {
 // As in PyTorch, the error shows at the next synchronisation.
 FN void report_bad_index() { assert(!"index out of range"); }
 
+FN uint4* dynamic_shared_memory() {
+  extern __shared__ uint4 words[];
+  return words;
+}
+
+// Into the second-level cache. It is safe while the kernel before this one is still writing.
+FN void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// From here on, compute capability 8.0 is needed.
+FN unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 16 bytes, or of zeros, into shared memory. It passes through no register.
+FN void start_copy(uint4* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FN void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kGroupsLeft>
+FN void await_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// A warp loads four matrices of 8 by 8 halves. Lane i names row i % 8 of matrix i / 8, and gets
+// from each matrix, or from its transpose, pair i % 4 of row i / 4.
+template <bool kTransposed>
+FN uint4 load_matrices(const void* row) {
+  uint4 x;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+  return x;
+}
+
+// A warp adds a [16 by 16] times the transpose of b [8 by 16] to `sums` [16 by 8]. Each is made of
+// matrices of 8 by 8, down and then across, which lie in the lanes as above.
+#define MULTIPLY_ADD(type)                                                              \
+  FN void multiply_add_##type(float* sums, uint4 a, unsigned b0, unsigned b1) {         \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type               \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));           \
+  }
+MULTIPLY_ADD(f16)
+MULTIPLY_ADD(bf16)
+
 #if __CUDA_ARCH__ >= 900
 // Waits until the kernel before this one has ended, and lets the next one's blocks start and wait
 // likewise. It gives true: only a branch keeps the compiler from moving read-only loads above it.
@@ -75,15 +131,6 @@ FN bool await_last_kernel() {
 FN void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
-
-// Starts a copy of 16 bytes into shared memory, which passes through no register.
-FN void start_copy(uint4* to, const void* from) {
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
-      "l"(from)
-      : "memory");
-}
-FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The same place in the shared memory of another block of this cluster.
 template <class T>

@@ -8,6 +8,13 @@ struct Gpu {
   int capability = 90;  // Major * 10 + minor.
   int multiprocessors = 132;
   int64_t least_tuned_bytes = int64_t{256} << 20;  // That a kernel moves.
+
+  // A block's most: 163 KiB on 8.0 and 8.7, 227 KiB on 9.0 to 11.0, and else 99 KiB.
+  int64_t shared_bytes() const {
+    const bool is_large = capability >= 90 && capability < 120;
+    return (is_large ? 227 : capability == 80 || capability == 87 ? 163 : 99) << 10;
+  }
+  loop::Target target() const { return {true, multiprocessors, capability >= 80}; }
 };
 
 // How a kernel's iterations are dealt to threads. A thread takes a few neighbouring elements at a

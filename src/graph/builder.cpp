@@ -347,6 +347,28 @@ Value attention(Value q, Value k, Value v, Value mask, Attending attending) {
               with_size(q.shape(), q.rank() - 1, v.size(-1)));
 }
 
+Value contraction(Value a, Value b, Value bias, DType dtype) {
+  std::vector<Value> operands = {a, b};
+  if (bias) operands.push_back(bias);
+  const Shape shape = with_size(a.shape(), normalize_axis(-1, a.rank()), b.size(-2));
+  return a.graph().add(Op::kContraction, std::move(operands), None{}, {dtype, shape});
+}
+
+Value attention_sum(Op op, Value visible, Value weights, Value values, DType dtype) {
+  std::vector<Value> operands = {broadcast_to(visible, weights.shape()), weights};
+  if (values) operands.push_back(values);
+  const int last = normalize_axis(-1, weights.rank());
+  const Shape shape = with_size(weights.shape(), last, values ? values.size(-1) : 1);
+  return weights.graph().add(op, std::move(operands), None{}, {dtype, shape});
+}
+
+Value repeat_heads(Value x, const Size& heads) {
+  if (x.size(1) == heads) return x;
+  const Value single = unsqueeze(x, 2);
+  return reshape(broadcast_to(single, with_size(single.shape(), 2, floor_div(heads, x.size(1)))),
+                 with_size(x.shape(), 1, heads));
+}
+
 Value quantize(Value x, Value scale, Value zero_point, Quantizing quantizing) {
   quantizing.axis = scale.rank() > 0 ? normalize_axis(quantizing.axis, x.rank()) : 0;
   return x.graph().add(Op::kQuantize, {x, scale, zero_point}, quantizing,

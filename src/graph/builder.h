@@ -100,6 +100,11 @@ Value max_pool(Value x, Window window);
 Value avg_pool(Value x, Window window);
 // The mask may have a lower rank.
 Value attention(Value q, Value k, Value v, Value mask, Attending attending);
+Value contraction(Value a, Value b, Value bias, DType dtype);
+// A WeightedSum, SoftmaxSum or, with no values, LogSumExp. `visible` broadcasts.
+Value attention_sum(Op op, Value visible, Value weights, Value values, DType dtype);
+// x [B, G, S, D] with each of its heads repeated, to make `heads` of them.
+Value repeat_heads(Value x, const Size& heads);
 Value quantize(Value x, Value scale, Value zero_point, Quantizing quantizing);
 // The zero point may be absent.
 Value dequantize(Value q, Value scale, Value zero_point, Quantizing quantizing);

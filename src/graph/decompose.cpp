@@ -154,13 +154,6 @@ Value transposed_as_conv(Value x, Value weight, Value bias, const Window& window
               {.dilations = window.dilations, .groups = window.groups});
 }
 
-Value repeat_heads(Value x, const Size& heads) {
-  if (x.size(1) == heads) return x;
-  const Value single = unsqueeze(x, 2);
-  return reshape(broadcast_to(single, with_size(single.shape(), 2, floor_div(heads, x.size(1)))),
-                 with_size(x.shape(), 1, heads));
-}
-
 Value attended(Value q, Value k, Value v, Value mask, const Attending& attending) {
   Value scores = matmul(q, transpose(repeat_heads(k, q.size(1)), 2, 3)) * attending.scale;
   const auto hide_unless = [&](Value seen) {
@@ -177,6 +170,19 @@ Value attended(Value q, Value k, Value v, Value mask, const Attending& attending
     weights = where(blind, full_like(weights, 0), weights);
   }
   return matmul(weights, repeat_heads(v, q.size(1)));
+}
+
+Value summed_by_attention(Op op, std::span<const Value> in) {
+  const auto visible_or = [&](double hidden) {
+    return where(in[0], in[1], full_like(in[1], hidden));
+  };
+  const auto mixed = [&](Value weights) { return matmul(weights, cast(in[2], weights.dtype())); };
+  if (op == Op::kWeightedSum) return mixed(visible_or(0));
+  const Value scores = visible_or(kMinusInfinity), top = reduce(Reducer::kMax, scores, {-1});
+  const Value is_blind = eq(top, kMinusInfinity), shift = where(is_blind, full_like(top, 0), top);
+  const Value powers = apply(Op::kExp, scores - shift), total = reduce(Reducer::kSum, powers, {-1});
+  if (op == Op::kLogSumExp) return shift + apply(Op::kLog, total);
+  return mixed(powers) / where(is_blind, full_like(total, 1), total);
 }
 
 // A scale or zero point, for each element of a tensor of `shape`.
@@ -265,6 +271,10 @@ Value expand_composite(const Node& node, std::span<const Value> in) {
     }
     case Op::kAttention:
       return attended(x, in[1], in[2], in.size() == 4 ? in[3] : Value(), node.get<Attending>());
+    case Op::kContraction: return matmul(x, transpose(in[1], -2, -1), last_if_three);
+    case Op::kWeightedSum:
+    case Op::kSoftmaxSum:
+    case Op::kLogSumExp: return summed_by_attention(node.op, in);
     case Op::kQuantize: return quantized(x, in[1], in[2], node.get<Quantizing>());
     case Op::kDequantize: return dequantized(x, in[1], in[2], node.get<Quantizing>());
     default: fail<InternalError>("{} has no decomposition", node.op);

@@ -49,6 +49,7 @@ inline std::string_view format_as(Op op) { return info(op).name; }
 
 inline bool is_composite(Op op) { return info(op).form >= Form::kCompositeMap; }
 inline bool is_view(Op op) { return info(op).form == Form::kView; }
+inline bool is_attention_sum(Op op) { return op >= Op::kWeightedSum && op <= Op::kLogSumExp; }
 inline bool is_elementwise(Op op) {
   const Form form = info(op).form;
   return (form >= Form::kConvert && form <= Form::kSelect) || form == Form::kCompositeMap;

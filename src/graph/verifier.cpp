@@ -143,6 +143,10 @@ class NodeVerifier {
         same_dtype();
         return gives(windowed_shape(node_.op, x().shape(), x().size(1), node_.get<Window>()));
       case Op::kAttention: return check_attention();
+      case Op::kContraction: return check_contraction();
+      case Op::kWeightedSum:
+      case Op::kSoftmaxSum:
+      case Op::kLogSumExp: return check_attention_sum();
       case Op::kQuantize:
       case Op::kDequantize: return check_quantization(node_.get<Quantizing>());
       default: return;
@@ -296,6 +300,29 @@ class NodeVerifier {
     if (node_.operands.size() < 4) return;
     require(x(3).dtype() == DType::kBool || x(3).dtype() == q.dtype(), "wrong dtype of mask");
     check_broadcast(x(3).shape(), with_size(q.shape(), 3, k.size(2)));
+  }
+
+  void check_contraction() const {
+    const Value a = x(0), b = x(1);
+    require(is_floating(a.dtype()) && b.dtype() == a.dtype(), "dtypes differ");
+    require(a.rank() >= 2 && (b.rank() == 2 || b.rank() == a.rank()), "wrong ranks");
+    require(a.size(-1) == b.size(-1), "inner sizes differ");
+    require(std::equal(b.shape().begin(), b.shape().end() - 2, a.shape().begin()),
+            "batches differ");
+    gives(with_size(a.shape(), a.rank() - 1, b.size(-2)));
+    check_bias(b.size(-2));
+  }
+
+  void check_attention_sum() const {
+    const Value weights = x(1);
+    require(weights.rank() >= 2 && is_floating(weights.dtype()), "wants float matrices");
+    require(x(0).type() == Type{DType::kBool, weights.shape()}, "the mask doesn't fit");
+    const int last = weights.rank() - 1;
+    if (node_.op == Op::kLogSumExp) return gives(with_size(weights.shape(), last, 1));
+    require(x(2).rank() == weights.rank() && is_floating(x(2).dtype()), "wants float matrices");
+    const Shape result = with_size(weights.shape(), last, x(2).size(-1));
+    require(x(2).shape() == with_size(result, last - 1, weights.size(-1)), "the values don't fit");
+    gives(result);
   }
 
   void check_quantization(const Quantizing& quantizing) const {

@@ -66,6 +66,10 @@ Expr make(ExprNode node) {
     if (node.op == Op::kWhere && known_truth(x[0])) return *known_truth(x[0]) ? x[1] : x[2];
     if (node.op == Op::kAnd && known_truth(x[0])) return *known_truth(x[0]) ? x[1] : x[0];
     if (node.op == Op::kAnd && known_truth(x[1])) return *known_truth(x[1]) ? x[0] : x[1];
+    if (node.op == Op::kOr && known_truth(x[0])) return *known_truth(x[0]) ? x[0] : x[1];
+    if (node.op == Op::kOr && known_truth(x[1])) return *known_truth(x[1]) ? x[1] : x[0];
+    if (node.op == Op::kNot && known_truth(x[0]))
+      return ops::constant(int{!*known_truth(x[0])}, DType::kBool);
   }
   return ExprPool::current().intern(std::move(node));
 }
@@ -111,6 +115,8 @@ Expr ExprPool::intern(ExprNode node) {
     node.vars = (node.vars & ~kInnerVars) | var_bit(kOuterLaneVar);
     ++node.phase;
   }
+  if (node.kind == ExprKind::kDot) node.vars &= ~var_bit(kDepthVar);
+  if (node.kind == ExprKind::kAttend) node.vars &= ~kInnerVars;
   return &*tables_->nodes.insert(std::move(node)).first;
 }
 
@@ -206,6 +212,25 @@ Index indirect(Expr value, const Size& extent) {
 
 Expr fold(ExprKind kind, Op op, Expr value) {
   return make({.kind = kind, .dtype = value->dtype, .op = op, .operands = {value}});
+}
+
+Expr dot(Expr left, Expr right, const Size& depth) {
+  return make({.kind = ExprKind::kDot,
+               .dtype = DType::kFloat32,
+               .operands = {left, right},
+               .index = depth});
+}
+
+Expr attend(Op op, std::vector<Expr> operands, const Size& columns, DType dtype) {
+  return make({.kind = ExprKind::kAttend,
+               .dtype = dtype,
+               .op = op,
+               .operands = std::move(operands),
+               .index = columns});
+}
+
+Expr given(const Index& number) {
+  return make({.kind = ExprKind::kGiven, .dtype = DType::kFloat32, .index = number});
 }
 
 Expr identity(Op op, DType dtype) {

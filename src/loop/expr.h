@@ -30,6 +30,10 @@ struct ExprNode {
     kApply,        // An element-wise primitive. The result is rounded or wrapped to `dtype`.
     kReduce,       // The operand, folded with `op` over the kernel's inner loops.
     kScan,         // The same, up to and including the current iteration.
+    // The rest are only in the kernels of contraction.h and attention.h.
+    kDot,     // The operands' products, summed in float32 as kDepthVar runs up to `index`.
+    kAttend,  // `op`, a sum of attention, as kFirstInnerVar runs up to `index`.
+    kGiven,   // The index-th of some float32 sums that the code generator has at hand.
   };
 
   Kind kind;
@@ -50,6 +54,9 @@ struct ExprNode {
 
 // The id of a variable that every reduction's result counts as depending on.
 inline constexpr int kOuterLaneVar = kFirstInnerVar - 1;
+
+// The id of the variable along which a kDot sums.
+inline constexpr int kDepthVar = 62;
 
 // Owns atoms and expressions.
 class ExprPool {
@@ -94,6 +101,10 @@ Expr masked(Expr condition, Expr value, Expr otherwise);
 // An integer as a position on an axis. One out of range is an error when the kernel runs.
 Index indirect(Expr value, const Size& extent);
 Expr fold(ExprNode::Kind kind, Op op, Expr value);
+Expr dot(Expr left, Expr right, const Size& depth);
+// The operands are those of the graph op.
+Expr attend(Op op, std::vector<Expr> operands, const Size& columns, DType dtype);
+Expr given(const Index& number);
 // What folding no values with Add, Mul, Maximum or Minimum gives.
 Expr identity(Op op, DType dtype);
 

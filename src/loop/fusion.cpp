@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "loop/attention.h"
+#include "loop/contraction.h"
 #include "loop/split.h"
 #include "support/error.h"
 
@@ -80,7 +82,7 @@ std::vector<Indices> FusedGroup::placements(const ComputedBuffer& node) const {
   } else if (count == rows * graph::product(kernel_.inner)) {
     found.push_back(indices_at(node, position_));
   }
-  if (found.empty()) return found;
+  if (found.empty() || node.kind == NodeKind::kContraction) return found;
 
   // A member of the same shape shows another way, for a node that is laid out differently.
   for (size_t i = 0; i < kernel_.nodes.size(); ++i) {
@@ -101,6 +103,9 @@ std::optional<std::string> FusedGroup::add(const ComputedBuffer& node, bool must
       if (kind == NodeKind::kScatter) return "a scatter has a kernel to itself";
     }
   }
+  if (node.kind == NodeKind::kAttention || (!kernel_.nodes.empty() && kernel_.is_attention()))
+    return add_attention(node);
+  if (auto reason = check_contraction(node)) return reason;
   std::optional<std::string> first_reason;
   for (const Indices& indices : placements(node)) {
     std::optional<std::string> reason = add_at(node, indices, must_share);
@@ -150,6 +155,34 @@ std::optional<std::string> FusedGroup::add_at(const ComputedBuffer& node, const 
   kernel_.stores.push_back(std::move(store));
   kernel_.nodes.push_back(&node);
   member_indices_.push_back(indices);
+  return {};
+}
+
+// Sums over the same scores share a kernel, in which they keep their own variables.
+std::optional<std::string> FusedGroup::add_attention(const ComputedBuffer& node) {
+  if (!kernel_.nodes.empty()) {
+    const auto is_member = [&](const Buffer* read) {
+      return std::ranges::count(kernel_.stores, read, &Store::buffer) != 0;
+    };
+    if (node.kind != kernel_.nodes[0]->kind || std::ranges::any_of(reads_of(&node), is_member))
+      return "attention has a kernel to itself";
+    if (!Attention::may_join(kernel_, node)) return "they attend by different scores";
+  }
+  const Size width = kernel_.nodes.empty() ? 0 : kernel_.outer[Attention::kFeature];
+  kernel_.outer = node.ranges;
+  kernel_.outer[Attention::kFeature] = max(width, node.ranges[Attention::kFeature]);
+  kernel_.inner = {node.store.value->index.offset()};
+  kernel_.stores.push_back(node.store);
+  kernel_.nodes.push_back(&node);
+  return {};
+}
+
+std::optional<std::string> FusedGroup::check_contraction(const ComputedBuffer& node) const {
+  const bool contracts = node.kind == NodeKind::kContraction;
+  if ((contracts || kernel_.contraction()) && (has_reduction() || !node.folded_axes.empty()))
+    return "a contraction's blocks hold tiles, and a reduction needs whole rows";
+  if (contracts && kernel_.contraction() && !Contraction::may_join(kernel_, node))
+    return "they are different contractions";
   return {};
 }
 

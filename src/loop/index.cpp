@@ -252,7 +252,9 @@ std::string Index::str(const std::function<std::string(const ExprNode*)>& name_o
     std::string part;
     if (atom->kind == Kind::kVariable) {
       const bool inner = atom->var >= kFirstInnerVar;
-      part = fmt::format("{}{}", inner ? 'r' : 'i', atom->var % kFirstInnerVar);
+      part = atom->var == kDepthVar
+                 ? "k"
+                 : fmt::format("{}{}", inner ? 'r' : 'i', atom->var % kFirstInnerVar);
     } else if (atom->kind == Kind::kIndirect) {
       part = name_of(atom->value);
     } else {

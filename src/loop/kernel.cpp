@@ -38,9 +38,20 @@ int Kernel::passes() const {
   return passes;
 }
 
+const ComputedBuffer* Kernel::contraction() const {
+  const auto found =
+      std::ranges::find(nodes, ComputedBuffer::Kind::kContraction, &ComputedBuffer::kind);
+  return found == nodes.end() ? nullptr : *found;
+}
+
 SymbolicWork work_of(const Kernel& kernel) {
+  const std::vector<Expr> exprs = kernel.expressions();
+  Size depth = 0;
+  for (const Expr expr : exprs) {
+    if (expr->kind == ExprNode::Kind::kDot) depth = max(depth, expr->index.offset());
+  }
   const auto iterations = [&](VarSet vars) {
-    Size count = 1;
+    Size count = vars & var_bit(kDepthVar) ? depth : 1;
     for (const auto& [extents, first] :
          {std::pair(&kernel.outer, 0), {&kernel.inner, kFirstInnerVar}}) {
       for (int i = 0; i < std::ssize(*extents); ++i) {
@@ -52,10 +63,11 @@ SymbolicWork work_of(const Kernel& kernel) {
 
   std::map<const Buffer*, Size> loads;
   std::map<VarSet, int64_t> ops;
-  for (const Expr expr : kernel.expressions()) {
+  for (const Expr expr : exprs) {
     if (expr->buffer) loads[expr->buffer] = loads[expr->buffer] + iterations(expr->vars);
-    if (!expr->operands.empty() && expr->op != Op::kCast)
-      ++ops[expr->vars | expr->operands[0]->vars];
+    if (expr->operands.empty() || expr->op == Op::kCast) continue;
+    const bool multiplies_and_adds = expr->kind >= ExprNode::Kind::kDot;
+    ops[expr->vars | expr->operands.back()->vars] += multiplies_and_adds ? 2 : 1;
   }
   SymbolicWork work;
   for (const auto& [vars, count] : ops) work.flops = work.flops + iterations(vars) * count;

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
+#include "graph/contractions.h"
+#include "loop/contraction.h"
 #include "support/error.h"
 
 namespace sluice::loop {
@@ -26,6 +29,7 @@ struct Cost {
   int reads = 0;
   int whole_reads = 0;  // Those that differ for each element.
   bool has_slow_op = false;
+  bool follows_contraction = false;  // Whose kernel can store it at no cost.
 };
 
 bool is_slow(Op op, const Target& target) {
@@ -40,6 +44,8 @@ Cost cost_of(Expr element, const Target& target) {
     cost.whole_reads += expr->kind == ExprNode::Kind::kLoad && expr->vars == element->vars;
     cost.ops += expr->kind != ExprNode::Kind::kConstant;
     cost.has_slow_op |= expr->kind == ExprNode::Kind::kApply && is_slow(expr->op, target);
+    const auto* source = dynamic_cast<const ComputedBuffer*>(expr->buffer);
+    cost.follows_contraction |= source && source->kind == ComputedBuffer::Kind::kContraction;
   }
   return cost;
 }
@@ -75,6 +81,7 @@ GraphLowering::GraphLowering(const graph::Graph& graph, LoweringOptions options)
       environment_(graph.nodes().size()),
       indexing_nodes_(graph.nodes().size()),
       demands_(graph.nodes().size()),
+      is_score_(graph::find_scores(graph)),
       pending_calls_(graph.nodes().size()),
       absorbed_(graph.nodes().size()),
       host_calls_(graph.nodes().size()) {
@@ -133,10 +140,14 @@ void GraphLowering::find_demands() {
       const bool passes_through = is_view(node.op);
       // An op that names a value twice, as x * x does, still computes it once.
       const bool named_before = i > 0 && node.operands[i - 1] == operand;
-      demand.uses += passes_through ? own.uses : !named_before;
+      const bool by_few_rows = node.op == Op::kContraction && i == 0 && has_few_rows(node);
+      const bool is_counted = by_few_rows && std::exchange(demand.by_few_rows, true);
+      demand.uses += passes_through ? own.uses : !named_before && !is_counted;
       demand.in_memory |= passes_through && own.in_memory;
       demand.in_memory |= node.op == Op::kCall || is_library_op(node.op);
       demand.repeated |= node.op == Op::kBroadcast || (passes_through && own.repeated);
+      demand.repeated |= node.op == Op::kContraction && i == 0;
+      demand.tiled |= is_tiled(node, i) || (passes_through && own.tiled);
       demand.windowed |= node.op == Op::kUnfold;
       demand.windowed |= (passes_through || node.op == Op::kPad) && own.windowed;
       if (demand.strides) continue;
@@ -148,6 +159,18 @@ void GraphLowering::find_demands() {
       }
     }
   }
+}
+
+// A weight is left to its kernel, which then reads it at its stored width.
+bool GraphLowering::is_tiled(const graph::Node& node, size_t operand) const {
+  if (node.op != Op::kContraction) return is_attention_sum(node.op) && operand == 2;
+  return operand == 0 ? !has_few_rows(node) : is_score(node);
+}
+
+std::optional<Shape> GraphLowering::wanted_strides(const graph::Node& node) const {
+  const std::optional<Shape>& strides = demands_[node.id].strides;
+  // A user may accept strides of zero, but the other users need every element.
+  return strides && std::ranges::count(*strides, Size(0)) == 0 ? strides : std::nullopt;
 }
 
 void GraphLowering::lower(const graph::Node& node) {
@@ -176,9 +199,7 @@ void GraphLowering::lower(const graph::Node& node) {
     fail("the lowering of {} gives {}, but the op gives {}", name, type, node.type);
   }
   if (result.as_view() || !should_realize(node)) return;
-  const std::optional<Shape>& strides = demands_[node.id].strides;
-  // A user may accept strides of zero, but the other users need every element.
-  if (strides && std::ranges::count(*strides, Size(0)) == 0) {
+  if (const std::optional<Shape> strides = wanted_strides(node)) {
     result.realize(*program_, *strides);
   } else {
     result.realize(*program_);
@@ -188,6 +209,7 @@ void GraphLowering::lower(const graph::Node& node) {
 bool GraphLowering::should_realize(const graph::Node& node) const {
   const Demand& demand = demands_[node.id];
   const bool shared = demand.uses > 1;
+  if (is_score(node)) return false;
   if (is_view(node.op)) return node.op == Op::kReshape && shared && demand.in_memory;
   if (shared && demand.in_memory) return true;
 
@@ -195,6 +217,8 @@ bool GraphLowering::should_realize(const graph::Node& node) const {
   if (cost.ops > kMaxInlinedOps) return true;
   const bool costly = cost.has_slow_op || cost.ops > kMaxRecomputedOps;
   if (shared && (costly || cost.reads > kMaxRereads)) return true;
+  if (shared && cost.follows_contraction && cost.whole_reads > 1) return true;
+  if (demand.tiled && (costly || cost.reads > 1)) return true;
   const int64_t elements = program_->hint(graph::product(node.type.shape));
   if (shared && elements >= kLargeElements && cost.whole_reads > kMaxLargeRereads) return true;
   if (demand.windowed && node.op != Op::kPad) return costly || cost.reads > 1;

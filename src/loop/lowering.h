@@ -41,6 +41,12 @@ class GraphLowering {
   // that input.
   bool updates_in_place(const graph::Node& node) const;
 
+  // Whether only attention's masks and weights need the node. Then it is never stored.
+  bool is_score(const graph::Node& node) const { return is_score_[node.id]; }
+  // How the node's users would have it lie, if they care.
+  std::optional<Shape> wanted_strides(const graph::Node& node) const;
+
+  const Target& target() const { return options_.target; }
   Program& program() { return *program_; }
   const std::shared_ptr<Program>& shared_program() const { return program_; }
 
@@ -51,6 +57,8 @@ class GraphLowering {
     bool in_memory = false;  // It is an output, or an operand of a call.
     bool repeated = false;   // Its elements are read several times each.
     bool windowed = false;   // That is because of an Unfold.
+    bool by_few_rows = false;  // It is the left factor of such contractions, which are one use.
+    bool tiled = false;      // It is a factor, of which each of many blocks loads a tile.
     std::optional<Shape> strides;
   };
   // A library node whose call waits for the last op of its epilogue.
@@ -61,6 +69,7 @@ class GraphLowering {
   };
 
   void find_demands();
+  bool is_tiled(const graph::Node& node, size_t operand) const;
   std::set<std::string> inlined_indexing(graph::Value value);
   void lower(const graph::Node& node);
   bool should_realize(const graph::Node& node) const;
@@ -87,6 +96,7 @@ class GraphLowering {
   std::vector<TensorBox> environment_;
   std::vector<std::set<std::string>> indexing_nodes_;  // As in Buffer.
   std::vector<Demand> demands_;
+  std::vector<bool> is_score_;
   std::vector<PendingCall> pending_calls_;
   std::vector<bool> absorbed_;  // Into a later node's pending call.
   std::vector<ExternCall*> host_calls_;

@@ -5,6 +5,8 @@
 #include <numbers>
 
 #include "graph/builder.h"
+#include "loop/attention.h"
+#include "loop/contraction.h"
 #include "loop/lowering.h"
 
 namespace sluice::loop {
@@ -257,6 +259,10 @@ const Lowering* find_lowering(Op op) {
       {Op::kScatter, lower_scatter},
       {Op::kReduce, lower_reduce},
       {Op::kScan, lower_scan},
+      {Op::kContraction, lower_contraction},
+      {Op::kWeightedSum, lower_attention_sum},
+      {Op::kSoftmaxSum, lower_attention_sum},
+      {Op::kLogSumExp, lower_attention_sum},
   };
   if (const auto found = registry.find(op); found != registry.end()) return &found->second;
   return is_elementwise(op) && !is_composite(op) ? &elementwise : nullptr;

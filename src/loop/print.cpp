@@ -71,6 +71,10 @@ class BodyPrinter {
       case ExprNode::Kind::kChecked: return fmt::format("checked_index({}, {})", operands, index);
       case ExprNode::Kind::kReduce: return fmt::format("reduce({}, {})", expr->op, operands);
       case ExprNode::Kind::kScan: return fmt::format("scan({}, {})", expr->op, operands);
+      case ExprNode::Kind::kDot: return fmt::format("dot({}) for k in 0..{}", operands, index);
+      case ExprNode::Kind::kAttend:
+        return fmt::format("{}({}) for r0 in 0..{}", expr->op, operands, index);
+      case ExprNode::Kind::kGiven: return fmt::format("given({})", index);
       case ExprNode::Kind::kApply: break;
     }
     const bool converts = info(expr->op).form == graph::Form::kConvert;
@@ -91,7 +95,7 @@ Entry entry_of(const ExternCall* call, std::string name) {
 }
 
 Entry entry_of(const ComputedBuffer* node, std::string name) {
-  constexpr const char* kKinds[] = {"Pointwise", "Reduction", "Scan", "Scatter"};
+  constexpr const char* kKinds[] = {"Pointwise", "Reduction", "Scan", "Scatter", "Contraction", "Attention"};
   std::string assignment = "=";
   if (!node->folded_axes.empty()) {
     assignment = fmt::format("= {} over i{} of", node->fold, fmt::join(node->folded_axes, ", i"));

@@ -44,6 +44,7 @@ struct Buffer {
 
   Buffer() = default;
   Buffer(const Buffer&) = delete;
+  virtual ~Buffer() = default;
   std::string name() const { return "buf" + std::to_string(id); }
 };
 
@@ -70,7 +71,8 @@ struct Store {
 
 // A buffer that one loop nest fills. Variable i of `store` runs over ranges[i].
 struct ComputedBuffer : Buffer {
-  enum class Kind : uint8_t { kPointwise, kReduction, kScan, kScatter };
+  // contraction.h and attention.h give the ranges of the last two.
+  enum class Kind : uint8_t { kPointwise, kReduction, kScan, kScatter, kContraction, kAttention };
 
   Kind kind = Kind::kPointwise;
   Shape ranges;

@@ -81,6 +81,10 @@ class Scheduler {
       if (!slot.group) continue;
       Kernel whole = slot.group->kernel();
       std::erase_if(whole.stores, [&](const Store& store) { return !leaves[store.buffer->id]; });
+      if (whole.is_attention()) {
+        schedule.steps.emplace_back(std::move(whole));
+        continue;
+      }
       for (Kernel& kernel : options_.split_reductions
                                 ? split_reduction(program_, std::move(whole), options_.target)
                                 : std::vector{std::move(whole)}) {

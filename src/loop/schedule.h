@@ -30,6 +30,9 @@ struct Kernel {
   // How many times the inner loops must run, one after another.
   int passes() const;
   bool is_scan() const { return nodes[0]->kind == ComputedBuffer::Kind::kScan; }
+  bool is_attention() const { return nodes[0]->kind == ComputedBuffer::Kind::kAttention; }
+  // The first of its nodes that is one, or null.
+  const ComputedBuffer* contraction() const;
 };
 
 using Step = std::variant<Kernel, const ExternCall*>;

@@ -36,9 +36,9 @@ int64_t nearby_divisor(const Size& length, int64_t pieces) {
   return pieces;
 }
 
-// The places, ascending, where digits cut the variable. Each divides the next, and `extent`.
-Shape cuts_of(const Kernel& kernel, int var, const Size& extent) {
+Shape loops_of(const Kernel& kernel, int var, const Size& extent) {
   const Index whole = Index::variable(var, extent);
+  // The places, ascending, where digits cut the variable. Each divides the next, and `extent`.
   Shape cuts = {1, extent};
   const auto add = [&](const Size& cut) {
     if (cuts.size() > 8 || std::ranges::count(cuts, cut) != 0) return;
@@ -55,7 +55,10 @@ Shape cuts_of(const Kernel& kernel, int var, const Size& extent) {
   };
   for (const Store& store : kernel.stores) store.index.for_each_atom(visit);
   for (const Expr expr : kernel.expressions()) expr->index.for_each_atom(visit);
-  return cuts;
+  Shape loops;
+  for (size_t i = cuts.size() - 1; i > 0; --i)
+    loops.push_back(*exact_quotient(cuts[i], cuts[i - 1]));
+  return loops;
 }
 
 }  // namespace
@@ -111,11 +114,8 @@ void nest_loops(Kernel& kernel) {
   std::unordered_map<int, Index> replacements;
   for (const auto& [loops, var] : {std::pair(&kernel.outer, 0), {&kernel.inner, kFirstInnerVar}}) {
     if (loops->empty()) continue;
-    const Shape cuts = cuts_of(kernel, var, loops->front());
-    loops->clear();
-    for (size_t i = cuts.size() - 1; i > 0; --i) {
-      loops->push_back(*exact_quotient(cuts[i], cuts[i - 1]));
-    }
+    const ComputedBuffer* contraction = kernel.contraction();
+    *loops = contraction ? contraction->ranges : loops_of(kernel, var, loops->front());
     replacements[var] = flatten(variables(*loops, var), *loops);
   }
   kernel.substitute(std::move(replacements));

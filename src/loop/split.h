@@ -13,7 +13,7 @@ bool needs_one_pass(const Program& program, const Kernel& kernel, const Target& 
 std::vector<Kernel> split_reduction(Program& program, Kernel kernel, const Target& target);
 
 // Turns each variable into the nested loops that its indices' digits call for, so that few
-// divisions are left.
+// divisions are left. A contraction gets its own three.
 void nest_loops(Kernel& kernel);
 
 }  // namespace sluice::loop

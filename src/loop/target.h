@@ -6,6 +6,7 @@ namespace sluice::loop {
 struct Target {
   bool is_gpu = false;
   int workers = 1;  // Threads of a CPU, or multiprocessors of a GPU.
+  bool has_tensor_cores = false;
 };
 
 }  // namespace sluice::loop

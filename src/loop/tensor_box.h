@@ -30,7 +30,7 @@ class TensorBox {
   // The same, with these strides.
   BufferView realize(Program& program, const Shape& strides);
   // A new buffer with its elements, even if it is a view.
-  const ComputedBuffer& copy(Program& program, const Shape& strides,
+  ComputedBuffer& copy(Program& program, const Shape& strides,
                              const Buffer* overwrites = nullptr) const;
 
  private:

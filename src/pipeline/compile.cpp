@@ -10,10 +10,12 @@
 
 #include "cpu/device.h"
 #include "cuda/device.h"
+#include "graph/contractions.h"
 #include "graph/transform.h"
 #include "loop/lowering.h"
 #include "loop/print.h"
 #include "loop/reuse.h"
+#include "pipeline/matmul_trials.h"
 #include "runtime/plan.h"
 #include "support/error.h"
 #include "support/output_folder.h"
@@ -21,6 +23,8 @@
 namespace sluice {
 namespace {
 
+constexpr std::string_view kMatmulPass = "generate_matmuls";
+constexpr std::string_view kAttentionPass = "generate_attention";
 constexpr std::string_view kChannelsLastPass = "channels_last";
 constexpr std::string_view kFusionPass = "fusion";
 constexpr std::string_view kSplitPass = "split_reductions";
@@ -63,10 +67,21 @@ loop::Schedule schedule_graph(graph::Graph graph, const CompileOptions& options,
   count("graph", graph.nodes().size());
   if (explanation) explanation->graph_before = to_string(graph);
   optimize(graph, passes);
+  if (target.has_tensor_cores && options.matmuls != Matmuls::kLibrary) {
+    MatmulTrials trials(options);
+    passes.run(kMatmulPass, graph, [&](const graph::Graph& before) {
+      return generate_matmuls(before, [&](const graph::Node& node) { return trials.wins(node); });
+    });
+    passes.run(kAttentionPass, graph, graph::generate_attention);
+    clean_up(graph, passes);
+  }
   if (target.is_gpu) optimize_for_gpu(graph, passes, library && library->writes_unaligned_rows());
   count("rewritten", graph.nodes().size());
   if (explanation) explanation->graph_after = to_string(graph);
 
+  graph = decompose_untiled(std::move(graph), {.halves = target.has_tensor_cores || !target.is_gpu,
+                                               .floats = !target.is_gpu,
+                                               .lone_contractions = target.is_gpu});
   // A GPU keeps quantized weights narrow, so they are spelled out only after constants have folded.
   const auto stays_whole = [&](const graph::Node& node) {
     return loop::lowers_whole(node, library);
@@ -163,6 +178,21 @@ loop::Schedule schedule_and_explain(graph::Graph graph, const CompileOptions& op
 
 }  // namespace
 
+Matmuls parse_matmuls(std::string_view name) {
+  constexpr std::string_view kNames[] = {"library", "timed", "generated"};
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == std::end(kNames))
+    fail("matmuls can't be '{}'; the choices are {}", name, fmt::join(kNames, ", "));
+  return static_cast<Matmuls>(found - kNames);
+}
+
+Matmuls default_matmuls() try {
+  const char* name = std::getenv("SLUICE_MATMULS");
+  return name && *name ? parse_matmuls(name) : Matmuls::kLibrary;
+} catch (const InputError& error) {
+  fail("SLUICE_MATMULS: {}", error.what());
+}
+
 std::shared_ptr<runtime::Device> open_device(std::string_view kind, int index) {
   if (kind == "cpu") return cpu::open_device();
   if (kind == "cuda") return cuda::open_device(index);
@@ -191,7 +221,7 @@ Explanation explain(graph::Graph graph, const CompileOptions& options) {
 std::vector<std::string> compile_pass_names() {
   std::vector<std::string> names = graph::pass_names();
   for (const std::string_view own :
-       {kChannelsLastPass, kFusionPass, kSplitPass, kReusePass, kOverlapPass}) {
+       {kMatmulPass, kAttentionPass, kChannelsLastPass, kFusionPass, kSplitPass, kReusePass, kOverlapPass}) {
     names.emplace_back(own);
   }
   return names;

@@ -20,6 +20,18 @@ namespace sluice {
 // primary context current on the calling thread, as each run does.
 std::shared_ptr<runtime::Device> open_device(std::string_view kind, int index = 0);
 
+// Who runs a GPU's matmuls of halves. Unless it is the library, attention with few queries is
+// generated too.
+enum class Matmuls : uint8_t {
+  kLibrary,
+  kTimed,  // Whichever of the two is quicker at each shape.
+  kGenerated,
+};
+// From "library", "timed" or "generated".
+Matmuls parse_matmuls(std::string_view name);
+// SLUICE_MATMULS, or else the library.
+Matmuls default_matmuls();
+
 struct CompileOptions {
   runtime::Environment environment;
   std::vector<std::string> disable;  // Names of passes.
@@ -27,6 +39,8 @@ struct CompileOptions {
   std::function<loop::TensorBox(loop::GraphLowering&, const graph::Node&,
                                 std::span<const loop::TensorBox>)>
       lower_custom;
+  Matmuls matmuls = default_matmuls();
+  runtime::Stream stream = nullptr;  // For timing. The library's routines must enqueue on it too.
 };
 
 // What the compiler did with a graph.

@@ -24,6 +24,7 @@ struct KernelCode {
   int threads = 1;    // In a block.
   int cluster = 1;    // This many neighbouring blocks work together.
   bool serial = false;
+  int shared_bytes = 0;  // Of dynamic shared memory, for each block.
   // Other code for the same work and arguments, for the device to time and choose among.
   std::vector<KernelCode> candidates;
   std::string binary;  // Its machine code, if it came with that in place of source.

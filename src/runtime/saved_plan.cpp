@@ -291,7 +291,8 @@ Json PlanWriter::kernel_list() const {
     list.push_back({{"name", code.name},
                     {"threads", code.threads},
                     {"cluster", code.cluster},
-                    {"serial", code.serial}});
+                    {"serial", code.serial},
+                    {"shared_bytes", code.shared_bytes}});
   }
   return list;
 }
@@ -306,7 +307,8 @@ PlanReader::PlanReader(Device& device, const Json& kernel_list,
                         .tasks = Size::symbol(0),  // Each launch has its own.
                         .threads = json.at("threads"),
                         .cluster = json.at("cluster"),
-                        .serial = json.at("serial")});
+                        .serial = json.at("serial"),
+ .shared_bytes = json.value("shared_bytes", 0)});
   }
   functions_ = device.import_kernels(kernels_, kernels);
 }

@@ -45,7 +45,11 @@ bool simplifies(Op op, Expr operand) {
 
 // For people who read a profile: the kind of kernel and its most telling ops.
 std::string name_stem(const loop::Kernel& kernel) {
-  std::string stem = kernel.is_scan() ? "scan" : kernel.inner.empty() ? "pointwise" : "reduce";
+  std::string stem = kernel.is_attention()  ? "attention"
+                     : kernel.contraction() ? "matmul"
+                     : kernel.is_scan()     ? "scan"
+                     : kernel.inner.empty() ? "pointwise"
+                                            : "reduce";
   std::vector<Op> shown;
   for (const Expr expr : kernel.expressions()) {
     if (expr->kind != Kind::kApply || expr->op == Op::kCast) continue;
@@ -139,7 +143,7 @@ void SourceWriter::append(int depth, std::string_view line) {
 
 void SourceWriter::open(std::string header) { blocks_.push_back({std::move(header)}); }
 
-void SourceWriter::close() {
+void SourceWriter::close(std::string_view after) {
   const Block block = std::move(blocks_.back());
   blocks_.pop_back();
   for (const Expr expr : block.named) values_.erase(expr);
@@ -149,16 +153,28 @@ void SourceWriter::close() {
   }
   line("{}{}{{", header, header.empty() ? "" : " ");
   blocks_.back().text += block.text;
-  line("}}");
+  line("}}{}", after);
 }
 
 void SourceWriter::name_variable(int var, std::string name) {
   variables_[var] = {std::move(name), depth()};
 }
 
+void SourceWriter::define_variable(int var, const std::string& name, const std::string& formula) {
+  line("const Index {} = {};", name, formula);
+  name_variable(var, name);
+}
+
 void SourceWriter::name_value(Expr expr, std::string name) {
   values_[expr] = {std::move(name), depth()};
   blocks_.back().named.push_back(expr);
+}
+
+void SourceWriter::name_given(std::span<const Expr> roots,
+                              const std::function<std::string(int64_t)>& name) {
+  for (const Expr expr : loop::post_order(roots)) {
+    if (expr->kind == Kind::kGiven) name_value(expr, name(expr->index.offset().value()));
+  }
 }
 
 std::string SourceWriter::value(Expr expr) { return emit(expr).text; }
@@ -171,7 +187,7 @@ std::string SourceWriter::unrounded_value(Expr expr) {
 const SourceWriter::Name& SourceWriter::emit(Expr expr) {
   if (const auto found = values_.find(expr); found != values_.end()) return found->second;
   if (expr->kind == Kind::kConstant) return values_[expr] = {constant(expr)};
-  SLUICE_ASSERT(expr->kind != Kind::kReduce && expr->kind != Kind::kScan);
+  SLUICE_ASSERT(expr->kind <= Kind::kApply);  // The generator names the others.
 
   Name name;
   for (const Expr input : expr->inputs) name.depth = std::max(name.depth, emit(input).depth);

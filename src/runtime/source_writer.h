@@ -52,11 +52,15 @@ class SourceWriter {
   }
   // Starts the block "HEADER {". Lines before the last are pragmas.
   void open(std::string header);
-  void close();
+  void close(std::string_view after = "");
 
   // Until the current block closes, these are known by these names.
   void name_variable(int var, std::string name);
+  void define_variable(int var, const std::string& name, const std::string& formula);
   void name_value(loop::Expr expr, std::string name);
+  // For each given(i) under the roots.
+  void name_given(std::span<const loop::Expr> roots,
+                  const std::function<std::string(int64_t)>& name);
   bool is_named(loop::Expr expr) const { return values_.contains(expr); }
   std::string fresh_name(std::string_view stem) { return fmt::format("{}{}", stem, names_++); }
 

@@ -196,7 +196,7 @@ Tensor random_tensor(DType dtype, const Ints& shape, std::mt19937& random) {
   return Tensor::of(shape, values).cast(dtype);
 }
 
-void expect_near(const Tensor& actual, const Tensor& expected) {
+void expect_near(const Tensor& actual, const Tensor& expected, double slack) {
   ASSERT_EQ(actual.dtype(), expected.dtype());
   ASSERT_EQ(actual.shape(), expected.shape());
   const DType dtype = actual.dtype();
@@ -212,7 +212,7 @@ void expect_near(const Tensor& actual, const Tensor& expected) {
       });
   for (size_t i = 0; i < got.size(); ++i) {
     if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
-    ASSERT_NEAR(got[i], wanted[i], tolerance * (typical + std::abs(wanted[i]))) << "element " << i;
+    ASSERT_NEAR(got[i], wanted[i], slack * tolerance * (typical + std::abs(wanted[i]))) << "element " << i;
   }
 }
 
@@ -237,9 +237,9 @@ const std::vector<TestProgram>& test_programs() {
 Graph random_program(unsigned seed) { return RandomProgram(seed).build(); }
 
 void expect_matches_interpreter(Graph graph, const std::shared_ptr<runtime::Device>& device,
-                                const std::shared_ptr<runtime::Library>& library) {
+                                const std::shared_ptr<runtime::Library>& library, Matmuls matmuls, double slack) {
   const auto executable = compile(rebuild(graph, [](auto&&...) { return Value(); }),
-                                  {{.device = device, .library = library}});
+                                  {.environment = {.device = device, .library = library}, .matmuls = matmuls});
   std::mt19937 random(1);
   for (int growth = 0; growth <= (graph.symbols().empty() ? 0 : 5); growth += 5) {
     Ints symbols;
@@ -252,7 +252,7 @@ void expect_matches_interpreter(Graph graph, const std::shared_ptr<runtime::Devi
     ASSERT_EQ(actual.size(), expected.size());
     for (size_t i = 0; i < actual.size(); ++i) {
       SCOPED_TRACE("output " + std::to_string(i));
-      expect_near(actual[i], expected[i]);
+      expect_near(actual[i], expected[i], slack);
     }
   }
 }

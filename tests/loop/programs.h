@@ -20,7 +20,9 @@ const std::vector<TestProgram>& test_programs();
 graph::Graph random_program(unsigned seed);
 
 // On random inputs. A symbolic graph runs with its hints and then with larger sizes.
+// `slack` multiplies the tolerance of the outputs' types.
 void expect_matches_interpreter(graph::Graph graph, const std::shared_ptr<runtime::Device>& device,
-                                const std::shared_ptr<runtime::Library>& library = nullptr);
+                                const std::shared_ptr<runtime::Library>& library = nullptr,
+ Matmuls matmuls = Matmuls::kLibrary, double slack = 1);
 
 }  // namespace sluice::testing

@@ -1,5 +1,6 @@
 """What `mode` and `options` of `torch.compile` mean to Sluice."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -24,6 +25,11 @@ class Options:
     cuda_graphs: bool = True
     fallback_random: bool = False  # Draw the very numbers that eager does, in PyTorch.
     interpret: bool = False  # Run the graph IR in the reference interpreter.
+    matmuls: str | None = None  # On a GPU: "library", "timed" or "generated".
+
+    @property
+    def generates_matmuls(self) -> bool:
+        return (self.matmuls or os.environ.get("SLUICE_MATMULS") or "library") != "library"
 
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":

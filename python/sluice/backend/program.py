@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from sluice.backend import calls
 from sluice.backend.artifacts import collecting_kernels, record_kernels
+from sluice.backend.flex_attention import expand_flex_attention
 from sluice.backend.layouts import example, is_plain, tensors_of, with_strides
 from sluice.backend.options import Options
 from sluice.backend.reference import interpreted
@@ -55,6 +56,7 @@ def _compiled(region: Region, options: Options) -> Callable[..., Any]:
             region.callees,
             disable=list(options.disable),
             replay=options.cuda_graphs,
+            matmuls=options.matmuls,
         )
     record_kernels(kernels)
     return executable
@@ -74,6 +76,7 @@ class ProgramWriter:
         self._bound: set[sympy.Symbol] = set()
 
     def write(self) -> Callable[[list[Any]], Any]:
+        expand_flex_attention(self._module, self._options)
         graph = self._module.graph
         with unset_fake_temporarily():
             self._take_arguments(graph.find_nodes(op="placeholder"))

@@ -5,6 +5,7 @@ cast and reshaped to what PyTorch says that the op gives. If it declines, PyTorc
 """
 
 from sluice.backend.aten import (
+    attention,
     creation,
     indexing,
     layers,
@@ -20,6 +21,7 @@ __all__ = [
     "CONVERTERS",
     "Context",
     "Declined",
+    "attention",
     "creation",
     "fit",
     "indexing",

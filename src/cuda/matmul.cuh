@@ -1,0 +1,112 @@
+// The loops of a generated matmul. It follows tiles.cuh. Either way of multiplying leaves a block's
+// totals at the start of its shared memory, in rows of kColumns + kTotalsPadding.
+
+constexpr int kTotalsPadding = 8;
+
+FN f32* block_totals() { return reinterpret_cast<f32*>(dynamic_shared_memory()); }
+
+template <int kPitch, int kRowsKept, int kRows, int kColumns>
+FN void put_sums(f32* to, const Sums<kRows, kColumns>& sums) {
+#pragma unroll
+  for (int i = 0; i < sums.kCount; ++i) {
+    if (band_of(sums, i) * 8 < kRowsKept) to[row_of(sums, i) * kPitch + column_of(sums, i)] = sums.at[i];
+  }
+}
+
+// For each of the first `rows`, the sum of term(row, word) over its words.
+template <int kThreads, int kRows, class Index, class Term>
+FN void sum_rows(f32 (&totals)[kRows], Index rows, Index words, Term term) {
+  constexpr int kSharers = kThreads / kRows;
+  const Index row = threadIdx.x / kSharers, sharer = threadIdx.x % kSharers;
+  f32 total = 0;
+  for (Index word = sharer; word < words; word += kSharers) total += term(least(row, rows - 1), word);
+  total = join_threads<fold_add, kThreads, 1, kSharers>(total);
+  if (sharer == 0) totals[row] = total;
+  __syncthreads();
+}
+
+// For 8 or 16 rows at most. The right factor goes from memory straight to the tensor cores, kWords
+// words at a time: they don't mind in which order a lane's elements lie along the depth, if that is
+// the same for both factors. Warps share out the depth, and each has kAhead loads in flight for
+// every 8 columns. left(row, step) and right(column, lane's column, step) give Arrays of words.
+template <class T, int kWarps, int kRows, int kColumns, int kWords, int kAhead, class Index,
+          class Left, class Right>
+FN void multiply_few_rows(Index steps, Left left, Right right) {
+  using Words = Array<uint4, kWords>;
+  const int line = lane_number() / 4;
+  Sums<16, kColumns> sums = {};
+  for (Index first = 0; first < steps; first += kWarps * kAhead * 4) {
+    const Index own = first + warp_number() * kAhead * 4 + lane_number() % 4;
+    Words b[kAhead][kColumns / 8];
+#pragma unroll
+    for (int ahead = 0; ahead < kAhead; ++ahead) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 8; ++i)
+        b[ahead][i] = right(8 * i, line, least<Index>(own + 4 * ahead, steps - 1));
+    }
+#pragma unroll
+    for (int ahead = 0; ahead < kAhead; ++ahead) {
+      const Index step = least<Index>(own + 4 * ahead, steps - 1);
+      const bool inside = step == own + 4 * ahead;
+      const Words upper = left(line, step), lower = kRows > 8 ? left(line + 8, step) : Words{};
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        const uint4 u = word_if(inside, upper.items[word]), l = word_if(inside, lower.items[word]);
+#pragma unroll
+        for (int i = 0; i < kColumns / 8; ++i) {
+          const uint4 w = word_if(inside, b[ahead][i].items[word]);
+          multiply_add(T{}, sums.at + 4 * i, {u.x, l.x, u.y, l.y}, w.x, w.y);
+          multiply_add(T{}, sums.at + 4 * i, {u.z, l.z, u.w, l.w}, w.z, w.w);
+        }
+      }
+    }
+  }
+
+  constexpr int kPitch = kColumns + kTotalsPadding;
+  put_sums<kPitch, kRows>(block_totals() + warp_number() * kRows * kPitch, sums);
+  __syncthreads();
+  for (int i = threadIdx.x; i < kRows * kColumns; i += 32 * kWarps) {
+    f32* place = block_totals() + i / kColumns * kPitch + i % kColumns;
+    f32 total = *place;
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) total += place[warp * kRows * kPitch];
+    *place = total;
+  }
+  __syncthreads();
+}
+
+// For any shape. The warps form a grid over the result. load(stage, step) starts to fill one of
+// kStages pairs of tiles, and add(sums, stage, row, column) multiplies them.
+template <int kWarpsDown, int kWarpsAcross, int kRows, int kColumns, int kStages, class Index,
+          class Load, class Add>
+FN void multiply_tiles(Index steps, Load load, Add add) {
+  constexpr int kWarpRows = kRows / kWarpsDown, kWarpColumns = kColumns / kWarpsAcross;
+  const int row = warp_number() / kWarpsAcross * kWarpRows;
+  const int column = warp_number() % kWarpsAcross * kWarpColumns;
+  Sums<kWarpRows, kWarpColumns> sums = {};
+  for (Index step = 1 - kStages; step < steps; ++step) {
+    await_copies_but<kStages - 2>();
+    __syncthreads();
+    const Index ahead = step + kStages - 1;
+    if (ahead < steps) load(rem<Index>(ahead, kStages), ahead);
+    end_group_of_copies();
+    if (step >= 0) add(sums, rem<Index>(step, kStages), row, column);
+  }
+  __syncthreads();
+  constexpr int kPitch = kColumns + kTotalsPadding;
+  put_sums<kPitch, kWarpRows>(block_totals() + row * kPitch + column, sums);
+  __syncthreads();
+}
+
+// Calls finish(row, group, its totals) for each group of kLanes columns that exists.
+template <int kThreads, int kRows, int kColumns, int kPitch, int kLanes, class Index, class Finish>
+FN void finish_totals(Index first_row, Index rows, Index first_column, Index columns,
+                      Finish finish) {
+  constexpr int kGroups = kColumns / kLanes;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kRows * kGroups; i += kThreads) {
+    const Index row = first_row + i / kGroups, column = first_column + i % kGroups * kLanes;
+    if (row < rows && column < columns)
+      finish(row, quot<Index>(column, kLanes), block_totals() + i / kGroups * kPitch + i % kGroups * kLanes);
+  }
+}
