@@ -17,6 +17,7 @@ from tests.share.gpu.test_programs import operations
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(60)]
 MPS_CONTROL = shutil.which("nvidia-cuda-mps-control")
 CUDA_12 = os.environ.get("SLUICE_TEST_CUDART_12")
+CUBLAS_12 = os.environ.get("SLUICE_TEST_CUBLAS_12")
 
 
 def start_agent(programs):
@@ -92,3 +93,17 @@ def test_a_program_of_cuda_12_is_scheduled_and_capped(programs, tmp_path):
     assert result == {"release": 12, "threads": 11 * 128, "is_capped": True}
     kinds = [event["cat"] for event in operations(trace)]
     assert (kinds.count("kernel"), kinds.count("graph")) == (5, 3)
+
+
+@pytest.mark.skipif(not (CUDA_12 and CUBLAS_12), reason="needs SLUICE_TEST_CUBLAS_12 too")
+@pytest.mark.parametrize("slicing", ["exact", "always"])
+def test_a_matmul_of_cublas_12_is_seen_and_cut(programs, tmp_path, slicing):
+    programs.serving()
+    trace, times = tmp_path / "trace.json", 8
+    program = ["cuda12:multiply", CUDA_12, CUBLAS_12, times]
+    plain = programs.start(*program)
+    result = programs.run(*program, flags=["--trace", trace, "--slice", slicing])
+    calls = [event for event in operations(trace) if event["name"].startswith("cublasDgemm")]
+    print(f"{times} matmuls came as {len(calls)} calls")
+    assert result["release"] == 12 and len(calls) >= times
+    assert result == programs.finish(plain) if slicing == "exact" else len(calls) > 2 * times
