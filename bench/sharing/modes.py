@@ -93,9 +93,13 @@ class Mode:
                 job_environment.update([change.split("=", 1)])
             else:
                 job_flags.append(f"--{change}")
+        # Each side is one client, so that the programs which other cases need have no say.
         self.launchers = {
-            "job": (self._prefix("low", job_flags), job_environment),
-            "server": (self._prefix("high", server_flags), environment),
+            "job": (self._prefix("low", job_flags), job_environment | {"SLUICE_CLIENT": "job"}),
+            "server": (
+                self._prefix("high", server_flags),
+                environment | {"SLUICE_CLIENT": "server"},
+            ),
         }
         self.workers: dict[tuple[str, tuple[str, ...]], Remote] = {}
 
