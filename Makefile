@@ -68,6 +68,7 @@ bench: build
 	$(PYTHON) -m bench.sharing.agent
 	$(PYTHON) -m bench.compiler
 	$(PYTHON) -m bench.onnx
+	$(PYTHON) -m bench.onnx.targets
 	$(PYTHON) -m bench.npu speed
 
 clean:

@@ -38,11 +38,15 @@ def in_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def largest_error(ours: list, theirs: list) -> float:
+    """Over the largest element of its output."""
+    return max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, theirs, strict=True))
+
+
 def error_and_latencies(path: Path, inputs: dict, args: argparse.Namespace) -> list[float]:
-    """The largest error over the largest output, and each engine's median seconds."""
+    """The largest error, and each engine's median seconds."""
     runs = [engines.load(engine, path, args.device) for engine in engines.NAMES]
-    ours, theirs = (run(inputs) for run in runs)
-    error = max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, theirs, strict=True))
+    error = largest_error(*(run(inputs) for run in runs))
 
     samples: list[list[float]] = [[], []]
     for _ in range(args.rounds):

@@ -172,8 +172,10 @@ class Attempts {
           continue;
         }
         if (!signature_.symbols.empty() && !dynamic_cast<const UnsupportedError*>(&error))
-          fail("{}; if it needs fixed sizes, give --dim NAME=N or --shape INPUT=1x3x...",
-               error.what());
+          fail(
+              "{}; if it needs fixed sizes, give --dim NAME=N or --shape INPUT=1x3x..., or an "
+              "--input",
+              error.what());
         check_named_sizes_agree(inputs_);
         if (with_host && dynamic_cast<const UnsupportedError*>(&error))
           std::rethrow_exception(with_host);

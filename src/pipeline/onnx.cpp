@@ -12,6 +12,7 @@
 #include "onnx/input_shapes.h"
 #include "pipeline/ahead_of_time.h"
 #include "support/error.h"
+#include "support/log.h"
 
 namespace sluice::onnx {
 namespace {
@@ -183,7 +184,13 @@ void Session::compile(const std::filesystem::path& model, const std::filesystem:
     fail("the target is '{}', not cpu or cuda", settings.target);
   State state(load_model(model, Factors::kAsTheyLie), settings.target);
   const Bindings bindings{settings.shapes, settings.dims, settings.constants};
-  Variants variants = cover_open_sizes(state.model, bindings, *state.engine);
+  Variants variants;
+  try {
+    variants = cover_open_sizes(state.model, bindings, *state.engine);
+  } catch (const InputError& error) {
+    if (settings.example.empty()) throw;
+    log::warn("compiling for the sizes of the given inputs only, because of {}", error.what());
+  }
 
   // The folder's inputs are those that are left, with the sizes that were fixed.
   Model stored{.inputs = state.model.inputs, .body = {.outputs = state.model.body.outputs}};
@@ -195,7 +202,8 @@ void Session::compile(const std::filesystem::path& model, const std::filesystem:
       port.shape.emplace();
       for (const int64_t size : settings.shapes.at(port.name)) port.shape->push_back({size});
     }
-    for (Dim& dim : port.shape.value()) {
+    if (!port.shape) continue;
+    for (Dim& dim : *port.shape) {
       if (!dim.value && fixed.contains(dim.name)) dim.value = fixed.at(dim.name);
     }
   }

@@ -136,3 +136,14 @@ def test_another_release_or_processor_is_named(change, message, encoder, tmp_pat
 def test_another_device_is_named(encoder):
     with pytest.raises(sluice.InputError, match="compiled for cpu"):
         Backend.prepare(encoder, "CUDA")
+
+
+def test_given_inputs_settle_sizes_that_a_file_only_claims_to_leave_open(cli, tmp_path):
+    model = parse("(float[n,c,t] x) => (float[] y) { y = Conv (x, w) }", w=normal(4, 5, 3))
+    onnx.save(model, tmp_path / "m.onnx")
+    inputs = {"x": normal(1, 5, 9)}
+    np.save(tmp_path / "x.npy", inputs["x"])
+    command = ["compile", "m.onnx", "--target=cpu", "-o", "compiled"]
+    assert "--input" in cli(*command, cwd=tmp_path).stderr
+    assert "given inputs only" in cli(*command, "--input=x=x.npy", cwd=tmp_path, check=True).stderr
+    assert_close(Backend.run_model(tmp_path / "compiled", inputs), truth(model, inputs))

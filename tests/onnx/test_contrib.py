@@ -160,3 +160,15 @@ def test_four_bit_weights_stay_packed_for_any_count_of_rows(block, has_zeros, tm
     for rows in (1, 2, 3, 7, 40):
         inputs = {"x0": normal(rows, 384)}
         assert_close(prepared.run(inputs), truth(model, inputs))
+
+
+@pytest.mark.parametrize("columns", [(), (32,)])
+def test_a_quantized_lstm_is_within_onnxruntimes_rounding_of_its_activations(columns):
+    scales = np.abs(normal(2, *columns)) / 300 + 0.002
+    zeros = np.zeros((2, *columns), np.int8) + (0 if columns else 9)
+    weights = [codes(2, rows, 32, dtype=np.int8) - 50 for rows in (6, 8)]
+    inputs = [normal(5, 2, 6), *weights, normal(2, 64), *[None] * 4, *[scales, zeros] * 2]
+    model, feeds = single(
+        "DynamicQuantizeLSTM", inputs, 3, hidden_size=8, direction="bidirectional"
+    )
+    assert_close(Backend.run_model(model, feeds, "INTERPRETER"), truth(model, feeds), 0.02)

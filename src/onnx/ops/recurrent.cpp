@@ -8,13 +8,24 @@ namespace {
 
 using State = std::vector<Value>;  // The hidden state, and then an LSTM's cell state.
 
+// The weights in the input `index`, with a column for each gate's unit. A DynamicQuantizeLSTM's lie
+// so already, as bytes whose scales and zero points are its last inputs.
+Value gate_weights(const Call& call, int index, int direction) {
+  const auto own = [&](Value x) { return pick(x, 0, direction); };
+  const Value weights = own(call.ranked(index, 3, 3));
+  if (is_floating(weights.dtype())) return transpose(weights, 0, 1);
+  const Value scale = own(call.ranked(6 + 2 * index, 1, 2));
+  const Value zero_point = own(call.ranked(7 + 2 * index, 1, 2));
+  return (cast(weights, scale.dtype()) - cast(zero_point, scale.dtype())) * scale;
+}
+
 // The parameters of one direction.
 class Cell {
  public:
   Cell(const Call& call, int direction, const std::vector<std::string>& default_activations)
       : call(call),
         direction(direction),
-        recurrence(transpose(pick(call.ranked(2, 3, 3), 0, direction), 0, 1)),
+        recurrence(gate_weights(call, 2, direction)),
         activations_(call.texts("activations")) {
     const Size width = recurrence.size(1);
     const Value both = call.optional(3) ? pick(call[3], 0, direction)
@@ -108,7 +119,7 @@ Value batch_second(const Call& call, Value x) {
 std::vector<Value> run_direction(Call& call, const Recurrence& kind, int direction, bool backward) {
   const Cell cell(call, direction, kind.default_activations);
   const Value x = batch_second(call, call.ranked(0, 3, 3));
-  const Value fed = matmul(x, transpose(pick(call[1], 0, direction), 0, 1), cell.input_bias);
+  const Value fed = matmul(x, gate_weights(call, 1, direction), cell.input_bias);
   const Value zeros = full(call.graph(), {x.dtype(), {x.size(1), cell.recurrence.size(0)}}, 0);
   State state;
   for (int i = 0; i < kind.state_count; ++i) {
@@ -160,6 +171,8 @@ OpFamily recurrent_ops() {
            [](Call& call) { return recur(call, {lstm_step, {"Sigmoid", "Tanh", "Tanh"}, 2}); },
            kNote},
           {"RNN", [](Call& call) { return recur(call, {rnn_step, {"Tanh"}}); }, kNote},
+          {"com.microsoft.DynamicQuantizeLSTM",
+           [](Call& call) { return find_op("LSTM")->convert(call); }, "As LSTM, in floats."},
       }};
 }
 
