@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 
 import numpy as np
@@ -177,7 +178,9 @@ def test_a_long_search_shows_progress_on_a_terminal(sluice_command, tmp_path):
     command = [*sluice_command, *"compile m.onnx -O2 --search-seconds 600 -o out".split()]
     with subprocess.Popen(command, cwd=tmp_path, stderr=stderr) as compiling:
         os.close(stderr)
-        shown = os.read(terminal, 100)
+        shown = b""
+        while b"s left" not in (line := shown.partition(b"searching")[2]):  # Others may come first.
+            shown += os.read(terminal, 100)
         compiling.kill()
     os.close(terminal)
-    assert shown.startswith(b"searching for a faster queue: ")
+    assert re.match(rb" for a faster queue: \d+%, about \d+ s left", line)

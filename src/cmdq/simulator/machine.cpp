@@ -7,6 +7,7 @@
 #include "cmdq/simulator/generation.h"
 #include "cmdq/simulator/ports.h"
 #include "support/error.h"
+#include "support/progress.h"
 
 namespace sluice::cmdq {
 namespace {
@@ -45,8 +46,10 @@ Machine::Machine(const Program& program, std::optional<uint64_t> shuffle)
 
 void Machine::run_queue(const Queue& queue, Step step) {
   const Dependencies graph(queue);
+  Progress progress("computing", queue.entries.size());
   for (const int32_t node : graph.order(shuffle_)) {
     if (graph.is_gate(node)) continue;
+    progress.advance();
     const Entry& entry = queue.entries[node];
     try {
       follows_position(entry) ? execute(resolve(entry, step), memory_) : execute(entry, memory_);
@@ -111,10 +114,12 @@ std::vector<Generation> Machine::generate(const std::vector<Tokens>& prompts, in
   refuse_unknown_inputs(program_.main, options.inputs);
   std::vector<Generation> all(prompts.size());
   std::vector<Tokens> texts = prompts;
+  Progress progress("generating", runs.size());
   for (const Run& run : runs) {
     const Phase& phase = run.decode ? program_.decoder->decode : program_.main;
     write_step_inputs(phase, run.step, texts, options.inputs);
     run_queue(phase.queue, run.step);
+    progress.advance();
     if (run.step.context() < std::ssize(prompts[0])) continue;
 
     for (size_t sequence = 0; sequence < all.size(); ++sequence) {

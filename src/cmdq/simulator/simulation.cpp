@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/error.h"
+#include "support/progress.h"
 
 namespace sluice::cmdq {
 
@@ -60,10 +61,12 @@ TimedRun Workload::time(const Run& run, int64_t start) const {
 
 void Workload::for_each_run(const std::function<void(const TimedRun&)>& visit) const {
   int64_t now = 0;
+  Progress progress("timing", runs_.size());
   for (const Run& run : runs_) {
     const TimedRun timed = time(run, now);
     visit(timed);
     now = timed.end();
+    progress.advance();
   }
 }
 
