@@ -255,6 +255,7 @@ def test_odd_names_stay_text():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "bert", "vit"])
+@pytest.mark.slow
 def test_real_architectures_match_onnxruntime(compiled, tmp_path, name):
     from bench.onnx.models import example_inputs, export
 

@@ -135,6 +135,7 @@ def test_a_size_that_comes_as_an_input_is_still_asked_for():
 
 
 @pytest.mark.parametrize("name", ["ssdlite", "yolo", "unet", "whisper_decoder", "gemma2"])
+@pytest.mark.slow
 def test_whole_networks_match_onnxruntime(tmp_path, name):
     from bench.npu import whole
 
