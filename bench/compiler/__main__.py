@@ -35,19 +35,21 @@ def report(group: str, results: dict[str, Result], on_gpu: bool) -> None:
         timed = [b for b in ("sluice", "inductor") if b in times and "tracing" in times]
         return {b: times[b] - times["tracing"] for b in timed}
 
-    if group == "kernels":
-        table(
-            "share of copy bandwidth",
-            lambda r: {b: r.copy_seconds / t for b, t in r.seconds.items()},
-        )
+    def over_sluice(r: Result) -> dict[str, float]:
+        others = r.seconds.keys() - {"sluice"} if "sluice" in r.seconds else ()
+        return {b: t / r.seconds["sluice"] for b, t in r.seconds.items() if b in others}
+
+    table(
+        "share of copy bandwidth",
+        lambda r: {b: r.copy_seconds / t for b, t in r.seconds.items() if r.copy_seconds},
+    )
     if group != "kernels" or not on_gpu:
         table("ms a call", lambda r: {b: 1e3 * t for b, t in r.seconds.items()})
+    table("time over Sluice's", over_sluice)
     table("seconds of the first call", lambda r: r.first_call_seconds)
     table("back-end compile seconds", compile_seconds)
-    if group in ("batch-64", "training"):
-        table("peak GB", lambda r: {b: n / 1e9 for b, n in r.peak_bytes.items()})
-    if group != "training":
-        table("error against eager", lambda r: {b: e for b, e in r.error.items() if b != "eager"})
+    table("peak GB", lambda r: {b: n / 1e9 for b, n in r.peak_bytes.items()})
+    table("error against eager", lambda r: {b: e for b, e in r.error.items() if b != "eager"})
     for name, result in results.items():
         if result.profile:
             print(f"\n{name}:\n{result.profile}")
@@ -57,7 +59,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.compiler", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of: {', '.join([*GROUPS, *CASES])}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, help="by default, all that suit")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="of inference")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     parser.add_argument("--caches", type=Path, help="a folder to reuse, so compiles are not cold")
@@ -68,10 +70,12 @@ def main() -> int:
     options = parser.parse_args()
 
     on_gpu = options.device == "cuda"
-    chosen = options.cases or (GROUPS if on_gpu else ["kernels", "call", "bert-1", "resnet50-1"])
+    usual = [group for group in GROUPS if group != "smoke"]
+    chosen = options.cases or (usual if on_gpu else ["kernels", "call", "bert-1", "resnet50-1"])
     names = [name for choice in chosen for name in GROUPS.get(choice, [choice])]
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"no such case: {', '.join(unknown)}")
+    options.backends = options.backends or [b for b in BACKENDS if on_gpu or b != "max-autotune"]
     if not on_gpu:
         options.backends = [backend for backend in options.backends if backend != "reduce-overhead"]
 

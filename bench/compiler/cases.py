@@ -15,6 +15,22 @@ class Work:
     inputs: tuple[Any, ...]
     moved_bytes: int = 0  # For a memory-bound kernel: the least that it must read and write.
     trained: Any = None  # For a training step: the model, whose loss `function` gives.
+    gradient: Any = None  # Of what `function` gives, if that is no loss.
+    optimizer: Any = None  # Its step is compiled too.
+    read_bytes: int = 0  # For decoding: the weights and the filled part of the cache.
+
+
+# Width, MLP width, layers, heads, key heads, head size, vocabulary; whether embeddings are tied.
+_LLAMAS = {
+    "small": (64, 128, 2, 4, 2, 16, 256, True),
+    "0.6b": (1024, 3072, 28, 16, 8, 128, 151936, True),
+    "1b": (2048, 8192, 16, 32, 8, 64, 128256, True),
+    "8b": (4096, 14336, 32, 32, 8, 128, 128256, False),
+    "4-layer": (2048, 5632, 4, 32, 8, 64, 32000, False),
+}
+_LLAMA_FIELDS = """hidden_size intermediate_size num_hidden_layers num_attention_heads
+    num_key_value_heads head_dim vocab_size tie_word_embeddings"""
+_CACHE_LENGTH = 1024
 
 
 def _kernel(name: str, row: int, device: str, dtype: Any = None) -> Work:
@@ -78,6 +94,70 @@ def _training(name: str, device: str, _dtype: Any = None) -> Work:
         return Work(lambda x, labels: F.cross_entropy(model(x), labels), inputs, trained=model)
 
 
+def _llama(size: str, dtype: Any) -> Any:
+    import transformers as hf
+
+    config = hf.LlamaConfig(**dict(zip(_LLAMA_FIELDS.split(), _LLAMAS[size], strict=True)))
+    return hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def _token(size: str, device: str, dtype: Any = None) -> Work:
+    """The token after a prompt that half fills a static cache."""
+    import transformers as hf
+
+    with torch.device(device):
+        model = _llama(size, dtype or (torch.bfloat16 if device == "cuda" else torch.float32))
+        ids = torch.randint(model.config.vocab_size, (1, _CACHE_LENGTH // 2))
+    cache = hf.StaticCache(model.config, max_cache_len=_CACHE_LENGTH)
+    with torch.no_grad():
+        model.eval()(ids, past_key_values=cache, logits_to_keep=1)
+
+    def decode(token: torch.Tensor) -> torch.Tensor:
+        logits = model(token, past_key_values=cache).logits
+        for layer in cache.layers:  # So that each call decodes the same position.
+            layer.cumulative_length.sub_(1)
+        return logits
+
+    table = model.get_input_embeddings().weight
+    weights = sum(p.nbytes for p in model.parameters() if p is not table)
+    weights += table.nbytes * model.config.tie_word_embeddings
+    filled = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) // 2
+    return Work(decode, (ids[:, -1:].clone(),), read_bytes=weights + filled)
+
+
+def _llama_training(size: str, tokens: int, device: str, _dtype: Any = None) -> Work:
+    with torch.device(device):
+        model = _llama(size, torch.float32).train()
+        ids = torch.randint(model.config.vocab_size, (4, tokens))
+    return Work(
+        lambda ids: model(ids, labels=ids, use_cache=False).loss,
+        (ids,),
+        trained=model,
+        optimizer=torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=True),
+    )
+
+
+def _flex(mask: str, length: int, trains: bool, device: str, dtype: Any = None) -> Work:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    document = (torch.arange(length, device=device) / length * 8) ** 1.5 // 2
+    keeps = {
+        "causal": lambda b, h, i, j: i >= j,
+        "window": lambda b, h, i, j: (i >= j) & (i - j < length // 8),
+        "prefix": lambda b, h, i, j: (i >= j) | (j < length // 4),
+        "documents": lambda b, h, i, j: (i >= j) & (document[i] == document[j]),
+    }[mask]
+    blocks = create_block_mask(keeps, None, None, length, length, device=device)
+    dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
+    *qkv, gradient = (torch.randn(4, 16, length, 64, dtype=dtype, device=device) for _ in range(4))
+    work = Work(lambda q, k, v: flex_attention(q, k, v, block_mask=blocks), tuple(qkv))
+    if trains:
+        work.trained, work.gradient = torch.nn.ParameterList(qkv), gradient
+        work.inputs = tuple(work.trained)
+    return work
+
+
+_MASKS = ("causal", "window", "prefix", "documents")
 _KERNELS = ("softmax", "layernorm", "gelu", "colsum")
 _MODELS = ("resnet50", "bert", "gpt2", "llama", "vit")
 
@@ -91,6 +171,18 @@ GROUPS: dict[str, dict[str, Callable[..., Work]]] = {
     "call": {"tiny": _tiny},
     "batch-1": {f"{name}-1": partial(_inference, name, 1) for name in _MODELS},
     "batch-64": {f"{name}-64": partial(_inference, name, 64) for name in _MODELS},
-    "training": {f"{name}-train": partial(_training, name) for name in ("resnet50", "gpt2")},
+    "decoding": {f"llama-{size}-token": partial(_token, size) for size in ("0.6b", "1b", "8b")},
+    "flex": {f"flex-{mask}": partial(_flex, mask, 4096, False) for mask in _MASKS},
+    "flex-training": {f"flex-{mask}-train": partial(_flex, mask, 4096, True) for mask in _MASKS},
+    "training": {
+        **{f"{name}-train": partial(_training, name) for name in ("resnet50", "gpt2")},
+        "llama-train": partial(_llama_training, "4-layer", 2048),
+    },
+    # Small enough to try the harness on a CPU. It runs only if it is named.
+    "smoke": {
+        "llama-small-token": partial(_token, "small"),
+        "flex-small": partial(_flex, "documents", 128, False),
+        "llama-small-train": partial(_llama_training, "small", 16),
+    },
 }
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}

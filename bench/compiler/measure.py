@@ -21,9 +21,11 @@ BACKENDS: dict[str, dict[str, Any] | None] = {
     "sluice": {"backend": "sluice"},
     "inductor": {"backend": "inductor"},
     "reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
+    "max-autotune": {"backend": "inductor", "mode": "max-autotune"},
 }
 # Enough for every back end to have recorded its CUDA graphs.
 _WARM_UP_CALLS = 4
+_COPIED_BYTES = 2**30  # To find the bandwidth that decoding is held against.
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Result:
     first_call_seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
     error: dict[str, float] = field(default_factory=dict)  # Against eager, relative to its norm.
-    copy_seconds: float = 0  # To copy as many bytes as a memory-bound kernel must move.
+    copy_seconds: float = 0  # To move as many bytes as memory-bound work must, at a copy's rate.
     profile: str = ""
 
 
@@ -58,7 +60,13 @@ def _graph_pools() -> dict[Any, list[dict[str, Any]]]:
     return pools
 
 
-def _step(work: Work, function: Callable[..., Any], device: str) -> Callable[[], Any]:
+def _step(work: Work, device: str, settings: dict[str, Any] | None = None) -> Callable[[], Any]:
+    def prepare(function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, dynamic=False, **settings) if settings else function
+
+    function = prepare(work.function)
+    update = prepare(lambda: work.optimizer.step())
+
     def infer() -> Any:
         with torch.no_grad():
             return function(*work.inputs)
@@ -67,7 +75,9 @@ def _step(work: Work, function: Callable[..., Any], device: str) -> Callable[[],
         work.trained.zero_grad()
         with torch.autocast(device, torch.bfloat16):
             loss = function(*work.inputs)
-        loss.backward()
+        loss.backward(work.gradient)
+        if work.optimizer:
+            update()
         return loss.detach()
 
     return infer if work.trained is None else train
@@ -89,15 +99,15 @@ class Case:
             torch._dynamo.reset()
         for backend in backends:
             if is_model or backend not in ("tracing", "reduce-overhead"):
-                self._compile(backend)
+                self._compile(backend, is_model)
         # Several calls at a time hide the launch and the wait, which a kernel's rate leaves out.
         self._calls = 1 if is_model else 200 if name == "tiny" else 8 if device == "cuda" else 1
 
-    def _compile(self, backend: str) -> None:
-        settings, function = BACKENDS[backend], self._work.function
-        if settings:
-            function = torch.compile(function, dynamic=False, **settings)
-        step = _step(self._work, function, self._device)
+    def _compile(self, backend: str, is_model: bool = True) -> None:
+        settings = BACKENDS[backend]
+        if backend == "max-autotune" and not is_model:  # A CUDA graph would copy a kernel's input.
+            settings = {"backend": "inductor", "mode": "max-autotune-no-cudagraphs"}
+        step = _step(self._work, self._device, settings)
         self._result.first_call_seconds[backend] = _timed(step)
         if backend != "tracing":
             self._steps[backend] = step
@@ -123,26 +133,30 @@ class Case:
 
     def measure(self, seconds: float, profile: bool) -> Result:
         result, steps = self._result, dict(self._steps)
-        expected = _step(self._work, self._work.function, self._device)().float()
-        for backend, step in steps.items():
-            result.error[backend] = float((step().float() - expected).norm() / expected.norm())
-        del expected
+        if self._work.trained is None:
+            expected = _step(self._work, self._device)().float()
+            for backend, step in steps.items():
+                result.error[backend] = float((step().float() - expected).norm() / expected.norm())
+            del expected
         for _ in range(_WARM_UP_CALLS):
             for step in steps.values():
                 _timed(step)
-        if self._work.moved_bytes:
+        if least_bytes := self._work.moved_bytes or self._work.read_bytes:
             source = self._work.inputs[0]
+            if self._work.read_bytes:
+                source = torch.ones(_COPIED_BYTES, dtype=torch.uint8, device=self._device)
             steps["copy"] = partial(torch.empty_like(source).copy_, source)
 
         samples: dict[str, list[float]] = {backend: [] for backend in steps}
         deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline or min(map(len, samples.values())) < 3:
             for backend, step in steps.items():
-                samples[backend].append(_timed(step, self._calls, self._clock))
+                calls = 8 if backend == "copy" and self._device == "cuda" else self._calls
+                samples[backend].append(_timed(step, calls, self._clock))
         result.seconds = {backend: statistics.median(times) for backend, times in samples.items()}
-        if self._work.moved_bytes:
-            share = self._work.moved_bytes / (2 * source.nbytes)
-            result.copy_seconds = result.seconds.pop("copy") * share
+        if least_bytes:
+            result.copy_seconds = result.seconds.pop("copy") * least_bytes / (2 * source.nbytes)
+            del source, step, steps["copy"]
         if self._device == "cuda" and not self._work.moved_bytes:
             result.peak_bytes = {backend: self._peak_bytes(backend) for backend in steps}
         if profile:

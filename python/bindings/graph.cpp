@@ -1,4 +1,5 @@
 // The graph builder, for sluice.backend. A Value is valid only while Python holds its Graph.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -142,13 +143,13 @@ void bind_graphs(nb::module_& m) {
       .def(
           "__init__",
           [](ir::Callee* self, std::string name, int id, Shape sizes, std::vector<Shape> strides,
-             bool is_library, bool has_effects) {
+             bool is_library, bool has_effects, std::map<int, int> mutated) {
             const auto kind = is_library ? ir::Callee::Kind::kLibrary : ir::Callee::Kind::kFallback;
             new (self) ir::Callee{std::move(name),  id,         kind, std::move(strides),
-                                  std::move(sizes), has_effects};
+                                  std::move(sizes), has_effects, std::move(mutated)};
           },
           "name"_a, "id"_a, "sizes"_a, "operand_strides"_a = nb::list(), "is_library"_a = false,
-          "has_effects"_a = false);
+          "has_effects"_a = false, "mutated"_a = nb::dict());
 
   nb::class_<ir::Window>(m, "Window")
       .def(nb::init<ir::Ints, ir::Ints, ir::Ints, ir::Ints, ir::Ints, int64_t, bool, bool>(),

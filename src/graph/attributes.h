@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
@@ -123,6 +124,8 @@ struct Callee {
   std::vector<Shape> operand_strides;  // How each operand of a Call must lie in memory.
   Shape sizes;                         // Evaluated at each run and passed along.
   bool has_effects = false;            // Then it is never dropped, merged or reordered with others.
+  // The call changes some operands, and gives them as results: from the result to the operand.
+  std::map<int, int> mutated;
   bool operator==(const Callee&) const = default;
 };
 

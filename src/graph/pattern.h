@@ -54,6 +54,9 @@ struct Rule {
   std::function<Value(const Match&)> replace;
 };
 
+// Turn the usual spellings of Gelu or GeluTanh, applied to `operand`, into that op.
+std::vector<Rule> gelu_rules(Op op, Pattern operand = {});
+
 // One sweep from inputs to outputs. At each node the first rule that applies wins, and it sees
 // operands as earlier rules left them. Dead code is removed.
 Graph rewrite(const Graph& graph, std::span<const Rule> rules);

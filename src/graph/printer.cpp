@@ -51,7 +51,13 @@ std::string describe(const Indexing& i) {
 }
 
 std::string describe(const Callee& callee) {
-  return callee.name + (callee.sizes.empty() ? "" : ", sizes=" + bracketed(callee.sizes));
+  std::string text = callee.name;
+  if (!callee.sizes.empty()) text += ", sizes=" + bracketed(callee.sizes);
+  if (callee.has_effects) text += ", has_effects";
+  for (const auto& [result, operand] : callee.mutated) {
+    text += fmt::format(", result {} is operand {}", result, operand);
+  }
+  return text;
 }
 
 std::string describe(const Normalizing& n) {

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 
 #include "graph/builder.h"
 #include "graph/pattern.h"
@@ -75,20 +77,37 @@ Graph simplify(const Graph& graph) {
   return rewrite(graph, kRules);
 }
 
+std::vector<Rule> gelu_rules(Op op, Pattern operand) {
+  // Exporters round their constants to float32, and some people to four digits.
+  const auto about = [](double value) { return number(value, 1e-4); };
+  const auto cast_of = [](Pattern value) { return node(Op::kCast, {std::move(value)}); };
+  // In halves, PyTorch takes each step with a constant that a half can't hold in float32.
+  const auto scaled = [&](Pattern value, const Pattern& factor) {
+    return cast_of(cast_of(std::move(value)) * factor);
+  };
+  const Pattern x = capture(0, std::move(operand)), wide = cast_of(x), half = number(0.5);
+  const Pattern slope = about(std::sqrt(2 / std::numbers::pi)), bend = about(0.044715);
+  const std::vector<Pattern> arguments =
+      op == Op::kGelu
+          ? std::vector{x / about(std::numbers::sqrt2), x * about(1 / std::numbers::sqrt2)}
+          : std::vector{(x + node(Op::kPow, {x, number(3)}) * bend) * slope,
+                        (x + x * x * x * bend) * slope, x * slope * (x * bend * x + number(1)),
+                        scaled(x + scaled(cast_of(wide * wide * wide), bend), slope)};
+  std::vector<Rule> rules;
+  for (const Pattern& argument : arguments) {
+    const Pattern gate = node(op == Op::kGelu ? Op::kErf : Op::kTanh, {argument}) + number(1);
+    for (const Pattern& spelling : {x * gate * half, x * half * gate, gate * half * x}) {
+      rules.push_back({spelling, fused_as(op)});
+    }
+  }
+  return rules;
+}
+
 Graph expose_activations(const Graph& graph) {
   const Pattern layer = such_that({}, [](Value value) {
     return value->op == Op::kMatMul && value->operands.size() == 3 && is_half(value.dtype());
   });
-  // GPT-2's spelling, in halves. Each step with a constant that a half can't hold is in float32.
-  const auto cast_of = [](Pattern operand) { return node(Op::kCast, {std::move(operand)}); };
-  const auto scaled = [&](Pattern operand, double factor) {
-    return cast_of(cast_of(std::move(operand)) * number(factor, 1e-6));
-  };
-  const Pattern x = capture(0, node(Op::kReshape, {layer})), wide = cast_of(x);
-  const Pattern inner = scaled(x + scaled(cast_of(wide * wide * wide), 0.044715), 0.7978845608);
-  static const Rule kSpellings[] = {
-      {x * number(0.5) * (node(Op::kTanh, {inner}) + number(1)), fused_as(Op::kGeluTanh)},
-  };
+  static const std::vector<Rule> kSpellings = gelu_rules(Op::kGeluTanh, node(Op::kReshape, {layer}));
 
   const Pattern reshaped = only_use(node(Op::kReshape, {capture(0, only_use(layer))}));
   const auto before_reshape = [](const Match& m) {

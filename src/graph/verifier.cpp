@@ -119,6 +119,10 @@ class NodeVerifier {
       case Op::kReduce:
       case Op::kScan: return check_fold(node_.get<Reducing>());
       case Op::kCall:
+        for (const auto& [result, operand] : node_.get<Callee>().mutated) {
+          require(result >= 0 && operand >= 0 && operand < std::ssize(node_.operands),
+                  "mutates an operand that it lacks");
+        }
         return require(node_.get<Callee>().operand_strides.size() == node_.operands.size(),
                        "each operand needs strides");
       case Op::kTake:

@@ -120,15 +120,6 @@ void GraphLowering::declare_host_calls() {
   }
 }
 
-void GraphLowering::lower_host_call(const graph::Node& node) {
-  ExternCall& call = *host_calls_[node.id];
-  const std::vector<Shape>& strides = node.get<graph::Callee>().operand_strides;
-  for (size_t i = 0; i < node.operands.size(); ++i) {
-    call.operands.push_back(box(node.operands[i]).realize(*program_, strides[i]));
-  }
-  program_->operations.emplace_back(&call);
-}
-
 BufferView GraphLowering::as_matrices(TensorBox& x, bool fold_batch) {
   const std::optional<BufferView> view = x.as_view();
   if (view && is_blas_matrix(view->layout) &&

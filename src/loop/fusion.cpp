@@ -137,6 +137,7 @@ std::optional<std::string> FusedGroup::add_at(const ComputedBuffer& node, const 
   Store store = node.store;
   store.index = rewrite(store.index);
   store.value = rewrite(store.value);
+  store.guard = rewrite(store.guard);
   if (conflict) return conflict;
   if (must_share && !shares) return "they read no element in common";
   if (!node.folded_axes.empty()) {

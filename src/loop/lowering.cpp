@@ -97,6 +97,7 @@ std::shared_ptr<Program> GraphLowering::run() {
   find_demands();
   plan_epilogues();
   declare_host_calls();
+  plan_writes();
   for (const graph::Value value : graph_.nodes()) {
     const int first_new = std::ssize(program_->buffers);
     std::set<std::string>& indexing = indexing_nodes_[value->id];
@@ -225,16 +226,6 @@ bool GraphLowering::should_realize(const graph::Node& node) const {
   return demand.repeated && costly && elements >= kMinElementsToSave;
 }
 
-bool GraphLowering::updates_in_place(const graph::Node& node) const {
-  const graph::Value old = node.operands[0];
-  return old->op == Op::kInput && demands_[old->id].uses == 1 &&
-         std::ranges::count(node.operands, old) == 1 &&
-         std::ranges::any_of(graph_.outputs(), [&](const graph::Output& output) {
-           return output.value->id == node.id &&
-                  output.overwrites == old->get<graph::Placement>().index;
-         });
-}
-
 void GraphLowering::add_outputs() {
   std::unordered_set<const Buffer*> taken(program_->inputs.begin(), program_->inputs.end());
   const auto in_own_buffer = [&](const graph::Output& output) -> BufferView {
@@ -253,16 +244,19 @@ void GraphLowering::add_outputs() {
   for (const graph::Output& output : graph_.outputs()) {
     if (!output.overwrites) program_->outputs.push_back(in_own_buffer(output));
   }
+  std::map<const Buffer*, const Buffer*> last_states;
+  for (const auto& buffer : program_->buffers) last_states[buffer->storage] = buffer.get();
   for (const graph::Output& output : graph_.outputs()) {
     if (!output.overwrites) continue;
     const Buffer* input = program_->inputs[*output.overwrites];
     const std::optional<BufferView> view = box(output.value).as_view();
-    const bool is_apart = view && std::ranges::count(program_->inputs, view->buffer) == 0;
+    const bool is_apart = view && !is_input(*view->buffer);
     const AxisOrder order = program_->order_of(input->layout.sizes, input->layout.strides);
     const Shape strides = FixedLayout::dense({}, input->layout.sizes, order).strides;
     // An aligned stand-in for it could not be copied back without touching what lies between.
     program_->buffers[input->id]->aligned = input->layout.has_strides(strides);
-    if (view && view->buffer->overwrites == input) {
+    if (view && view->buffer->storage == input && view->layout.offset == 0 &&
+        view->layout.has_strides(input->layout.strides)) {
       program_->updated_inputs.push_back(view->buffer);
       continue;
     }
@@ -270,7 +264,8 @@ void GraphLowering::add_outputs() {
     updates.emplace_back(is_apart ? value : TensorBox(value.copy(*program_, strides)), input);
   }
   for (const auto& [value, input] : updates) {
-    program_->updated_inputs.push_back(&value.copy(*program_, input->layout.strides, input));
+    program_->updated_inputs.push_back(
+        &value.copy(*program_, input->layout.strides, last_states[input]));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 
@@ -24,6 +25,15 @@ struct LoweringOptions {
   bool channels_last = true;
 };
 
+// What a Scatter does to its first operand. Variable i runs over axis i of `values`.
+struct Patch {
+  TensorBox values;
+  Indices place;
+  std::optional<graph::Reducer> combine;
+  // `place` with no bounds checks, if it is that of a strided view.
+  std::optional<Indices> strided_place;
+};
+
 // The registry: the lowering of a primitive, or null for an op that has none.
 const Lowering* find_lowering(Op op);
 // Whether GraphLowering wants this composite whole, rather than its decomposition.
@@ -37,9 +47,8 @@ class GraphLowering {
   // Call it once.
   std::shared_ptr<Program> run();
 
-  // Whether the node's value replaces the input that is its first operand, and nothing else reads
-  // that input.
-  bool updates_in_place(const graph::Node& node) const;
+  // The node's first operand with the patch applied: in place, where that is safe.
+  TensorBox write(const graph::Node& node, Patch patch);
 
   // Whether only attention's masks and weights need the node. Then it is never stored.
   bool is_score(const graph::Node& node) const { return is_score_[node.id]; }
@@ -80,11 +89,20 @@ class GraphLowering {
   bool must_be_channels_last(const graph::Node& node) const;
   void plan_epilogues();
   void declare_host_calls();
-  void lower_host_call(const graph::Node& node);
   TensorBox lower_library_call(const PendingCall& pending);
   BufferView as_matrices(TensorBox& x, bool fold_batch);
   Shape add_convolution_operands(const graph::Node& node, ExternCall& call);
   Shape add_attention_operands(const graph::Node& node, ExternCall& call);
+
+  // In writes.cpp.
+  void plan_writes();
+  bool is_input(const Buffer& buffer) const;
+  bool is_whole_temporary(const BufferView& view) const;
+  // Whether the node may overwrite this operand. If so, what is yet to be read of it is saved.
+  bool claim(const graph::Node& node, int operand, const BufferView& view);
+  // A patch that only puts back a patched view of its target is the inner patch, moved.
+  Patch narrowed(const graph::Node& node, Patch patch);
+  void lower_host_call(const graph::Node& node);
 
   TensorBox& box(graph::Value value) { return environment_[value->id]; }
 
@@ -100,8 +118,16 @@ class GraphLowering {
   std::vector<PendingCall> pending_calls_;
   std::vector<bool> absorbed_;  // Into a later node's pending call.
   std::vector<ExternCall*> host_calls_;
+  std::vector<int> last_uses_;  // The id of the last node that loads the value.
+  // The nodes, and their operands, by which an input becomes the output that overwrites it.
+  std::set<std::pair<int, int>> input_writes_;
+  // Scatters that made a copy, and of what, since memory was last overwritten.
+  std::map<int, std::pair<TensorBox, Patch>> patched_copies_;
 };
 
+// A kernel that writes `values` into a buffer of `layout`.
+ComputedBuffer& add_scatter(Program& program, const FixedLayout& layout, const Buffer* overwrites,
+                            const TensorBox& values, const Index& address);
 bool is_library_op(Op op);
 AxisOrder channels_last_order(int rank);
 

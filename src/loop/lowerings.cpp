@@ -144,18 +144,6 @@ TensorBox inlined_concat(Operands parts, int axis) {
   });
 }
 
-// A kernel that writes `values` into `layout`, at positions that `place` gives.
-ComputedBuffer& add_scatter(Program& program, const FixedLayout& layout, const Buffer* overwrites,
-                            const TensorBox& values, const Indices& place) {
-  auto& node = program.add_buffer<ComputedBuffer>(layout, overwrites);
-  node.kind = ComputedBuffer::Kind::kScatter;
-  node.ranges = values.sizes();
-  node.order = program.order_of(values.sizes(), values.element());
-  node.store = {&node, layout.address(place), values.element()};
-  program.operations.emplace_back(&node);
-  return node;
-}
-
 TensorBox lower_concat(GraphLowering& lowering, const Node& node, Operands parts) {
   const int axis = node.get<graph::Axis>().axis;
   if (parts.size() <= kMaxInlinedParts) return inlined_concat(parts, axis);
@@ -167,45 +155,66 @@ TensorBox lower_concat(GraphLowering& lowering, const Node& node, Operands parts
     const TensorBox region = inlined_concat(parts.subspan(first, count), axis);
     Indices place = variables(region.sizes());
     place[axis] = place[axis] + start;
-    filled = &add_scatter(lowering.program(), layout, filled, region, place);
+    filled = &add_scatter(lowering.program(), layout, filled, region, layout.address(place));
     start = start + region.sizes()[axis];
   }
   return TensorBox(*filled);
 }
 
-// The element of x that a position of a Gather or Scatter names.
-Indices indexed_element(const Node& node, const Shape& positions, Operands index_operands) {
+// An int64 that is only sums and multiples of indices.
+std::optional<Index> as_index(Expr value) {
+  using Kind = ExprNode::Kind;
+  if (value->dtype != DType::kInt64) return {};
+  if (value->kind == Kind::kIndex) return value->index;
+  // Larger numbers could overflow, as only tensors may.
+  constexpr int64_t kLargest = INT32_MAX;
+  const auto is_small = [](const Size& size) {
+    return size.offset() >= -kLargest && size.offset() <= kLargest;
+  };
+  if (value->kind == Kind::kConstant && is_small(*value->constant.integer())) {
+    return Index(*value->constant.integer());
+  }
+  if (value->kind != Kind::kApply || (value->op != Op::kAdd && value->op != Op::kMul)) return {};
+  const std::optional<Index> a = as_index(value->operands[0]);
+  const std::optional<Index> b = a ? as_index(value->operands[1]) : std::nullopt;
+  if (!a || !b) return {};
+  if (value->op == Op::kAdd) return *a + *b;
+  const bool may_scale = b->terms().empty() && is_small(b->offset()) && is_small(a->offset()) &&
+                         std::ranges::all_of(a->terms(), is_small, &Index::Term::coefficient);
+  return may_scale ? std::optional(*a * b->offset()) : std::nullopt;
+}
+
+// The element of x that a position of a Gather or Scatter names. Then the same with no bounds
+// checks, if no data decides it.
+std::pair<Indices, std::optional<Indices>> indexed_element(const Node& node, const Shape& positions,
+                                                           Operands index_operands) {
   const std::vector<int>& follows = node.get<graph::Indexing>().follows;
   const Indices position = variables(positions);
-  Indices element;
+  Indices element, unchecked;
   auto next = index_operands.begin();
   for (int axis = 0; axis < std::ssize(follows); ++axis) {
-    element.push_back(follows[axis] == graph::Indexing::kIndexed
-                          ? ops::indirect((next++)->element(), node.operands[0].size(axis))
-                          : position[follows[axis]]);
+    if (follows[axis] != graph::Indexing::kIndexed) {
+      element.push_back(position[follows[axis]]);
+      unchecked.push_back(element.back());
+      continue;
+    }
+    const Expr given = (next++)->element();
+    const std::optional<Index> index = as_index(given);
+    element.push_back(
+        ops::indirect(index ? ops::index_value(*index) : given, node.operands[0].size(axis)));
+    if (index) unchecked.push_back(*index);
   }
-  return element;
+  return {element, unchecked.size() == element.size() ? std::optional(unchecked) : std::nullopt};
 }
 
 TensorBox lower_gather(GraphLowering&, const Node& node, Operands x) {
-  return {node.type.shape, x[0].load(indexed_element(node, node.type.shape, x.subspan(1)))};
+  return {node.type.shape, x[0].load(indexed_element(node, node.type.shape, x.subspan(1)).first)};
 }
 
 TensorBox lower_scatter(GraphLowering& lowering, const Node& node, Operands x) {
   if (graph::product(x[0].sizes()) == 0 || graph::product(x[1].sizes()) == 0) return x[0];
-  Program& program = lowering.program();
-  const std::optional<graph::Reducer>& combine = node.get<graph::Indexing>().combine;
-  const DType dtype = combine ? accumulator_type(node.type.dtype) : node.type.dtype;
-  const AxisOrder order = program.order_of(x[0].sizes(), x[0].element());
-  const Buffer& initial =
-      dtype == node.type.dtype && lowering.updates_in_place(node)
-          ? *x[0].element()->buffer
-          : cast(x[0], dtype).copy(program, FixedLayout::dense(dtype, x[0].sizes(), order).strides);
-  ComputedBuffer& result = add_scatter(program, initial.layout, &initial, cast(x[1], dtype),
-                                       indexed_element(node, x[1].sizes(), x.subspan(2)));
-  result.store.may_collide = true;
-  if (combine) result.store.combine = fold_op(*combine, dtype);
-  return cast(TensorBox(result), node.type.dtype);
+  const auto [place, strided] = indexed_element(node, x[1].sizes(), x.subspan(2));
+  return lowering.write(node, {x[1], place, node.get<graph::Indexing>().combine, strided});
 }
 
 bool is_window(graph::Value value) {

@@ -1,8 +1,7 @@
 #include "onnx/recognize.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
+#include <iterator>
 
 #include "graph/builder.h"
 #include "graph/pattern.h"
@@ -14,9 +13,6 @@ namespace sluice::onnx {
 using namespace graph;
 
 namespace {
-
-// Exporters round their constants to float32, and some people to four digits.
-Pattern about(double value) { return number(value, 1e-4); }
 
 Pattern spread(Pattern pattern) { return node(Op::kBroadcast, {std::move(pattern)}); }
 
@@ -32,21 +28,10 @@ Value parameter_over(Value x, int first, int end) {
 }
 
 void add_activation_rules(std::vector<Rule>& rules) {
-  const Pattern x = capture(0), half = number(0.5);
-  const auto add_gelu = [&](Op op, const Pattern& wave) {
-    const Pattern gate = wave + number(1);
-    for (const Pattern& spelling : {x * gate * half, x * half * gate, gate * half * x})
-      rules.push_back({spelling, [op](const Match& m) { return elementwise(op, {m[0]}); }});
-  };
-  add_gelu(Op::kGelu, node(Op::kErf, {x / about(std::numbers::sqrt2)}));
-  add_gelu(Op::kGelu, node(Op::kErf, {x * about(1 / std::numbers::sqrt2)}));
+  for (const Op op : {Op::kGelu, Op::kGeluTanh})
+    std::ranges::move(gelu_rules(op), std::back_inserter(rules));
 
-  const Pattern slope = about(std::sqrt(2 / std::numbers::pi)), bend = about(0.044715);
-  for (const Pattern& inner :
-       {(x + node(Op::kPow, {x, number(3)}) * bend) * slope, (x + x * x * x * bend) * slope,
-        x * slope * (x * bend * x + number(1))})
-    add_gelu(Op::kGeluTanh, node(Op::kTanh, {inner}));
-
+  const Pattern x = capture(0);
   rules.push_back(
       {x * node(Op::kSigmoid, {x}), [](const Match& m) { return elementwise(Op::kSilu, {m[0]}); }});
 }

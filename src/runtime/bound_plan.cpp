@@ -165,6 +165,10 @@ BoundPlan::CallStep BoundPlan::bind(const loop::ExternCall& extern_call,
     bound.operands.push_back({buffer->storage->id, offset});
   }
   for (const loop::Buffer* result : extern_call.results) {
+    if (result && result->overwrites) {
+      bound.mutated.push_back(result->storage->id);
+      result = nullptr;
+    }
     call.results.push_back(result ? spec_of(result->layout, symbols) : TensorSpec{{}, {0}, {1}});
     bound.results.push_back(result ? result->id : -1);
     bound.is_recordable &=
@@ -172,7 +176,7 @@ BoundPlan::CallStep BoundPlan::bind(const loop::ExternCall& extern_call,
   }
   if (const auto* callee = std::get_if<graph::Callee>(&call.attributes)) {
     call.sizes = evaluate(callee->sizes, symbols);
-    for (const loop::Buffer* result : extern_call.results) call.is_used.push_back(result);
+    for (const int result : bound.results) call.is_used.push_back(result >= 0);
   } else if (call.results[0].span_bytes() == 0) {
     return bound;
   }
@@ -266,6 +270,7 @@ std::vector<Replayer::Port> BoundPlan::ports_of(const Segment& segment) const {
   for (int i = segment.first; i < segment.end; ++i) {
     if (const auto* call = std::get_if<CallStep>(&steps_[i].work)) {
       for (const Place& operand : call->operands) used.insert(operand.storage);
+      stored.insert(call->mutated.begin(), call->mutated.end());
       continue;
     }
     const auto& kernel = std::get<KernelStep>(steps_[i].work);

@@ -39,6 +39,7 @@ class BoundPlan {
     Routine routine;  // Null if there is nothing to do.
     std::vector<Place> operands;
     std::vector<int> results;  // -1 for one that nothing uses.
+    std::vector<int> mutated;  // The storages of the operands that it changes.
     bool allocates = false;
     bool is_recordable = true;
   };

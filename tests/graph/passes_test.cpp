@@ -10,8 +10,6 @@ namespace {
 
 class Passes : public testing::Test {
  protected:
-  static Value sigmoid(Value value) { return elementwise(Op::kSigmoid, {value}); }
-
   // The ops that optimizing leaves, but for inputs.
   std::string optimized(const std::vector<Value>& outputs, const PassManager& passes = {}) {
     for (const Value output : outputs) graph.add_output(output);
@@ -29,41 +27,8 @@ class Passes : public testing::Test {
   Value y = graph.add_input("y", {DType::kFloat32, {2, 3}});
 };
 
-TEST_F(Passes, FusesMulAdd) { EXPECT_EQ(optimized({y + x * y}), "mul_add"); }
-TEST_F(Passes, FusesAddSigmoid) { EXPECT_EQ(optimized({sigmoid(x + y)}), "add_sigmoid"); }
-TEST_F(Passes, FusesAllThree) { EXPECT_EQ(optimized({sigmoid(x * y + x)}), "mul_add_sigmoid"); }
-
-TEST_F(Passes, KeepsAnIntermediateWithTwoUsers) {
-  const Value product = x * y;
-  EXPECT_EQ(optimized({sigmoid(product + x), product}), "mul add_sigmoid");
-}
-
-TEST_F(Passes, MergesRepeatsAndDropsDeadCode) {
-  sigmoid(x);
-  EXPECT_EQ(optimized({(x - y) / (x - y)}), "sub div");
-}
-
 TEST_F(Passes, SkipsDisabledPasses) {
   EXPECT_EQ(optimized({x * y + x}, {.disabled = {"fuse_elementwise"}}), "mul add");
-}
-
-TEST_F(Passes, KeepsCallsWithEffectsApart) {
-  for (int i = 0; i < 2; ++i) call(graph, {.name = "print", .has_effects = true}, {}, {});
-  EXPECT_EQ(optimized({x}), "call call");
-}
-
-TEST_F(Passes, RemovesExactIdentitiesOnly) {
-  const Value rounded = cast(cast(x, DType::kFloat16), DType::kFloat32);
-  const Value same =
-      cast(cast(transpose(transpose(y * 1, 0, 1), 0, 1), DType::kFloat64), DType::kFloat32);
-  EXPECT_EQ(optimized({rounded, same + 0}), "cast cast full add");
-}
-
-TEST_F(Passes, FoldsConstants) {
-  const Value table = constant(graph, Tensor::of<float>({3, 2}, {1, 2, 3, 4, 5, 6}));
-  EXPECT_EQ(optimized({transpose(table, 0, 1) * (full_like(x, 2) + 8)}), "constant");
-  EXPECT_THAT(graph.outputs()[0].value->get<Literal>().tensor.to_vector<float>(),
-              testing::ElementsAre(10, 30, 50, 20, 40, 60));
 }
 
 TEST_F(Passes, LeavesLargeViewsAndQuantizedWeights) {

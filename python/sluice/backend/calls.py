@@ -21,6 +21,7 @@ _LIBRARY_NAMES = """
 """
 LIBRARY_OPS = {getattr(aten, name).default for name in _LIBRARY_NAMES.split()}
 LIBRARY_OPS |= {aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype}
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
 
 def argument(node: Node, name: str) -> Any:
@@ -62,6 +63,17 @@ def view_slot(index: int, first_size: int, rank: int) -> str:
     return f"reinterpret(operands[{index}], {layout})"
 
 
+def empty_slot(tensor: torch.Tensor, first_size: int) -> str:
+    """A new tensor like this one. Its shape and strides follow each other among the sizes."""
+    middle, last = first_size + tensor.ndim, first_size + 2 * tensor.ndim
+    layout = f"sizes[{first_size}:{middle}], sizes[{middle}:{last}]"
+    return f"torch.empty_strided({layout}, dtype={tensor.dtype}, device='{tensor.device}')"
+
+
+def is_uninitialized(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _ALLOCATIONS
+
+
 def call_source(function: Any, node: Node, source_of: Callable[[Node], str], script: Script) -> str:
     """Python that calls `function` on the node's arguments."""
     return script.refer(function) + _arguments_source(node, source_of, script)
@@ -70,7 +82,7 @@ def call_source(function: Any, node: Node, source_of: Callable[[Node], str], scr
 def _arguments_source(node: Node, source_of: Callable[[Node], str], script: Script) -> str:
     def spell(item: Any) -> str:
         if isinstance(item, Node):
-            return source_of(item)
+            return script.refer(item.meta["object"]) if "object" in item.meta else source_of(item)
         if isinstance(item, list | tuple):
             items = "".join(f"{spell(each)}, " for each in item)
             return f"[{items}]" if isinstance(item, list) else f"({items})"
@@ -83,7 +95,7 @@ def _arguments_source(node: Node, source_of: Callable[[Node], str], script: Scri
 
 
 def callee(
-    function: Any, node: Node, slots: dict[Node, str], picked: Iterable[int]
+    function: Any, node: Node, slots: dict[Node, str], picked: Iterable[int | str]
 ) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
     """`function` on the node's arguments, as a function from operands and sizes to some results.
 
@@ -93,6 +105,6 @@ def callee(
     script.assign(
         "result", "op" + _arguments_source(node, slots.__getitem__, script), is_pure=False
     )
-    is_sequence = isinstance(example(node), list | tuple)
-    results = ", ".join(f"result[{index}]" if is_sequence else "result" for index in picked)
+    has_parts = isinstance(example(node), list | tuple | dict)
+    results = ", ".join(f"result[{key!r}]" if has_parts else "result" for key in picked)
     return script.function(f"operands, sizes, op={script.refer(function)}", f"[{results}]")

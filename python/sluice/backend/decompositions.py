@@ -12,6 +12,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 
 from sluice.backend.aten import CONVERTERS
 from sluice.backend.calls import LIBRARY_OPS, is_random
+from sluice.backend.foreach import foreach_decompositions
 from sluice.backend.layouts import VIEW_SCATTERS, is_broadcast
 from sluice.backend.lowerings import USER_LOWERINGS
 from sluice.backend.options import Options
@@ -62,7 +63,7 @@ def composites_kept_whole(trains: bool) -> AbstractContextManager[Any]:
 @cache
 def _always() -> Table:
     more = get_decompositions([getattr(aten, name) for name in _BEYOND_THE_CORE_SET.split()])
-    table = {**core_aten_decompositions(), **more}
+    table = {**core_aten_decompositions(), **more, **foreach_decompositions()}
     return {
         op: rule for op, rule in table.items() if op not in CONVERTERS and op not in LIBRARY_OPS
     } | {op: partial(_scatter_into_broadcast, op) for op in VIEW_SCATTERS}

@@ -4,9 +4,10 @@ import operator
 from collections.abc import Container
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from sluice.loops import DTYPES
@@ -14,6 +15,8 @@ from sluice.loops import DTYPES
 aten = torch.ops.aten
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_TYPICAL_SIZE = 128  # Of those that depend on data.
 
 # Each copies all its first operand's storage, and writes through a view of the copy.
 VIEW_SCATTERS = (
@@ -52,11 +55,18 @@ def is_view(node: Node) -> bool:
     """Whether the node's result shares the storage of its first argument."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    if node.target in (aten._unsafe_view.default, aten.copy_.default):
+    if node.target is aten._unsafe_view.default:
         return True
     if node.target in (aten.view.dtype, torch.ops.prims.view_of_dtype.default):
         return False  # A bitcast gives a tensor of its own.
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def is_input(node: Node) -> bool:
+    """Whether it is an input of the graph, as that came or after a `copy_` into it."""
+    while node.target is aten.copy_.default:
+        node = node.args[0]
+    return node.op == "placeholder"
 
 
 def base_of(node: Node, within: Container[Node]) -> Node:
@@ -67,8 +77,28 @@ def base_of(node: Node, within: Container[Node]) -> Node:
 
 
 def hint(size: Any) -> int:
-    """The value that a size has in the call being compiled. Asking adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    """The value that a size has in the call being compiled. Asking adds no guard.
+
+    For one that depends on data it is a guess, which may sway speed but must not sway values.
+    """
+    if not isinstance(size, torch.SymInt):
+        return size
+    return size.node.hint if size.node.has_hint() else hint_of(size.node.expr, size.node.shape_env)
+
+
+def hint_of(expr: sympy.Expr, shape_env: Any) -> int:
+    guesses = {}
+    for symbol in free_unbacked_symbols(expr):
+        bounds = shape_env.bound_sympy(symbol)
+        guesses[symbol] = sympy.sympify(max(min(_TYPICAL_SIZE, bounds.upper), bounds.lower))
+    # PyTorch 2.11 has only the second, which later releases deprecate.
+    evaluate = getattr(shape_env, "optimization_hint", None) or shape_env.size_hint
+    return int(evaluate(expr.xreplace(guesses)))
+
+
+def depends_on_data(value: Any) -> bool:
+    leaves = [x for x in tree_leaves(value) if isinstance(x, torch.Tensor | torch.SymInt)]
+    return bool(free_unbacked_symbols(leaves))
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

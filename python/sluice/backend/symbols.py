@@ -9,6 +9,7 @@ import torch
 from torch.utils._sympy import functions
 
 from sluice._native import graph as ir
+from sluice.backend.layouts import hint_of
 from sluice.backend.script import expression
 
 Size = Any  # An int or an ir.SymbolicSize.
@@ -55,9 +56,7 @@ class Symbols:
             return _COMBINERS[expr.func](*(self._convert(arg, shape_env) for arg in expr.args))
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             return math.prod([self._convert(expr.base, shape_env)] * int(expr.exp))
-        # PyTorch 2.11 has only the second, which later releases deprecate.
-        hint_of = getattr(shape_env, "optimization_hint", None) or shape_env.size_hint
-        source, hint = expression(expr), int(hint_of(expr))
+        source, hint = expression(expr), hint_of(expr, shape_env)
         if shape_env.bound_sympy(expr).lower >= 0:
             return self._add(source, hint)
         # The IR's symbols are never negative.

@@ -29,6 +29,7 @@ def trace_to_aten(
     direct: list[Callable[..., Any]] = []
 
     def compile_inference(graph: GraphModule, _inputs: Any) -> Callable[..., Any]:
+        graph.meta["is_inference"] = True
         program = compile_aten(graph)
         if getattr(program, "ignores_modes", False) and _is_plain_call(graph, example_inputs):
             direct.append(program)

@@ -221,7 +221,7 @@ def select(cx: Context, condition: Value, then: Operand, otherwise: Operand) -> 
     return where(cx.tensor(condition, "bool"), cx.tensor(then), cx.tensor(otherwise))
 
 
-@converts("_to_copy prims.convert_element_type clone prims.clone lift_fresh_copy")
+@converts("_to_copy prims.convert_element_type clone prims.clone lift_fresh_copy detach_copy")
 def copy_of(cx: Context, x: Value, *_: Any, **options: Any) -> Value:
     require(not options.get("pin_memory"))
     return x

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sluice._native import graph as ir
 from sluice.backend.aten.context import (
@@ -16,8 +17,9 @@ from sluice.backend.aten.context import (
     scalar,
     where,
 )
-from sluice.backend.layouts import base_of, example, hint, is_dense, memory_order
+from sluice.backend.layouts import base_of, depends_on_data, example, hint, is_dense, memory_order
 from sluice.backend.symbols import Size
+from sluice.backend.updates import updates_input
 
 
 @converts("""view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach lift_fresh
@@ -51,6 +53,7 @@ def _position(index: Size | None, example_index: Any, size: Size) -> Size:
     """An index that may count from the end. Tracing has guarded the sign of a symbolic one."""
     if index is None:
         return 0
+    require(not depends_on_data(example_index) or statically_known_true(example_index >= 0))
     return index + size if hint(example_index) < 0 else index
 
 
@@ -64,10 +67,13 @@ def _slice_start(cx: Context, position: int, start: Size | None, size: Size) -> 
 def slice_of(
     cx: Context, x: Value, axis: int = 0, start: Size = None, end: Size = None, step: int = 1
 ) -> Value:
-    size = cx.example_argument(0).size(axis)
-    first = 0 if start is None else _position(start, cx.example_argument(2), x.shape[axis])
-    if start is not None and hint(cx.example_argument(2)) < -hint(size):
-        first = 0
+    size, first = cx.example_argument(0).size(axis), 0
+    if start is not None:
+        first = _position(start, traced := cx.example_argument(2), x.shape[axis])
+        if depends_on_data(size) and hint(traced) < 0:
+            first = ir.max_size(first, 0)
+        elif hint(traced) < -hint(size):
+            first = 0
     return ir.slice(x, axis, first, cx.shape[axis], step)
 
 
@@ -158,6 +164,9 @@ def _replace_slice(cx: Context, x: Value, part: Value, axis: int, start: Size, s
     shape = list(x.shape)
     shape[axis] = length
     part = cx.tensor(part, shape=shape)
+    if updates_input(cx.node):
+        return ir.scatter_along(x, part, cx.graph.iota(shape, axis) * step + start, axis, None)
+    # Element-wise, it fuses with its neighbours.
     offset = cx.graph.iota([x.shape[axis]], 0) - start
     inside = (offset >= 0) & (offset < length * step)
     if length == 1:
@@ -199,6 +208,7 @@ def _storage_and_offsets(
     base = base_of(cx.node.args[0], cx.region.values)
     owner = example(base)
     given: Any = torch.fx.map_arg(cx.node.args[position:], example)
+    require(not depends_on_data([owner, given]))
     sizes, steps = given[:2]
     offset = given[2] if len(given) > 2 else None
     if offset is None:

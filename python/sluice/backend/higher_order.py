@@ -1,0 +1,134 @@
+"""Ops whose arguments are graphs or other ops: control flow, and wrappers of ops that mutate.
+
+Loops and branches in Python run the first kind, on compiled graphs. The second kind would copy
+what it is about to change, so a region runs the op inside it instead.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+from torch._higher_order_ops.scan import generic_scan
+from torch._higher_order_ops.while_loop import while_loop_stack_output_op
+from torch._ops import HigherOrderOperator
+from torch.fx import Node
+from torch.utils._pytree import tree_unflatten
+
+from sluice.backend.layouts import example
+
+hops = torch.ops.higher_order
+
+_DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
+# How each runs. PyTorch's own first three refuse the dispatch mode that watches a graph's first call.
+_CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
+    hops.invoke_subgraph: lambda graph, _name, *operands: graph(*operands),
+    hops.cond: lambda holds, then, otherwise, operands: (then if holds else otherwise)(*operands),
+    hops.scan: lambda step, first, xs, others: generic_scan(step, first, xs, 0, others),
+    **{op: op.py_kernels[_DENSE] for op in (hops.map_impl, hops.while_loop, while_loop_stack_output_op)},
+}
+_FUNCTIONALIZED = auto_functionalize.auto_functionalized_v2
+_TRITON = triton_kernel_wrap.triton_kernel_wrapper_functional
+
+
+@dataclass
+class Subprogram:
+    """A compiled graph that is an argument of control flow."""
+
+    function: Callable[..., Any]
+    is_recordable: bool  # In its caller's CUDA graph.
+    returns_arguments: bool
+
+
+def wrapped_op(node: Node) -> Any:
+    """The op that does the node's work."""
+    wrappers = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
+    if not isinstance(node.target, HigherOrderOperator) or node.target.name() not in wrappers:
+        return node.target
+    return next(x for x in node.args if isinstance(x, torch._ops.OperatorBase))
+
+
+def is_control_flow(node: Node) -> bool:
+    op = wrapped_op(node)
+    return op in _CONTROL_FLOW and node.target in (op, _FUNCTIONALIZED)
+
+
+def subprograms(node: Node) -> list[Subprogram]:
+    return [x.meta["subprogram"] for x in node.all_input_nodes if "subprogram" in x.meta]
+
+
+def may_run_in_region(node: Node) -> bool:
+    """A region's results are tensors of their own, so one that is an argument would be copied."""
+    if node.target is _FUNCTIONALIZED and not _offsets_are_fixed(node):
+        return False
+    if is_control_flow(node):
+        return not any(each.returns_arguments for each in subprograms(node))
+    return node.target in (_FUNCTIONALIZED, _TRITON)
+
+
+def is_recordable(node: Node) -> bool:
+    """Whether it only launches kernels, and the same ones at each call."""
+    is_plain_call = is_control_flow(node) and wrapped_op(node) is hops.invoke_subgraph
+    return node.target is _TRITON or (is_plain_call and subprograms(node)[0].is_recordable)
+
+
+def name_of(node: Node) -> str:
+    if node.target is _TRITON:
+        kernel = triton_kernel_wrap.get_kernel(node.kwargs["kernel_idx"])
+        return f"triton.{getattr(kernel, 'base_fn', kernel.fn).__name__}"
+    return str(wrapped_op(node))
+
+
+def mutated_operands(node: Node) -> dict[Any, Node]:
+    """The operands that the op inside changes, by their keys among the node's results."""
+    if node.target is _TRITON:
+        return {name: node.kwargs["kwargs"][name] for name in example(node)}
+    if node.target is not _FUNCTIONALIZED:
+        return {}
+    bases = node.kwargs["_all_bases"]
+    return dict(enumerate(bases, len(example(node)) - len(bases)))
+
+
+def function_of(node: Node, in_place: bool) -> Callable[..., Any]:
+    """What to call on the node's arguments. If `in_place`, it changes the `mutated_operands`."""
+    op = _CONTROL_FLOW.get(wrapped_op(node), wrapped_op(node))
+    if node.target is _FUNCTIONALIZED and _offsets_are_fixed(node):
+        offsets = [example(base).storage_offset() for base in node.kwargs["_all_bases"]]
+        return partial(_call_mutating, op, offsets, in_place)
+    if node.target is _TRITON and in_place:
+        return _launch_triton
+    return op if node.target is wrapped_op(node) else node.target
+
+
+def _offsets_are_fixed(node: Node) -> bool:
+    return all(isinstance(example(x).storage_offset(), int) for x in node.kwargs["_all_bases"])
+
+
+def _call_mutating(
+    function: Callable[..., Any], traced_offsets: list[int], in_place: bool, op: Any, /, **given: Any
+) -> tuple[Any, ...]:
+    bases = given.pop("_all_bases")
+    # Views are described from the start of a storage, which now may be the arena.
+    for key in given:
+        index = given.get(key.removesuffix("storage_offset") + "base_index")
+        if key.endswith("_storage_offset") and index is not None:
+            given[key] += bases[index].storage_offset() - traced_offsets[index]
+    spec = given.pop("_op_schema", None)
+    schema = op._schema if spec is None else tree_unflatten([], spec).schema
+    given, bases = auto_functionalize._generate_new_op_kwargs_from_bases(
+        schema, given, bases, () if in_place else range(len(bases))
+    )
+    if spec is None:
+        result = function(**given)
+    else:
+        flat = [given[argument.name] for argument in schema.arguments]
+        args, kwargs = tree_unflatten(flat, schema.tree_spec) if schema.tree_spec else (flat, {})
+        result = function(*args, **kwargs)
+    return (*result, *bases) if isinstance(result, tuple) else (result, *bases)
+
+
+def _launch_triton(*, tensors_to_clone: list[str], **launch: Any) -> dict[str, Any]:
+    triton_kernel_wrap.triton_kernel_wrapper_mutation.py_kernels[_DENSE](**launch)
+    return launch["kwargs"]
