@@ -145,8 +145,9 @@ void bind_graphs(nb::module_& m) {
           [](ir::Callee* self, std::string name, int id, Shape sizes, std::vector<Shape> strides,
              bool is_library, bool has_effects, std::map<int, int> mutated) {
             const auto kind = is_library ? ir::Callee::Kind::kLibrary : ir::Callee::Kind::kFallback;
-            new (self) ir::Callee{std::move(name),  id,         kind, std::move(strides),
-                                  std::move(sizes), has_effects, std::move(mutated)};
+            new (self) ir::Callee{
+                std::move(name),   id, kind, std::move(strides), std::move(sizes), has_effects,
+                std::move(mutated)};
           },
           "name"_a, "id"_a, "sizes"_a, "operand_strides"_a = nb::list(), "is_library"_a = false,
           "has_effects"_a = false, "mutated"_a = nb::dict());

@@ -17,7 +17,7 @@ class AttentionWriter {
       : attention_(kernel),
         out_(out),
         lanes_(attention_.rows.constant().value_or(INT64_MAX) <= 16 ? 16 : 64),
- tile_(attention_.tile(lanes_, kTileColumns)) {}
+        tile_(attention_.tile(lanes_, kTileColumns)) {}
 
   graph::Size run() {
     // Tasks take rows from either end by turns, so that a causal mask is fair to all threads.
@@ -25,7 +25,8 @@ class AttentionWriter {
     const std::string tiles = out_.size(row_tiles);
     out_.define_variable(Attention::kBatch, "batch", fmt::format("task / {}", tiles));
     out_.line("const Index turn = task % {};", tiles);
-    out_.define_variable(Attention::Tile::kRowTile, "row_tile", fmt::format("turn % 2 ? {} - 1 - turn / 2 : turn / 2", tiles));
+    out_.define_variable(Attention::Tile::kRowTile, "row_tile",
+                         fmt::format("turn % 2 ? {} - 1 - turn / 2 : turn / 2", tiles));
     out_.line("const Index first_row = row_tile * {};", lanes_);
     out_.line("const Index lanes = least<Index>({}, {} - first_row);", lanes_,
               out_.size(attention_.rows));
@@ -50,7 +51,8 @@ class AttentionWriter {
   }
 
   void open_features(int64_t width) {
-    out_.open(fmt::format("#pragma omp simd reduction(|:failed)\nfor (Index e = 0; e < {}; ++e)", width));
+    out_.open(
+        fmt::format("#pragma omp simd reduction(|:failed)\nfor (Index e = 0; e < {}; ++e)", width));
     out_.name_variable(Attention::kFeature, "e");
   }
   void open_rows(bool is_innermost) {
@@ -63,7 +65,8 @@ class AttentionWriter {
   void open_columns() {
     out_.open(fmt::format("for (Index i = 0; i < {}; ++i)", kTileColumns));
     out_.define_variable(Attention::Tile::kColumnInTile, "place", "least(i, last_place)");
-    out_.define_variable(Attention::kColumn, "column", fmt::format("tile * {} + place", kTileColumns));
+    out_.define_variable(Attention::kColumn, "column",
+                         fmt::format("tile * {} + place", kTileColumns));
   }
   void close_both() {
     out_.close();
@@ -84,7 +87,8 @@ class AttentionWriter {
   void add_tile() {
     out_.name_variable(Attention::Tile::kColumnTile, "tile");
     out_.line("if ({}) continue;", out_.value(tile_.is_hidden));
-    out_.line("const Index last_place = {} - 1 - tile * {};", out_.size(attention_.columns), kTileColumns);
+    out_.line("const Index last_place = {} - 1 - tile * {};", out_.size(attention_.columns),
+              kTileColumns);
 
     for (size_t i = 0; i < attention_.by_column.size(); ++i) {
       const auto& [element, width] = attention_.by_column[i];

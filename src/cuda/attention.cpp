@@ -21,8 +21,8 @@ struct AttentionShape {
 };
 
 // From the most efficient to the one that needs the least.
-constexpr AttentionShape kAttentionShapes[] = {{4, 32, 64}, {4, 16, 64}, {4, 16, 32}, {4, 16, 16},
-                                               {2, 16, 16}, {1, 16, 16}};
+constexpr AttentionShape kAttentionShapes[] = {{4, 32, 64}, {4, 16, 64}, {4, 16, 32},
+                                               {4, 16, 16}, {2, 16, 16}, {1, 16, 16}};
 
 // Tensor cores take 16 elements at a time.
 int padded_width(const Attention::Operand& operand) { return round_up(operand.width, 16); }
@@ -31,12 +31,16 @@ int padded_width(const Attention::Operand& operand) { return round_up(operand.wi
 class AttentionGenerator {
  public:
   AttentionGenerator(const loop::Kernel& kernel, std::span<const int64_t> hints, const Gpu& gpu)
-      : attention_(kernel), out_(kernel), shape_(choose_shape(hints, gpu)), tile_(attention_.tile(shape_.rows(), shape_.columns)) {}
+      : attention_(kernel),
+        out_(kernel),
+        shape_(choose_shape(hints, gpu)),
+        tile_(attention_.tile(shape_.rows(), shape_.columns)) {}
 
   runtime::KernelCode run(bool wide) {
     const Size row_tiles = ceil_div(attention_.rows, shape_.rows());
     out_.await_last_kernel();
-    out_.define_variable(Attention::Tile::kRowTile, "row_tile", fmt::format("rem<Index>(block, {})", out_.size(row_tiles)));
+    out_.define_variable(Attention::Tile::kRowTile, "row_tile",
+                         fmt::format("rem<Index>(block, {})", out_.size(row_tiles)));
     out_.line("const Index first_row = row_tile * {};", shape_.rows());
     out_.line("const int warp_row = warp_number() * {};", shape_.warp_rows);
     out_.define_variable(Attention::kBatch, "batch",
@@ -91,7 +95,8 @@ class AttentionGenerator {
       if (shape.warp_rows > 16 && tasks * (rows / shape.rows()) < 2 * gpu.multiprocessors) continue;
       while (attention_.rows.is_constant() && shape.warps > 1 && 2 * rows <= shape.rows())
         shape.warps /= 2;
-      if (floats_of(shape) <= kMostFloats && shared_bytes(shape) <= gpu.shared_bytes()) return shape;
+      if (floats_of(shape) <= kMostFloats && shared_bytes(shape) <= gpu.shared_bytes())
+        return shape;
     }
     fail<UnsupportedError>("attention's heads don't fit the GPU's registers and shared memory");
   }
@@ -117,8 +122,8 @@ class AttentionGenerator {
   void fill_tiles(std::string_view stem, std::span<const Attention::Operand> operands, int lines,
                   std::string_view first, const Size& extent) {
     for (size_t i = 0; i < operands.size(); ++i) {
-      out_.line("fill<{0}, {1}, {2}, Index>({3}{4}, source_of_{3}{4}, {5}, {6}, 0, {7});", threads(),
-                lines, padded_width(operands[i]) / 8, stem, i, first, out_.size(extent),
+      out_.line("fill<{0}, {1}, {2}, Index>({3}{4}, source_of_{3}{4}, {5}, {6}, 0, {7});",
+                threads(), lines, padded_width(operands[i]) / 8, stem, i, first, out_.size(extent),
                 ceil_div(operands[i].width, 8));
     }
   }
@@ -196,7 +201,8 @@ class AttentionGenerator {
     for (size_t i = 0; i < attention_.sums.size(); ++i) {
       const Attention::Sum& sum = attention_.sums[i];
       out_.line("multiply<{}, {}>(sum{}, weights{}, transposed(columns{}));",
-                type_of(attention_.by_column[sum.values]), shape_.columns, i, sum.weight, sum.values);
+                type_of(attention_.by_column[sum.values]), shape_.columns, i, sum.weight,
+                sum.values);
     }
   }
 
@@ -205,14 +211,16 @@ class AttentionGenerator {
     const auto inside = [&](const std::string& place, std::string_view tile, int step,
                             const Size& extent) {
       if (loop::exact_quotient(extent, step)) return place;
-      return fmt::format("least<Index>({}, {} - {} * {})", place, out_.size(extent - 1), tile, step);
+      return fmt::format("least<Index>({}, {} - {} * {})", place, out_.size(extent - 1), tile,
+                         step);
     };
     out_.open("#pragma unroll\nfor (int i = 0; i < weights0.kCount; ++i)");
     out_.define_variable(
         Attention::Tile::kRowInTile, "row",
         inside("warp_row + row_of(weights0, i)", "row_tile", shape_.rows(), attention_.rows));
-    out_.define_variable(Attention::Tile::kColumnInTile, "column",
-                         inside("column_of(weights0, i)", "tile", shape_.columns, attention_.columns));
+    out_.define_variable(
+        Attention::Tile::kColumnInTile, "column",
+        inside("column_of(weights0, i)", "tile", shape_.columns, attention_.columns));
     out_.name_given(roots, [](int64_t i) { return fmt::format("product{}.at[i]", i); });
   }
 

@@ -89,6 +89,7 @@ FN void finish_sums(const Sums<kRows, kColumns>& sums, Index first_row, Index ro
 #pragma unroll
   for (int i = 0; i < sums.kCount; i += kLanes) {
     const Index row = first_row + row_of(sums, i);
-    if (row < rows && column_of(sums, i) < columns) finish(row, column_of(sums, i) / kLanes, sums.at + i);
+    if (row < rows && column_of(sums, i) < columns)
+      finish(row, column_of(sums, i) / kLanes, sums.at + i);
   }
 }

@@ -82,7 +82,8 @@ void KernelWriter::write_source(const std::string& name, Expr element, int line_
   name_variable(along.var, "word");
   const std::vector<Expr> lanes = neighbours(element, along, words * kWordElements);
   const Expr first = lanes[0];
-  if (first->buffer && !first->guard && starts_a_word(*first->buffer, first->index, kWordElements) &&
+  if (first->buffer && !first->guard &&
+      starts_a_word(*first->buffer, first->index, kWordElements) &&
       lanes == run_from(first, std::ssize(lanes))) {
     line("return {};", address(*first->buffer, first->index));
     return close_function();
@@ -114,7 +115,8 @@ void KernelWriter::write_stores(const std::string& name, std::span<const loop::S
     });
     for (size_t i = 0; i < stores.size(); ++i) {
       const loop::Store& store = stores[i];
-      all.push_back({store.buffer, rewrite(store.index), rewrite(store.value), rewrite(store.guard)});
+      all.push_back(
+          {store.buffer, rewrite(store.index), rewrite(store.value), rewrite(store.guard)});
       by_lane[i].push_back(all.back());
       std::ranges::copy(all.back().inputs(), std::back_inserter(roots));
     }

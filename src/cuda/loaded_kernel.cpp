@@ -63,8 +63,8 @@ std::vector<std::unique_ptr<LoadedKernel>> LoadedKernel::load(
     LoadedKernel& entry = *loaded.emplace_back(std::make_unique<LoadedKernel>());
     for (const KernelCode* code : contenders(*kernel, *winners)) {
       codes.push_back(code);
-      entry.variants_.push_back(
-          {code->name, nullptr, code->threads, code->cluster, code->shared_bytes, code->tasks.constant()});
+      entry.variants_.push_back({code->name, nullptr, code->threads, code->cluster,
+                                 code->shared_bytes, code->tasks.constant()});
     }
     entry.name_ = kernel->name;
     entry.winners_ = winners;

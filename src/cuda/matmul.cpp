@@ -105,7 +105,9 @@ class MatmulGenerator {
  private:
   int64_t hint(const Size& size) const { return std::max<int64_t>(size.evaluate(hints_), 1); }
   int threads() const { return 32 * shape_.warps_down * shape_.warps_across; }
-  int totals_pitch(const BlockShape& shape) const { return count_ * shape.columns + kTotalsPadding; }
+  int totals_pitch(const BlockShape& shape) const {
+    return count_ * shape.columns + kTotalsPadding;
+  }
   bool has_few_rows() const {
     return matmul_.rows.constant().value_or(INT64_MAX) <= graph::kFewRows;
   }
@@ -121,7 +123,8 @@ class MatmulGenerator {
     const int rows = hint(matmul_.rows) <= 8 ? 8 : 16;
     int columns = count_ == 1 ? 32 : count_ == 2 ? 16 : 8;
     while (columns > 8 && 10 * blocks_of(rows, columns) < 19 * gpu_.multiprocessors) columns /= 2;
-    const auto warps = std::bit_floor<uint64_t>(std::clamp<int64_t>(hint(matmul_.depth) / 128, 1, 8));
+    const auto warps =
+        std::bit_floor<uint64_t>(std::clamp<int64_t>(hint(matmul_.depth) / 128, 1, 8));
     return {rows, columns, 0, 1, static_cast<int>(warps)};
   }
 
@@ -196,7 +199,8 @@ class MatmulGenerator {
   // These two give the bytes of shared memory that they need.
   int64_t stream_weights() {
     // A thread loads 16 bytes at a time, however narrow the weights are.
-    int words = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(16 / right_.bits, 1, 4)));
+    int words =
+        static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(16 / right_.bits, 1, 4)));
     while (words > 1 && !loop::exact_quotient(matmul_.depth, 8 * words)) words /= 2;
     const Size steps = ceil_div(matmul_.depth, 8 * words);
     const int warps = shape_.warps_across, columns = count_ * shape_.columns;
@@ -250,7 +254,10 @@ class MatmulGenerator {
            fmt::format("right{}", i), right_, shape_.columns, "first_column", columns.extent);
     }
     out_.close_function();
-    out_.open_function("add_product", fmt::format("Sums<{}, {}>& sums, int stage, int row, int column", shape_.rows / shape_.warps_down, count_ * shape_.columns / shape_.warps_across));
+    out_.open_function("add_product",
+                       fmt::format("Sums<{}, {}>& sums, int stage, int row, int column",
+                                   shape_.rows / shape_.warps_down,
+                                   count_ * shape_.columns / shape_.warps_across));
     name_tiles();
     out_.line("multiply<{}, {}>(sums, {}, {}, row, column);", type_, shape_.depth,
               left_.runs_along_depth ? "a" : "transposed(a)",
@@ -278,7 +285,8 @@ class MatmulGenerator {
                           out_.size(ceil_div(matmul_.depth, 8)))
             : fmt::format("step * {}, {}, {} / 8, {}", lines, out_.size(matmul_.depth), first,
                           out_.size(ceil_div(extent, 8)));
-    out_.line("fill<{}, {}, {}, Index>({}, {}, {});", threads(), lines, words, tile, source, bounds);
+    out_.line("fill<{}, {}, {}, Index>({}, {}, {});", threads(), lines, words, tile, source,
+              bounds);
   }
 
   void finish() {

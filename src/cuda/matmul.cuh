@@ -9,7 +9,8 @@ template <int kPitch, int kRowsKept, int kRows, int kColumns>
 FN void put_sums(f32* to, const Sums<kRows, kColumns>& sums) {
 #pragma unroll
   for (int i = 0; i < sums.kCount; ++i) {
-    if (band_of(sums, i) * 8 < kRowsKept) to[row_of(sums, i) * kPitch + column_of(sums, i)] = sums.at[i];
+    if (band_of(sums, i) * 8 < kRowsKept)
+      to[row_of(sums, i) * kPitch + column_of(sums, i)] = sums.at[i];
   }
 }
 
@@ -19,7 +20,8 @@ FN void sum_rows(f32 (&totals)[kRows], Index rows, Index words, Term term) {
   constexpr int kSharers = kThreads / kRows;
   const Index row = threadIdx.x / kSharers, sharer = threadIdx.x % kSharers;
   f32 total = 0;
-  for (Index word = sharer; word < words; word += kSharers) total += term(least(row, rows - 1), word);
+  for (Index word = sharer; word < words; word += kSharers)
+    total += term(least(row, rows - 1), word);
   total = join_threads<fold_add, kThreads, 1, kSharers>(total);
   if (sharer == 0) totals[row] = total;
   __syncthreads();
@@ -107,6 +109,7 @@ FN void finish_totals(Index first_row, Index rows, Index first_column, Index col
   for (int i = threadIdx.x; i < kRows * kGroups; i += kThreads) {
     const Index row = first_row + i / kGroups, column = first_column + i % kGroups * kLanes;
     if (row < rows && column < columns)
-      finish(row, quot<Index>(column, kLanes), block_totals() + i / kGroups * kPitch + i % kGroups * kLanes);
+      finish(row, quot<Index>(column, kLanes),
+             block_totals() + i / kGroups * kPitch + i % kGroups * kLanes);
   }
 }

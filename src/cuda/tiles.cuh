@@ -90,7 +90,8 @@ FN uint4 fragment(Tile<kWords> tile, int outer, int depth) {
 template <class T, int kWords>
 FN uint4 fragment(Transposed<kWords> tile, int outer, int depth) {
   const int lane = lane_number(), line = depth + lane / 16 * 8 + lane % 8;
-  return load_matrices<true>(from_line(Tile<kWords>{tile.start}, line, outer / 8 + lane / 8 % 2).start);
+  return load_matrices<true>(
+      from_line(Tile<kWords>{tile.start}, line, outer / 8 + lane / 8 % 2).start);
 }
 template <class T, int kRows, int kColumns>
 FN uint4 fragment(const Sums<kRows, kColumns>& sums, int outer, int depth) {

@@ -48,9 +48,8 @@ std::vector<bool> find_scores(const Graph& graph) {
   for (const Output& output : graph.outputs()) is_score[output.value->id] = false;
   for (auto user = graph.nodes().rbegin(); user != graph.nodes().rend(); ++user) {
     const Node& node = **user;
-    const bool fits = node.op == Op::kContraction
-                          ? is_head_width(node.operands[0].size(-1))
-                          : maps_elements(node, 1) || node.op == Op::kIota;
+    const bool fits = node.op == Op::kContraction ? is_head_width(node.operands[0].size(-1))
+                                                  : maps_elements(node, 1) || node.op == Op::kIota;
     if (!fits) is_score[node.id] = false;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const bool takes_scores =
@@ -109,8 +108,8 @@ bool has_quantized_weight(const Node& matmul) {
     if (value->op == Op::kInput || value->op == Op::kConstant) {
       const int64_t stored = product(value.shape()).constant().value_or(0);
       if (is_integer(value.dtype()) && stored * kMostElementsPerInteger >= *elements) return true;
-    } else if (maps_elements(*value, 1) || value->op == Op::kConcat ||
-               value->op == Op::kTake || value->op == Op::kDequantize) {
+    } else if (maps_elements(*value, 1) || value->op == Op::kConcat || value->op == Op::kTake ||
+               value->op == Op::kDequantize) {
       pending.insert(pending.end(), value->operands.begin(), value->operands.end());
     }
   }

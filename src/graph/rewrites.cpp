@@ -107,7 +107,8 @@ Graph expose_activations(const Graph& graph) {
   const Pattern layer = such_that({}, [](Value value) {
     return value->op == Op::kMatMul && value->operands.size() == 3 && is_half(value.dtype());
   });
-  static const std::vector<Rule> kSpellings = gelu_rules(Op::kGeluTanh, node(Op::kReshape, {layer}));
+  static const std::vector<Rule> kSpellings =
+      gelu_rules(Op::kGeluTanh, node(Op::kReshape, {layer}));
 
   const Pattern reshaped = only_use(node(Op::kReshape, {capture(0, only_use(layer))}));
   const auto before_reshape = [](const Match& m) {

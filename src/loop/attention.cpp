@@ -49,8 +49,8 @@ int64_t pieces_for(GraphLowering& lowering, const Size& batches, const Size& row
   if (!lowering.target().is_gpu || rows.constant().value_or(INT64_MAX) > kBlockRows) return 1;
   const int64_t length =
       columns.constant().value_or(std::max(program.hint(columns), kLengthToExpect));
-  const int64_t wanted = kBlocksPerWorker * lowering.target().workers /
-                         std::max<int64_t>(program.hint(batches), 1);
+  const int64_t wanted =
+      kBlocksPerWorker * lowering.target().workers / std::max<int64_t>(program.hint(batches), 1);
   const int64_t tiles = ceil_div(length, kBlockColumns);
   return ceil_div(tiles, ceil_div(tiles, std::clamp<int64_t>(wanted, 1, kMostPieces)));
 }
@@ -110,8 +110,9 @@ TensorBox join_pieces(Program& program, const TensorBox& log_sums, const TensorB
 
 bool columns_depend_on_rows(const Kernel& kernel) {
   return std::ranges::any_of(kernel.expressions(), [](Expr expr) {
-    const bool has_column_operand = expr->kind == ExprNode::Kind::kDot ||
-                                    (expr->kind == ExprNode::Kind::kAttend && expr->op != Op::kLogSumExp);
+    const bool has_column_operand =
+        expr->kind == ExprNode::Kind::kDot ||
+        (expr->kind == ExprNode::Kind::kAttend && expr->op != Op::kLogSumExp);
     return has_column_operand && depends_on(expr->operands.back(), Attention::kRow);
   });
 }

@@ -10,7 +10,8 @@ namespace sluice::loop {
 // and adds up the columns' values by the weights. Rows are queries and columns keys, except in the
 // gradients of keys and values.
 struct Attention {
-  // The ids of its variables. A node's ranges are the first four. A piece is a share of the columns.
+  // The ids of its variables. A node's ranges are the first four. A piece is a share of the
+  // columns.
   static constexpr int kBatch = 0, kRow = 1, kFeature = 2, kPiece = 3, kColumn = kFirstInnerVar;
 
   // A vector for each row or column, along kFeature.

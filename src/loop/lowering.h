@@ -63,11 +63,11 @@ class GraphLowering {
   // What a node's users want of it, seen through any views.
   struct Demand {
     int uses = 0;
-    bool in_memory = false;  // It is an output, or an operand of a call.
-    bool repeated = false;   // Its elements are read several times each.
-    bool windowed = false;   // That is because of an Unfold.
+    bool in_memory = false;    // It is an output, or an operand of a call.
+    bool repeated = false;     // Its elements are read several times each.
+    bool windowed = false;     // That is because of an Unfold.
     bool by_few_rows = false;  // It is the left factor of such contractions, which are one use.
-    bool tiled = false;      // It is a factor, of which each of many blocks loads a tile.
+    bool tiled = false;        // It is a factor, of which each of many blocks loads a tile.
     std::optional<Shape> strides;
   };
   // A library node whose call waits for the last op of its epilogue.

@@ -95,7 +95,8 @@ Entry entry_of(const ExternCall* call, std::string name) {
 }
 
 Entry entry_of(const ComputedBuffer* node, std::string name) {
-  constexpr const char* kKinds[] = {"Pointwise", "Reduction", "Scan", "Scatter", "Contraction", "Attention"};
+  constexpr const char* kKinds[] = {"Pointwise", "Reduction",   "Scan",
+                                    "Scatter",   "Contraction", "Attention"};
   std::string assignment = "=";
   if (!node->folded_axes.empty()) {
     assignment = fmt::format("= {} over i{} of", node->fold, fmt::join(node->folded_axes, ", i"));

@@ -118,7 +118,7 @@ BufferView TensorBox::realize(Program& program, const Shape& strides) {
 }
 
 ComputedBuffer& TensorBox::copy(Program& program, const Shape& strides,
-                                      const Buffer* overwrites) const {
+                                const Buffer* overwrites) const {
   auto& node = program.add_buffer<ComputedBuffer>({dtype(), sizes_, strides}, overwrites);
   // Along an axis with no stride there is one element to write.
   node.ranges = sizes_;

@@ -31,7 +31,7 @@ class TensorBox {
   BufferView realize(Program& program, const Shape& strides);
   // A new buffer with its elements, even if it is a view.
   ComputedBuffer& copy(Program& program, const Shape& strides,
-                             const Buffer* overwrites = nullptr) const;
+                       const Buffer* overwrites = nullptr) const;
 
  private:
   Shape sizes_;

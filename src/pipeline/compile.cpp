@@ -220,8 +220,8 @@ Explanation explain(graph::Graph graph, const CompileOptions& options) {
 
 std::vector<std::string> compile_pass_names() {
   std::vector<std::string> names = graph::pass_names();
-  for (const std::string_view own :
-       {kMatmulPass, kAttentionPass, kChannelsLastPass, kFusionPass, kSplitPass, kReusePass, kOverlapPass}) {
+  for (const std::string_view own : {kMatmulPass, kAttentionPass, kChannelsLastPass, kFusionPass,
+                                     kSplitPass, kReusePass, kOverlapPass}) {
     names.emplace_back(own);
   }
   return names;

@@ -73,7 +73,8 @@ bool MatmulTrials::wins(const Problem& problem) const {
   const std::string name = problem.name();
   if (const std::optional<std::string> winner = winners.read(name)) return *winner == "generated";
   // Nothing can be timed during a capture, or beside a higher client.
-  if (!device.can_replay(options_.stream) || device.slice_limits(options_.stream).kernel_seconds > 0)
+  if (!device.can_replay(options_.stream) ||
+      device.slice_limits(options_.stream).kernel_seconds > 0)
     return false;
 
   const double generated = seconds_for(problem, Matmuls::kGenerated);

@@ -308,7 +308,7 @@ PlanReader::PlanReader(Device& device, const Json& kernel_list,
                         .threads = json.at("threads"),
                         .cluster = json.at("cluster"),
                         .serial = json.at("serial"),
- .shared_bytes = json.value("shared_bytes", 0)});
+                        .shared_bytes = json.value("shared_bytes", 0)});
   }
   functions_ = device.import_kernels(kernels_, kernels);
 }

@@ -30,7 +30,7 @@ std::shared_ptr<EmulatedGpu> emulated(int multiprocessors = 2, int capability = 
 
 void expect_right(Graph graph, int multiprocessors = 2, double slack = 1) {
   testing::expect_matches_interpreter(std::move(graph), emulated(multiprocessors), nullptr,
-Matmuls::kGenerated, slack);
+                                      Matmuls::kGenerated, slack);
 }
 
 Explanation explained(Graph graph, int multiprocessors = 2) {
@@ -149,8 +149,8 @@ TEST(TensorCores, QuantizedWeightsAreReadAtTheirStoredWidth) {
     expect_right(four_bit_layer(rows));
   }
   Graph graph;
-  const Value weight = dequantize(input(graph, DType::kInt8, {48, 32}), input(graph, kHalf, {32}),
-                                  {}, {.axis = 1});
+  const Value weight =
+      dequantize(input(graph, DType::kInt8, {48, 32}), input(graph, kHalf, {32}), {}, {.axis = 1});
   graph.add_output(matmul(input(graph, kHalf, {4, 48}), weight));
   expect_right(std::move(graph));
 }
@@ -185,13 +185,14 @@ struct Heads {
 Graph flexible(const Heads& heads, bool with_gradient, DType dtype = kHalf) {
   Graph graph;
   const auto [queries, keys, width, value_width] = heads;
-  const Value q = input(graph, dtype, {2, queries, width}), k = input(graph, dtype, {2, keys, width});
+  const Value q = input(graph, dtype, {2, queries, width}),
+              k = input(graph, dtype, {2, keys, width});
   const Value v = input(graph, dtype, {2, keys, value_width});
   const auto blocks = [&] {
     const Size down = ceil_div(queries, 64), across = ceil_div(keys, 64);
     const Value listed = lt(input(graph, kFloat, {2, down, 1, across, 1}), 0);
-    const Value spread = reshape(broadcast_to(listed, {2, down, 64, across, 64}),
-                                 {2, down * 64, across * 64});
+    const Value spread =
+        reshape(broadcast_to(listed, {2, down, 64, across, 64}), {2, down * 64, across * 64});
     return slice(slice(spread, 1, 0, queries), 2, 0, keys);
   };
   const graph::Shape shape = {2, queries, keys};
@@ -207,7 +208,8 @@ Graph flexible(const Heads& heads, bool with_gradient, DType dtype = kHalf) {
   const Value weights = elementwise(Op::kExp, {scores - maximum(log_sum, -100)});
   const Value grad_scores = weights * contraction(grad, v, {}, kFloat);
   const auto by_key = [&](Value by, Value values) {
-    return attention_sum(Op::kWeightedSum, transpose(visible, 1, 2), transpose(by, 1, 2), values, dtype);
+    return attention_sum(Op::kWeightedSum, transpose(visible, 1, 2), transpose(by, 1, 2), values,
+                         dtype);
   };
   graph.add_output(by_key(weights, grad));
   graph.add_output(by_key(grad_scores, q));
@@ -224,7 +226,9 @@ TEST(TensorCores, AttentionAndItsGradientMatchTheInterpreter) {
 
 TEST(TensorCores, AttentionStoresNoScores) {
   const Explanation explanation = explained(flexible({1024, 1024, 64, 64}, true));
-  const auto is_attention = [](const auto& kernel) { return kernel.name.starts_with("sluice_att"); };
+  const auto is_attention = [](const auto& kernel) {
+    return kernel.name.starts_with("sluice_att");
+  };
   EXPECT_EQ(std::ranges::count_if(explanation.kernels, is_attention), 3);
   EXPECT_THAT(explanation.ir_post_fusion, Not(HasSubstr("1024, 1024]")));
   EXPECT_THAT(explanation.ir_post_fusion, Not(HasSubstr("Contraction")));
@@ -260,7 +264,8 @@ TEST_P(EachArchitecture, CompilesKernelsThatFitItsSharedMemory) {
               StartsWith("\177ELF"));
 }
 
-INSTANTIATE_TEST_SUITE_P(TensorCores, EachArchitecture, ::testing::Values(80, 86, 89, 90, 100, 120));
+INSTANTIATE_TEST_SUITE_P(TensorCores, EachArchitecture,
+                         ::testing::Values(80, 86, 89, 90, 100, 120));
 
 }  // namespace
 }  // namespace sluice::cuda

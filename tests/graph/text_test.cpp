@@ -1,5 +1,5 @@
-// passes/NAME.txt holds the cases of one pass. A case is a line "== title", a graph, a line "--" and
-// the graph that the pass must give.
+// passes/NAME.txt holds the cases of one pass. A case is a line "== title", a graph, a line "--"
+// and the graph that the pass must give.
 #include <gmock/gmock.h>
 
 #include <filesystem>

@@ -212,7 +212,8 @@ void expect_near(const Tensor& actual, const Tensor& expected, double slack) {
       });
   for (size_t i = 0; i < got.size(); ++i) {
     if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
-    ASSERT_NEAR(got[i], wanted[i], slack * tolerance * (typical + std::abs(wanted[i]))) << "element " << i;
+    ASSERT_NEAR(got[i], wanted[i], slack * tolerance * (typical + std::abs(wanted[i])))
+        << "element " << i;
   }
 }
 
@@ -237,9 +238,11 @@ const std::vector<TestProgram>& test_programs() {
 Graph random_program(unsigned seed) { return RandomProgram(seed).build(); }
 
 void expect_matches_interpreter(Graph graph, const std::shared_ptr<runtime::Device>& device,
-                                const std::shared_ptr<runtime::Library>& library, Matmuls matmuls, double slack) {
-  const auto executable = compile(rebuild(graph, [](auto&&...) { return Value(); }),
-                                  {.environment = {.device = device, .library = library}, .matmuls = matmuls});
+                                const std::shared_ptr<runtime::Library>& library, Matmuls matmuls,
+                                double slack) {
+  const auto executable =
+      compile(rebuild(graph, [](auto&&...) { return Value(); }),
+              {.environment = {.device = device, .library = library}, .matmuls = matmuls});
   std::mt19937 random(1);
   for (int growth = 0; growth <= (graph.symbols().empty() ? 0 : 5); growth += 5) {
     Ints symbols;

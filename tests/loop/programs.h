@@ -23,6 +23,6 @@ graph::Graph random_program(unsigned seed);
 // `slack` multiplies the tolerance of the outputs' types.
 void expect_matches_interpreter(graph::Graph graph, const std::shared_ptr<runtime::Device>& device,
                                 const std::shared_ptr<runtime::Library>& library = nullptr,
- Matmuls matmuls = Matmuls::kLibrary, double slack = 1);
+                                Matmuls matmuls = Matmuls::kLibrary, double slack = 1);
 
 }  // namespace sluice::testing

@@ -159,7 +159,9 @@ def test_a_static_cache_of_transformers(device):
 
 def test_an_optimizer_step_is_a_pass_over_each_parameter(device):
     shapes = [(96, 64), (64, 80), (5000,)]
-    groups = [[torch.ones(shape, device=device, requires_grad=True) for shape in shapes] for _ in "ab"]
+    groups = [
+        [torch.ones(shape, device=device, requires_grad=True) for shape in shapes] for _ in "ab"
+    ]
     optimizers = [torch.optim.AdamW(group, lr=0.1, foreach=True) for group in groups]
     fast = compiled(lambda: optimizers[0].step())
     for _ in range(3):
@@ -204,7 +206,9 @@ def random_program(generator, inputs, length):
         except (RuntimeError, IndexError):
             continue
         values.append(values[m] if value is None else value)
-        result = f"{step}; v{len(values) - 1} = a" if value is None else f"v{len(values) - 1} = {step}"
+        result = (
+            f"{step}; v{len(values) - 1} = a" if value is None else f"v{len(values) - 1} = {step}"
+        )
         lines.append(f"a, b, d = v{m}, v{n}, {d}; {result}")
     results = sorted(generator.sample(range(len(values)), 5))
     return "\n    ".join([*lines, f"return {', '.join(f'v{m}' for m in results)}"])

@@ -27,7 +27,10 @@ _CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
     hops.invoke_subgraph: lambda graph, _name, *operands: graph(*operands),
     hops.cond: lambda holds, then, otherwise, operands: (then if holds else otherwise)(*operands),
     hops.scan: lambda step, first, xs, others: generic_scan(step, first, xs, 0, others),
-    **{op: op.py_kernels[_DENSE] for op in (hops.map_impl, hops.while_loop, while_loop_stack_output_op)},
+    **{
+        op: op.py_kernels[_DENSE]
+        for op in (hops.map_impl, hops.while_loop, while_loop_stack_output_op)
+    },
 }
 _FUNCTIONALIZED = auto_functionalize.auto_functionalized_v2
 _TRITON = triton_kernel_wrap.triton_kernel_wrapper_functional
@@ -107,7 +110,12 @@ def _offsets_are_fixed(node: Node) -> bool:
 
 
 def _call_mutating(
-    function: Callable[..., Any], traced_offsets: list[int], in_place: bool, op: Any, /, **given: Any
+    function: Callable[..., Any],
+    traced_offsets: list[int],
+    in_place: bool,
+    op: Any,
+    /,
+    **given: Any,
 ) -> tuple[Any, ...]:
     bases = given.pop("_all_bases")
     # Views are described from the start of a storage, which now may be the arena.

@@ -21,9 +21,18 @@ from torch.utils._pytree import tree_leaves
 
 from sluice.backend import calls, higher_order
 from sluice.backend.artifacts import collecting_kernels, record_kernels
-from sluice.backend.flex_attention import expand_flex_attention
 from sluice.backend.assumptions import assumptions, check
-from sluice.backend.layouts import base_of, depends_on_data, example, is_input, is_plain, is_view, tensors_of, with_strides
+from sluice.backend.flex_attention import expand_flex_attention
+from sluice.backend.layouts import (
+    base_of,
+    depends_on_data,
+    example,
+    is_input,
+    is_plain,
+    is_view,
+    tensors_of,
+    with_strides,
+)
 from sluice.backend.options import Options
 from sluice.backend.reference import interpreted
 from sluice.backend.region import Region
@@ -112,10 +121,7 @@ class ProgramWriter:
         return higher_order.Subprogram(
             self._script.function("*arguments", source),
             self._is_recordable and not self.uses_pytorch,
-            any(
-                tensors_of(x) and is_input(base_of(x, nodes))
-                for x in output.all_input_nodes
-            ),
+            any(tensors_of(x) and is_input(base_of(x, nodes)) for x in output.all_input_nodes),
         )
 
     def _prepare(self, may_return_inputs: bool) -> torch.fx.Graph:
@@ -210,7 +216,11 @@ class ProgramWriter:
     def _add(self, node: Node) -> None:
         value = example(node)
         is_read = node.target is _ITEM and isinstance(value, SYMBOLIC)
-        if isinstance(value, (*SYMBOLIC, int, float)) and _is_bound(value, self._bound) and not is_read:
+        if (
+            isinstance(value, (*SYMBOLIC, int, float))
+            and _is_bound(value, self._bound)
+            and not is_read
+        ):
             self._script.assign(variable(node), expression(value))
             return
         region = self._region_for(node)

@@ -186,9 +186,7 @@ class Region:
         if is_broadcast(example(target)):
             return None  # Tracing has lost which of its copies was written. PyTorch will say so.
         old = self._import(target)[1]
-        value = self._overwritten[target] = fit(
-            ir.cast(self.operand(source), old.dtype), old.shape
-        )
+        value = self._overwritten[target] = fit(ir.cast(self.operand(source), old.dtype), old.shape)
         return value
 
     def _convert(self, node: Node) -> Any:
