@@ -29,6 +29,7 @@ else
   # The compilers share one Python extension, and the package is installed with its program.
   build=build
   targets=(_native sluice sluice_launcher sluice_preload "${programs[@]}")
+  [ "$part" != compiler ] || targets+=(emulate)
   make build PIP_FLAGS="${targets[*]/#/-Cbuild.targets=} -Cinstall.components=Unspecified\;python"
 fi
 

@@ -75,7 +75,8 @@ def main() -> int:
     names = [name for choice in chosen for name in GROUPS.get(choice, [choice])]
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"no such case: {', '.join(unknown)}")
-    options.backends = options.backends or [b for b in BACKENDS if on_gpu or b != "max-autotune"]
+    for_gpus = () if on_gpu else ("max-autotune", "sluice-timed")
+    options.backends = options.backends or [b for b in BACKENDS if b not in for_gpus]
     if not on_gpu:
         options.backends = [backend for backend in options.backends if backend != "reduce-overhead"]
 

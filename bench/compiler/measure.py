@@ -19,6 +19,7 @@ BACKENDS: dict[str, dict[str, Any] | None] = {
     "eager": None,
     "tracing": {"backend": "aot_eager"},
     "sluice": {"backend": "sluice"},
+    "sluice-timed": {"backend": "sluice", "options": {"matmuls": "timed"}},
     "inductor": {"backend": "inductor"},
     "reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
     "max-autotune": {"backend": "inductor", "mode": "max-autotune"},
@@ -98,7 +99,7 @@ class Case:
             self._compile("tracing")  # The first trace of a model also pays for imports.
             torch._dynamo.reset()
         for backend in backends:
-            if is_model or backend not in ("tracing", "reduce-overhead"):
+            if is_model or backend not in ("tracing", "reduce-overhead", "sluice-timed"):
                 self._compile(backend, is_model)
         # Several calls at a time hide the launch and the wait, which a kernel's rate leaves out.
         self._calls = 1 if is_model else 200 if name == "tiny" else 8 if device == "cuda" else 1
@@ -160,7 +161,8 @@ class Case:
         if self._device == "cuda" and not self._work.moved_bytes:
             result.peak_bytes = {backend: self._peak_bytes(backend) for backend in steps}
         if profile:
-            result.profile = _profile(steps["sluice"])
+            ours = (name for name in steps if name.startswith("sluice"))
+            result.profile = "\n".join(f"{name}\n{_profile(steps[name])}" for name in ours)
         del self._work, self._steps
         return result
 

@@ -96,7 +96,7 @@ class MatmulGenerator {
     const int64_t shared_bytes = streams() ? stream_weights() : multiply_tiles();
     finish();
 
-    runtime::KernelCode code = out_.finish_kernel(wide, threads());
+    runtime::KernelCode code = out_.finish_kernel(wide, threads(), blocks_per_multiprocessor());
     code.tasks = matmul_.batches * down * across;
     code.shared_bytes = static_cast<int>(shared_bytes);
     return code;
@@ -112,6 +112,13 @@ class MatmulGenerator {
     return matmul_.rows.constant().value_or(INT64_MAX) <= graph::kFewRows;
   }
   bool streams() const { return has_few_rows() && right_.runs_along_depth; }
+
+  // Left to itself, ptxas aims at 32 registers, and keeps only two loads of weights in flight.
+  // Room for a third block lets the next kernel start to prefetch.
+  int blocks_per_multiprocessor() const {
+    if (!streams()) return 1;
+    return shape_.rows == 8 && right_.bits == 16 ? 3 : 2;
+  }
 
   int64_t blocks_of(int rows, int columns) const {
     return hint(matmul_.batches) * ceil_div(hint(matmul_.rows), rows) *

@@ -36,6 +36,9 @@ template <class T, int kWarps, int kRows, int kColumns, int kWords, int kAhead, 
 FN void multiply_few_rows(Index steps, Left left, Right right) {
   using Words = Array<uint4, kWords>;
   const int line = lane_number() / 4;
+  const bool is_even =
+      steps % (kWarps * kAhead * 4) == 0;  // Usually known, which spares the tests.
+  const auto clamped = [&](Index step) INLINE { return is_even ? step : least(step, steps - 1); };
   Sums<16, kColumns> sums = {};
   for (Index first = 0; first < steps; first += kWarps * kAhead * 4) {
     const Index own = first + warp_number() * kAhead * 4 + lane_number() % 4;
@@ -44,11 +47,11 @@ FN void multiply_few_rows(Index steps, Left left, Right right) {
     for (int ahead = 0; ahead < kAhead; ++ahead) {
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i)
-        b[ahead][i] = right(8 * i, line, least<Index>(own + 4 * ahead, steps - 1));
+        b[ahead][i] = right(8 * i, line, clamped(own + 4 * ahead));
     }
 #pragma unroll
     for (int ahead = 0; ahead < kAhead; ++ahead) {
-      const Index step = least<Index>(own + 4 * ahead, steps - 1);
+      const Index step = clamped(own + 4 * ahead);
       const bool inside = step == own + 4 * ahead;
       const Words upper = left(line, step), lower = kRows > 8 ? left(line + 8, step) : Words{};
 #pragma unroll

@@ -258,7 +258,7 @@ std::string Size::str() const {
                                         atom.left, atom.right));
     }
     if (!text.empty()) text += coefficient < 0 ? " - " : " + ";
-    if (text.empty() && coefficient < 0) text = "-";
+    if (text.empty() && coefficient < 0) text += '-';
     text += fmt::format("{}", fmt::join(parts, "*"));
   }
   return text;

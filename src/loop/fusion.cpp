@@ -97,14 +97,11 @@ std::vector<Indices> FusedGroup::placements(const ComputedBuffer& node) const {
 }
 
 std::optional<std::string> FusedGroup::add(const ComputedBuffer& node, bool must_share) {
-  if (!kernel_.nodes.empty()) {
-    for (const NodeKind kind : {kernel_.nodes[0]->kind, node.kind}) {
-      if (kind == NodeKind::kScan) return "a scan has a kernel to itself";
-      if (kind == NodeKind::kScatter) return "a scatter has a kernel to itself";
-    }
-  }
+  if (!kernel_.nodes.empty() && (kernel_.is_scan() || node.kind == NodeKind::kScan))
+    return "a scan has a kernel to itself";
   if (node.kind == NodeKind::kAttention || (!kernel_.nodes.empty() && kernel_.is_attention()))
     return add_attention(node);
+  if (auto reason = check_scatters(node)) return reason;
   if (auto reason = check_contraction(node)) return reason;
   std::optional<std::string> first_reason;
   for (const Indices& indices : placements(node)) {
@@ -175,6 +172,22 @@ std::optional<std::string> FusedGroup::add_attention(const ComputedBuffer& node)
   kernel_.inner = {node.store.value->index.offset()};
   kernel_.stores.push_back(node.store);
   kernel_.nodes.push_back(&node);
+  return {};
+}
+
+// A scatter is a store like any other, as long as nothing else in the kernel touches its tensor.
+std::optional<std::string> FusedGroup::check_scatters(const ComputedBuffer& node) const {
+  for (const ComputedBuffer* member : kernel_.nodes) {
+    if (member->kind != NodeKind::kScatter && node.kind != NodeKind::kScatter) continue;
+    if (member->store.may_collide || node.store.may_collide || has_reduction() ||
+        !node.folded_axes.empty())
+      return "a scatter shares no kernel with a reduction, and none at all if its places may "
+             "repeat";
+    const bool needs_all = member->kind == NodeKind::kScatter
+                               ? std::ranges::count(reads_of(&node), member) != 0
+                               : node.overwrites == member;
+    if (needs_all) return fmt::format("all of {} must be written first", member->name());
+  }
   return {};
 }
 

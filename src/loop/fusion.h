@@ -30,6 +30,7 @@ class FusedGroup {
   std::optional<std::string> add_at(const ComputedBuffer& node, const Indices& indices,
                                     bool must_share);
   std::optional<std::string> add_attention(const ComputedBuffer& node);
+  std::optional<std::string> check_scatters(const ComputedBuffer& node) const;
   std::optional<std::string> check_contraction(const ComputedBuffer& node) const;
   std::optional<std::string> check_limits(const Store& store, std::span<const Expr> added) const;
   std::optional<std::string> check_overwrite(const Store& store, std::span<const Expr> added) const;

@@ -76,8 +76,7 @@ bool is_one_to_one(const Patch& patch) {
     const auto& [step, atom] = index.terms()[0];
     if (atom->kind == Atom::Kind::kVariable && step.is_constant()) apart |= atom->vars;
   }
-  return indirect_values(patch.place).empty() &&
-         std::ranges::all_of(variables(patch.values.sizes()),
+  return std::ranges::all_of(variables(patch.values.sizes()),
                              [&](const Index& var) { return (var.vars() & ~apart) == 0; });
 }
 

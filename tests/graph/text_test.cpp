@@ -37,6 +37,7 @@ Graph after_pass(const std::string& pass, Graph graph) {
   if (pass == "decompose") return decompose(graph);
   PassManager only{pass_names()};
   std::erase(only.disabled, pass);
+  if (pass == "constant_folding") std::erase(only.disabled, "dce");  // Of what it has folded.
   optimize(graph, only);
   optimize_for_gpu(graph, only);
   return graph;
@@ -64,7 +65,7 @@ INSTANTIATE_TEST_SUITE_P(Always, PassText, testing::Values("decompose"),
 TEST(GraphText, EveryKindOfAttributeIsReadBack) {
   const std::string text = R"(symbol s0  # batch
 %0 = input(index=0, strides=[64, 16, 4, 1]) : float32[s0, 4, 4, 4]  # images, as (N, C, H, W)
-%1 = slice(%0, starts=[floor_div(s0, 2), 0, 3, 0], steps=[1, 1, -1, 1]) : float32[min(3, s0), 4, 4, 4]
+%1 = slice(%0, starts=[floor_div(s0, 2), 0, 3, 0], steps=[1, 1, -1, 1]) : float32[min(s0, 3), 4, 4, 4]
 %2 = unfold(%0, axis=3, step=2, dilation=1) : float32[s0, 4, 4, 2, 2]
 %3 = pad(%0, before=[s0, 0, 0, 0], value=-inf) : float32[2*s0 + 1, 4, 4, 4]
 %4 = scan(%0, prod, axes=[1]) : float32[s0, 4, 4, 4]
