@@ -15,6 +15,6 @@ else()
   sluice_library(cpu SOURCES ${sources} onednn/library_stub.cpp USES sluice_runtime)
 endif()
 target_link_libraries(sluice_cpu PRIVATE OpenMP::OpenMP_CXX)
-set_source_files_properties(direct/tiles.cpp onednn/packed_matmul.cpp
+set_source_files_properties(direct/tiles.cpp onednn/byte_product.cpp onednn/packed_matmul.cpp
                             PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
 sluice_embed(sluice_cpu prelude.hpp attention.hpp)

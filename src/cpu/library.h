@@ -9,9 +9,6 @@ namespace sluice::cpu {
 // Executables that share a library and a weight also share its packed copy.
 std::shared_ptr<runtime::Library> open_library();
 
-// Whether the library adds each pair of products of bytes in 16 bits, as it must without VNNI.
-bool saturates_byte_products();
-
 // For a framework, whose weights may change between calls: runs a matmul or convolution in
 // Sluice's own code where that is faster than `other`, and leaves it the rest. `other` must take a
 // convolution's weight in either layout, and is offered no epilogues.

@@ -87,11 +87,10 @@ ByteFactor with_sign(ByteFactor factor, DType dtype) {
 
 class ByteProduct {
  public:
-  ByteProduct(const Node& node, const ByteFactor& x, const ByteFactor& weight, bool saturates)
+  ByteProduct(const Node& node, const ByteFactor& x, const ByteFactor& weight)
       : node_(node),
         shape_(node.type.shape),
         is_conv_(node.op == Op::kConv),
-        saturates_(saturates),
         x_(with_sign(x, DType::kUInt8)),
         weight_(with_sign(weight, DType::kInt8)),
         attributes_(node.attributes) {
@@ -101,7 +100,7 @@ class ByteProduct {
   // sum((x - p) * (w - q)) = sum(x * w) - p * sum(w) - q * (sum(x) - p * depth)
   Value result(Value bias) const {
     const Value w = weight_.bytes;
-    Value sums = saturates_ ? halved_sums() : raw_sums(w, shape_);
+    Value sums = raw_sums(w, shape_);
     const std::vector<int> terms = is_conv_ ? axis_range(1, w.rank()) : std::vector{w.rank() - 2};
     if (x_.zero) {
       const Value totals = reduce(Reducer::kSum, cast(w, DType::kInt32), terms);
@@ -133,13 +132,6 @@ class ByteProduct {
     return weight.graph().add(node_.op, {x_.bytes, weight}, attributes_, {DType::kInt32, shape});
   }
 
-  // Two products of a byte and seven bits add up to less than 2^15.
-  Value halved_sums() const {
-    const Value w = weight_.bytes;
-    return raw_sums(elementwise(Op::kShiftRight, {w, full_like(w, 1)}), shape_) * 2 +
-           raw_sums(w & 1, shape_);
-  }
-
   Value input_totals() const {
     if (!is_conv_) return reduce(Reducer::kSum, cast(x_.bytes, DType::kInt32), {-1});
     const Size groups = std::get<Window>(attributes_).groups;
@@ -164,14 +156,14 @@ class ByteProduct {
 
   const Node& node_;
   const Shape& shape_;
-  bool is_conv_, saturates_;
+  bool is_conv_;
   ByteFactor x_, weight_;
   Attributes attributes_;
 };
 
 }  // namespace
 
-Graph multiply_bytes(const Graph& graph, bool saturates) {
+Graph multiply_bytes(const Graph& graph) {
   return rebuild(graph, [&](Graph&, const Node& node, std::span<const Value> operands) -> Value {
     const bool is_conv = node.op == Op::kConv;
     if ((!is_conv && node.op != Op::kMatMul) || is_half(node.type.dtype)) return {};
@@ -181,8 +173,7 @@ Graph multiply_bytes(const Graph& graph, bool saturates) {
     // Scales and zero points may not vary within a sum.
     if (x->axis && (is_conv || x->axis != operands[0].rank() - 2)) return {};
     if (weight->axis && weight->axis != (is_conv ? 0 : operands[1].rank() - 1)) return {};
-    return ByteProduct(node, *x, *weight, saturates)
-        .result(operands.size() > 2 ? operands[2] : Value());
+    return ByteProduct(node, *x, *weight).result(operands.size() > 2 ? operands[2] : Value());
   });
 }
 

@@ -37,9 +37,8 @@ Graph simplify(const Graph& graph);
 Graph fuse_elementwise(const Graph& graph);
 
 // Where both factors of a matmul or convolution are quantized bytes, multiplies the bytes and
-// applies zero points and scales to the sums. It must come before constants are folded. If the
-// processor `saturates` each pair of products to 16 bits, weights are split in two.
-Graph multiply_bytes(const Graph& graph, bool saturates);
+// applies zero points and scales to the sums. It must come before constants are folded.
+Graph multiply_bytes(const Graph& graph);
 // After that, keeps bytes as bytes: a convolution whose sums are scaled and quantized again becomes
 // one Call (see cpu_calls.h), and a max pool between equal scales compares the bytes.
 Graph keep_bytes(const Graph& graph);

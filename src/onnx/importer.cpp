@@ -145,7 +145,7 @@ class Attempts {
         is_ahead_of_time_(generality.is_ahead_of_time),
         signature_(make_signature(inputs, varying, !is_ahead_of_time_)),
         policy_{.work = generality.host_work,
-                .has_cpu_calls = generality.byte_products != ByteProducts::kNone,
+                .has_cpu_calls = generality.has_cpu_calls,
                 .keeps_codes_packed = generality.keeps_codes_packed,
                 .observed = generality.observed,
                 .open_values = generality.open_values} {}
@@ -243,10 +243,8 @@ GeneralGraph import_general_graph(const Model& model, const Bindings& bindings,
                                   const InputAxes& varying, const Generality& generality) {
   const std::vector<BoundInput> inputs = bind_inputs(model, bindings);
   GeneralGraph general = Attempts(model, inputs, varying, generality).run();
-  if (generality.byte_products != ByteProducts::kNone) {
-    const bool saturates = generality.byte_products == ByteProducts::kSaturating;
-    general.graph = keep_bytes(eliminate_dead_code(multiply_bytes(general.graph, saturates)));
-  }
+  if (generality.has_cpu_calls)
+    general.graph = keep_bytes(eliminate_dead_code(multiply_bytes(general.graph)));
   clean_up(general.graph);
   general.graph = recognize_layers(general.graph);
   clean_up(general.graph);

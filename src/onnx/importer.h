@@ -41,15 +41,12 @@ struct GeneralGraph {
 
 using InputAxes = std::set<std::pair<std::string, int>>;
 
-// How a device multiplies bytes. See graph::multiply_bytes.
-enum class ByteProducts : uint8_t { kNone, kExact, kSaturating };
-
 // What a graph leaves open besides its inputs' sizes, and to whom. See HostPolicy.
 struct Generality {
   HostWork host_work = HostWork::kNone;
   ObservedSizes observed;
   std::set<std::string> open_values;
-  ByteProducts byte_products = ByteProducts::kNone;
+  bool has_cpu_calls = false;  // Those of graph/cpu_calls.h, and products of bytes.
   // Then the inputs' sizes are guesses that must stay open, and may be 0 or 1 too.
   bool is_ahead_of_time = false;
   bool keeps_codes_packed = false;

@@ -57,12 +57,7 @@ bool Engine::is_gpu() const {
 
 Generality Engine::generality() const {
   if (is_gpu()) return {.host_work = HostWork::kWhereNeeded, .keeps_codes_packed = true};
-  Generality generality{.host_work = HostWork::kWhereFaster};
-  if (environment().library) {
-    generality.byte_products =
-        cpu::saturates_byte_products() ? ByteProducts::kSaturating : ByteProducts::kExact;
-  }
-  return generality;
+  return {.host_work = HostWork::kWhereFaster, .has_cpu_calls = environment().library != nullptr};
 }
 
 graph::Graph Engine::adapted(const graph::Graph& graph) const {

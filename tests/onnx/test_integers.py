@@ -1,7 +1,6 @@
 """Quantized models multiply bytes, and give what onnxruntime gives."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -41,13 +40,33 @@ def test_a_matmul_is_exact_for_any_signs_and_zero_points(a, b):
 
 @pytest.mark.parametrize("instructions", ["ALL", "AVX2"])
 def test_the_largest_sums_are_exact_with_and_without_vnni(instructions, cli, tmp_path):
-    x, weight = 255 - codes("uint8", 4, 2048) % 3, 127 - codes("int8", 2048, 16) % 3
-    model = parse("(uint8[4,2048] x) => (int32[] y) { y = MatMulInteger (x, w) }", w=weight)
+    products = [
+        ("MatMulInteger", (4, 2048), (2048, 16)),
+        ("MatMulInteger", (3, 101, 33), (3, 33, 21)),
+        ("ConvInteger <pads = [1, 0, 2, 1], strides = [2, 1]>", (2, 3, 19, 8), (35, 3, 3, 2)),
+        ("ConvInteger <group = 20, pads = [1, 1, 1, 1]>", (1, 20, 9, 9), (20, 1, 3, 3)),
+        ("ConvInteger <group = 3, dilations = [2, 2]>", (1, 3, 9, 9), (3, 1, 3, 3)),
+        ("ConvInteger <group = 4, pads = [7, 7, 7, 7]>", (1, 4, 3, 3), (4, 1, 15, 15)),
+        ("ConvInteger <group = 4>", (1, 4, 9, 9), (8, 1, 3, 3)),
+        ("ConvInteger <group = 16, pads = [3, 0]>", (2, 16, 30), (16, 1, 5)),
+        ("ConvInteger <group = 2, dilations = [1, 2, 1]>", (1, 6, 4, 5, 3), (4, 3, 2, 2, 2)),
+    ]
+    inputs, weights, nodes = {}, {}, []
+    for i, (op, x, weight) in enumerate(products):
+        inputs[f"x{i}"] = 255 - codes("uint8", *x) % 3
+        weights[f"w{i}"] = 127 - codes("int8", *weight) % 3
+        nodes.append(f"y{i} = {op} (x{i}, w{i})")
+        np.save(tmp_path / f"x{i}.npy", inputs[f"x{i}"])
+    given = ", ".join(f"uint8{list(x.shape)} {name}" for name, x in inputs.items())
+    results = ", ".join(f"int32[] y{i}" for i in range(len(products)))
+    model = parse(f"({given}) => ({results}) {{ {' '.join(nodes)} }}", **weights)
     onnx.save(model, tmp_path / "m.onnx")
-    np.save(tmp_path / "x.npy", x)
+
+    flags = [f"--input={name}={name}.npy" for name in inputs]
     limited = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
-    cli("infer", "m.onnx", "--input=x=x.npy", "--output=.", cwd=tmp_path, env=limited, check=True)
-    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.int32(x) @ np.int32(weight))
+    cli("infer", "m.onnx", *flags, "--output=.", cwd=tmp_path, env=limited, check=True)
+    for i, wanted in enumerate(Backend.run_model(model, inputs, "INTERPRETER")):
+        np.testing.assert_array_equal(np.load(tmp_path / f"y{i}.npy"), wanted, str(products[i]))
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])
@@ -127,6 +146,5 @@ def test_bytes_stay_bytes_through_a_convolution_and_a_pool(dtype, zero, tmp_path
     wanted = Backend.run_model(model, inputs, "INTERPRETER")
     assert_close(Backend.run_model(tmp_path / "compiled", inputs), wanted, 0)
     assert_close(wanted[:1], truth(model, inputs)[:1], 0)
-    if "avx512_vnni" in Path("/proc/cpuinfo").read_text():
-        text = Backend.prepare(model).describe(inputs)
-        assert text.count("requantized_conv") == 2 and "= quantize(" not in text
+    text = Backend.prepare(model).describe(inputs)
+    assert text.count("requantized_conv") == 2 and "= quantize(" not in text

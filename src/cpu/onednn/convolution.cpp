@@ -14,6 +14,12 @@ Layout image(const runtime::TensorSpec& spec, bool channels_last) {
           (channels_last ? kChannelsLast : kChannelsFirst)[spec.sizes.size() - 3]};
 }
 
+Ints gaps_of(const graph::Window& window) {
+  Ints gaps = window.dilations;
+  for (int64_t& gap : gaps) --gap;
+  return gaps;
+}
+
 // oneDNN's axes are [groups, outputs, inputs, kernel...], without the first for one group.
 runtime::TensorSpec grouped_weight(const runtime::Call& call, int64_t groups) {
   auto [dtype, sizes, strides] = call.operands[1];
@@ -36,13 +42,7 @@ runtime::TensorSpec grouped_weight(const runtime::Call& call, int64_t groups) {
 std::unique_ptr<Primitive> make_requantized(const runtime::Call& call,
                                             [[maybe_unused]] const float* gains,
                                             std::shared_ptr<PackedWeights> cache) try {
-  Ints strides, gaps, before, after;
-  for (size_t at = 2; at < call.sizes.size(); at += 4) {
-    strides.push_back(call.sizes[at]);
-    gaps.push_back(call.sizes[at + 1] - 1);
-    before.push_back(call.sizes[at + 2]);
-    after.push_back(call.sizes[at + 3]);
-  }
+  const graph::Window window = window_of(call);
   const Ints& channels = call.operands[3].sizes;
   Ints spread(call.results[0].sizes.size(), 1);
   spread[1] = channels[0];
@@ -60,11 +60,12 @@ std::unique_ptr<Primitive> make_requantized(const runtime::Call& call,
   if (builds_in) attributes.set_output_scales(1 << 1, {gains, gains + channels[0]});
 #endif
 
-  const runtime::TensorSpec weight = grouped_weight(call, call.sizes[1]);
+  const runtime::TensorSpec weight = grouped_weight(call, window.groups);
   const auto description = describe<dnnl::convolution_forward>(
       attributes, dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct,
       image(call.operands[0], true), Layout(weight.sizes, type_of(weight), Tag::any),
-      Layout(channels, kFloat, Tag::a), image(call.results[0], true), strides, gaps, before, after);
+      Layout(channels, kFloat, Tag::a), image(call.results[0], true), window.strides,
+      gaps_of(window), window.pad_before, window.pad_after);
   return std::make_unique<Primitive>(description, call,
                                      Layout(weight.sizes, type_of(weight), weight.strides),
                                      std::move(cache), factor);
@@ -74,12 +75,21 @@ std::unique_ptr<Primitive> make_requantized(const runtime::Call& call,
 
 }  // namespace
 
+graph::Window window_of(const runtime::Call& call) {
+  if (const auto* window = std::get_if<graph::Window>(&call.attributes)) return *window;
+  graph::Window window{.groups = call.sizes[1]};
+  for (size_t at = 2; at < call.sizes.size(); at += 4) {
+    window.strides.push_back(call.sizes[at]);
+    window.dilations.push_back(call.sizes[at + 1]);
+    window.pad_before.push_back(call.sizes[at + 2]);
+    window.pad_after.push_back(call.sizes[at + 3]);
+  }
+  return window;
+}
+
 runtime::Routine prepare_convolution(const runtime::Call& call,
                                      std::shared_ptr<PackedWeights> cache) {
   const auto& window = std::get<graph::Window>(call.attributes);
-  Ints gaps = window.dilations;
-  for (int64_t& gap : gaps) --gap;
-
   const runtime::TensorSpec weight = grouped_weight(call, window.groups);
   const Layout x = image(call.operands[0], is_channels_last(call));
   const Layout result = image(call.results[0], is_channels_last(call));
@@ -88,7 +98,8 @@ runtime::Routine prepare_convolution(const runtime::Call& call,
     const auto as = [&]<class Kind>(Kind, dnnl::algorithm algorithm) {
       return describe<Kind>(attributes_for(form, result), dnnl::prop_kind::forward_inference,
                             algorithm, x, Layout(weight.sizes, type_of(weight), Tag::any), bias,
-                            result, window.strides, gaps, window.pad_before, window.pad_after);
+                            result, window.strides, gaps_of(window), window.pad_before,
+                            window.pad_after);
     };
     if (call.op == graph::Op::kConv)
       return as(dnnl::convolution_forward(), dnnl::algorithm::convolution_direct);

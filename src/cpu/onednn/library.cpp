@@ -38,6 +38,7 @@ class OneDnn : public runtime::Library {
 
   runtime::Routine prepare(const runtime::Call& call) override try {
     const auto cache = call.is_constant[1] ? packed_ : nullptr;
+    if (auto routine = onednn::prepare_byte_product(call, cache)) return routine;
     if (const auto* callee = std::get_if<graph::Callee>(&call.attributes)) {
       if (callee->name == graph::kPackedMatmul) return onednn::prepare_packed_matmul(call);
       SLUICE_ASSERT(callee->name == graph::kRequantizedConv);
@@ -57,13 +58,5 @@ class OneDnn : public runtime::Library {
 }  // namespace
 
 std::shared_ptr<runtime::Library> open_library() { return std::make_shared<OneDnn>(); }
-
-bool saturates_byte_products() {
-  const auto has = [](dnnl::cpu_isa wanted) {
-    const auto bits = static_cast<unsigned>(wanted);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
-  };
-  return !has(dnnl::cpu_isa::avx512_core_vnni) && !has(dnnl::cpu_isa::avx2_vnni);
-}
 
 }  // namespace sluice::cpu

@@ -8,6 +8,4 @@ std::shared_ptr<runtime::Library> open_library() {
   return nullptr;
 }
 
-bool saturates_byte_products() { return false; }
-
 }  // namespace sluice::cpu

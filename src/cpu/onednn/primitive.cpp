@@ -106,7 +106,8 @@ runtime::Routine prepare_epilogue(runtime::Call call, const Layout& result) {
 }
 
 std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& given,
-                                                  const Layout& wanted) {
+                                                  const Layout& wanted,
+                                                  const std::function<void(void*)>& fill) {
   const std::lock_guard lock(mutex_);
   for (auto [entry, end] = entries_.equal_range(data); entry != end;) {
     auto packed = entry->second.packed.lock();
@@ -114,7 +115,7 @@ std::shared_ptr<dnnl::memory> PackedWeights::pack(void* data, const Layout& give
     entry = packed ? std::next(entry) : entries_.erase(entry);
   }
   auto packed = lasting_memory(wanted);
-  reordered(data, given, *packed);
+  fill ? fill(packed->get_data_handle()) : void(reordered(data, given, *packed));
   entries_.emplace(data, Entry{given, packed});
   MappedFile::release(data, given.get_size());
   return packed;

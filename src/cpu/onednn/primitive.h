@@ -38,7 +38,9 @@ typename Kind::primitive_desc describe(const dnnl::primitive_attr& attributes,
 // Constant weights, in the layouts that kernels want. A copy lives while a routine holds it.
 class PackedWeights {
  public:
-  std::shared_ptr<dnnl::memory> pack(void* data, const Layout& given, const Layout& wanted);
+  // `fill` writes a layout that oneDNN has no name for, and `wanted` then only tells its size.
+  std::shared_ptr<dnnl::memory> pack(void* data, const Layout& given, const Layout& wanted,
+                                     const std::function<void(void*)>& fill = nullptr);
   // True only the first time that it is asked about these weights.
   bool meets_first(const void* data);
 
@@ -84,6 +86,11 @@ runtime::Routine prepare_packed_matmul(const runtime::Call& call);
 // Null unless the call is a matmul, or a convolution along one axis or of one tap, with `cache`.
 runtime::Routine prepare_sequence_product(const runtime::Call& call,
                                           std::shared_ptr<PackedWeights> cache);
+// Null unless the call multiplies bytes, and oneDNN would saturate their products.
+runtime::Routine prepare_byte_product(const runtime::Call& call,
+                                      std::shared_ptr<PackedWeights> cache);
+// Of a convolution, requantized or not.
+graph::Window window_of(const runtime::Call& call);
 // See graph/cpu_calls.h.
 runtime::Routine prepare_requantized_conv(const runtime::Call& call,
                                           std::shared_ptr<PackedWeights> cache);
