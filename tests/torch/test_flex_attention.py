@@ -10,6 +10,7 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import sluice
+from tests.torch.eager import recorded_fallbacks
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -157,3 +158,16 @@ def test_no_buffer_holds_the_scores():
     assert not report.fallbacks + report.library_calls
     assert [x.name.startswith("sluice_attention") for x in report.kernels].count(True) == 1
     assert "200, 300]" not in report.ir_post_fusion
+
+
+def test_what_only_pytorch_would_read_is_dropped():
+    """That is, the lists by key, which the default mask sorts."""
+
+    def attend(q, k, v):
+        return flex_attention(q, k, v)
+
+    tensors = heads("cpu", torch.float32, 3, 20)
+    with recorded_fallbacks() as fallbacks:
+        assert not sluice.explain(attend, *tensors).fallbacks
+        assert_matches_dense(attend, tensors)
+    assert not fallbacks

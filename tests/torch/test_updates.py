@@ -1,4 +1,4 @@
-"""Writes into part of an input are made where it lies, and in an order that keeps eager's values."""
+"""Writes into part of an input are made where it lies, in an order that keeps eager's values."""
 
 import os
 import random
@@ -104,6 +104,55 @@ def test_a_custom_op_gets_the_input_itself(device):
     assert seen_addresses[-1] == cache.data_ptr()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_custom_op_finds_its_views_in_a_part_of_a_storage(device, dynamic):
+    def step(cache, k):
+        put(cache[2:], k)
+        column = cache[:, 1].add_(1)
+        put(column, cache.amax())
+
+    fast, k = compiled(step, fullgraph=True, dynamic=dynamic), torch.randn(4, device=device)
+    ours = torch.randn(3, 6, 4, device=device)
+    theirs = ours.clone()
+    for layer in (1, 2):
+        step(theirs[layer], k)
+        fast(ours[layer], k)
+        torch.testing.assert_close(ours, theirs)
+        assert seen_addresses[-1] == ours[layer, :, 1].data_ptr()
+
+
+def test_a_view_that_tracing_misplaces_is_an_error():
+    def step(cache):
+        row = cache[1]
+        put(row, cache.mul_(2).amax())
+
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="lost the place of a view"):
+        compiled(step, fullgraph=True)(torch.randn(3, 4, 4)[2])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "row = cache[1]; n = cache.abs().nonzero().size(0); row.copy_(row.flip(1) + n)",
+        "old = cache.mT.mT; n = old.nonzero().size(0); cache.copy_(old.flip(2) + n)",
+        "n = at.item(); torch._check(n >= 0); torch._check(n < 9); old = cache.narrow(2, n, 9)"
+        "; cache[:, :, 6:15] = old * 2",
+    ],
+)
+def test_a_view_from_an_earlier_region_is_read_before_the_write(device, body):
+    assert_matches_eager(function_of(body), *cache_and_token(device))
+
+
+def test_a_counter_on_the_host_is_read_before_it_moves(device):
+    def step(x, count):
+        limit = count * 2
+        y = x * count
+        count += 1
+        return y, limit
+
+    assert_matches_eager(step, torch.randn(4, device=device), torch.tensor(3.0))
+
+
 def test_a_bad_index_leaves_the_input_alone():
     cache, k, at = cache_and_token("cpu")
     before = cache.clone()
@@ -184,7 +233,8 @@ _READS = """
 """
 _WRITES = """
     a.select(d, 0).copy_(a.select(d, -1)) | a.narrow(d, 1, 2).add_(1) | a.select(d, 1).fill_(3)
-    a[1:].copy_(a[:-1].clone()) | a[-1].copy_(b.clone()) | a.index_copy_(d, i, a.narrow(d, 0, 2) * 2)
+    a[1:].copy_(a[:-1].clone()) | a[-1].copy_(b.clone())
+    a.index_copy_(d, i, a.narrow(d, 0, 2) * 2)
     a.index_add_(d, i // 4, a.narrow(d, 0, 2).clone()) | a.index_put_((i,), b.sum() % 3)
     a.index_fill_(d, i, 2) | a.scatter_add_(d, a.long() % 2, a % 3) | a.diagonal().neg_()
     a.copy_(a.index_fill(d, i, 1)) | put(a, b.amax()) | trade(a, b.clone()) | trade(a[:2], a[2:])

@@ -3,6 +3,7 @@
 The ops between act on the whole matrix of scores, and lowering sees to it that none is stored.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention.flex_attention import _LARGE_SPARSE_BLOCK_SIZE, _vmap_for_bhqkv
@@ -46,14 +47,21 @@ class _BlockMask(NamedTuple):
 
 
 def expand_flex_attention(module: GraphModule, options: Options) -> None:
-    nodes = [
-        node for op in _SPELLINGS for node in module.graph.find_nodes(op="call_function", target=op)
-    ]
-    nodes = [node for node in nodes if example(node.args[0]).is_cpu or options.generates_matmuls]
-    for node in nodes:
+    for node in _nodes_to_expand(module.graph, options):
         _inline(module, node, _SPELLINGS[node.target], options)
-    if nodes:
-        module.recompile()
+
+
+def drop_lists_by_key(joint: Graph, options: Options) -> None:
+    """Otherwise the forward pass would sort them, only to save them for the backward one."""
+    unread = {name: None for name in _BlockMask._fields if name.endswith("_by_key")}
+    for node in _nodes_to_expand(joint, options):
+        place = list(inspect.signature(_SPELLINGS[node.target]).parameters).index("block_mask")
+        node.update_arg(place, tuple(_BlockMask(*node.args[place])._replace(**unread)))
+
+
+def _nodes_to_expand(graph: Graph, options: Options) -> list[Node]:
+    nodes = [node for op in _SPELLINGS for node in graph.find_nodes(op="call_function", target=op)]
+    return [node for node in nodes if example(node.args[0]).is_cpu or options.generates_matmuls]
 
 
 def _forward(
@@ -215,7 +223,9 @@ def _inline(
     for user, result in zip(places, results, strict=True):
         result.meta["val"] = example(user)
         user.replace_all_uses_with(result)
+    sources = set(node.all_input_nodes)
     _erase(node)
+    _erase_unused(graph, sources)
 
 
 def _is_subgraph(module: GraphModule, node: Node) -> bool:
@@ -237,6 +247,14 @@ def _erase(node: Node) -> None:
     for user in list(node.users):
         _erase(user)
     node.graph.erase_node(node)
+
+
+def _erase_unused(graph: Graph, candidates: set[Node]) -> None:
+    """Those of the nodes that nothing uses any more, and whatever only they used."""
+    for node in reversed(graph.nodes):
+        if node in candidates and not node.users and not node.is_impure():
+            candidates.update(node.all_input_nodes)
+            graph.erase_node(node)
 
 
 def _number_to_tensor(device: torch.device, x: Any, **settings: Any) -> Any:

@@ -10,8 +10,8 @@ aten = torch.ops.aten
 
 _AS_IN_TORCH = """
     abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp
-    lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
-    tan tanh trunc
+    lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt
+    sub tan tanh trunc
 """
 _FOR_ONE_TENSOR: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _AS_IN_TORCH.split()},

@@ -14,15 +14,16 @@ from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 from torch._higher_order_ops.scan import generic_scan
 from torch._higher_order_ops.while_loop import while_loop_stack_output_op
 from torch._ops import HigherOrderOperator
-from torch.fx import Node
+from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_unflatten
 
-from sluice.backend.layouts import example
+from sluice._native import InputError
+from sluice.backend.layouts import example, hint, span
 
 hops = torch.ops.higher_order
 
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
-# How each runs. PyTorch's own first three refuse the dispatch mode that watches a graph's first call.
+# How each runs. PyTorch's own first three refuse the dispatch mode of a graph's first call.
 _CONTROL_FLOW: dict[Any, Callable[..., Any]] = {
     hops.invoke_subgraph: lambda graph, _name, *operands: graph(*operands),
     hops.cond: lambda holds, then, otherwise, operands: (then if holds else otherwise)(*operands),
@@ -64,8 +65,6 @@ def subprograms(node: Node) -> list[Subprogram]:
 
 def may_run_in_region(node: Node) -> bool:
     """A region's results are tensors of their own, so one that is an argument would be copied."""
-    if node.target is _FUNCTIONALIZED and not _offsets_are_fixed(node):
-        return False
     if is_control_flow(node):
         return not any(each.returns_arguments for each in subprograms(node))
     return node.target in (_FUNCTIONALIZED, _TRITON)
@@ -97,32 +96,65 @@ def mutated_operands(node: Node) -> dict[Any, Node]:
 def function_of(node: Node, in_place: bool) -> Callable[..., Any]:
     """What to call on the node's arguments. If `in_place`, it changes the `mutated_operands`."""
     op = _CONTROL_FLOW.get(wrapped_op(node), wrapped_op(node))
-    if node.target is _FUNCTIONALIZED and _offsets_are_fixed(node):
-        offsets = [example(base).storage_offset() for base in node.kwargs["_all_bases"]]
-        return partial(_call_mutating, op, offsets, in_place)
+    if node.target is _FUNCTIONALIZED:
+        return partial(_call_mutating, op, in_place)
     if node.target is _TRITON and in_place:
         return _launch_triton
     return op if node.target is wrapped_op(node) else node.target
 
 
-def _offsets_are_fixed(node: Node) -> bool:
-    return all(isinstance(example(x).storage_offset(), int) for x in node.kwargs["_all_bases"])
+def place_views_from_their_bases(graph: Graph) -> None:
+    """Tracing places the views that an op mutates from the start of a storage, even its slices.
+
+    A base may start elsewhere at each call, or lie in the arena.
+    """
+    for node in graph.find_nodes(op="call_function", target=_FUNCTIONALIZED):
+        given = node.kwargs
+        for key, index in given.items():
+            if not key.endswith("_base_index") or index is None:
+                continue
+            view, base = key.removesuffix("_base_index"), example(given["_all_bases"][index])
+            if f"{view}_storage_offset" in given:
+                _subtract(node, f"{view}_storage_offset", base.storage_offset())
+                _check_inside(node, view, base)
+            elif f"{view}_slice_dim" in given:
+                skipped = base.storage_offset() // base.stride(given[f"{view}_slice_dim"])
+                _subtract(node, f"{view}_slice_start", skipped)
+                _subtract(node, f"{view}_slice_end", skipped)
+
+
+def _check_inside(node: Node, view: str, base: torch.Tensor) -> None:
+    """An in-place op may change its input's traced layout, which older views know nothing of."""
+    shape, strides, offset = (
+        map_arg(node.kwargs[f"{view}_{part}"], example)
+        for part in ("size", "stride", "storage_offset")
+    )
+    room = span(base.shape, base.stride())
+    if 0 not in map(hint, shape) and not 0 <= hint(offset) <= hint(room - span(shape, strides)):
+        raise InputError(
+            f"PyTorch has lost the place of a view that {name_of(node)} changes; "
+            "take the view after the last write to its tensor"
+        )
+
+
+def _subtract(node: Node, key: str, amount: int | torch.SymInt) -> None:
+    """A program computes a symbolic number from its example, so its node needs no operands."""
+    difference = map_arg(node.kwargs[key], example) - amount
+    if isinstance(difference, torch.SymInt):
+        with node.graph.inserting_before(node):
+            number = node.graph.call_function(torch.sym_int)
+        number.meta["val"], difference = difference, number
+    node.update_kwarg(key, difference)
 
 
 def _call_mutating(
-    function: Callable[..., Any],
-    traced_offsets: list[int],
-    in_place: bool,
-    op: Any,
-    /,
-    **given: Any,
+    function: Callable[..., Any], in_place: bool, op: Any, /, **given: Any
 ) -> tuple[Any, ...]:
     bases = given.pop("_all_bases")
-    # Views are described from the start of a storage, which now may be the arena.
     for key in given:
         index = given.get(key.removesuffix("storage_offset") + "base_index")
         if key.endswith("_storage_offset") and index is not None:
-            given[key] += bases[index].storage_offset() - traced_offsets[index]
+            given[key] += bases[index].storage_offset()
     spec = given.pop("_op_schema", None)
     schema = op._schema if spec is None else tree_unflatten([], spec).schema
     given, bases = auto_functionalize._generate_new_op_kwargs_from_bases(

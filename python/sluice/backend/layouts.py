@@ -1,7 +1,7 @@
 """What an FX node's example value says about dtype, memory and aliasing."""
 
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -74,6 +74,26 @@ def base_of(node: Node, within: Container[Node]) -> Node:
     while node in within and is_view(node):
         node = node.args[0]
     return node
+
+
+def _shares_storage(node: Node) -> bool:
+    """With its first argument, if PyTorch runs it."""
+    return is_view(node) or node.target is aten.view.dtype
+
+
+def owner_of(node: Node) -> Node:
+    """The node that first had this one's storage."""
+    while _shares_storage(node) or node.target is aten.copy_.default:
+        node = node.args[0]
+    return node
+
+
+def readers(node: Node, but: Node | None = None) -> Iterator[Node]:
+    """The users of the node and of its views."""
+    for user in node.users.keys() - {but}:
+        yield user
+        if _shares_storage(user) and user.args[0] is node:
+            yield from readers(user, but)
 
 
 def hint(size: Any) -> int:
@@ -170,6 +190,18 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     ):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def span(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """How many places lie from the first element to the last, if there are any elements."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """At run time: a copy with the same strides, even if those overlap or leave gaps."""
+    length = span(tensor.shape, tensor.stride()) if tensor.numel() else 0
+    memory = reinterpret(tensor, (length,), (1,), 0).clone()
+    return reinterpret(memory, tuple(tensor.shape), tensor.stride(), 0)
 
 
 # (base, sizes, strides, offset from the base's). Autograd does not see the result as a view.

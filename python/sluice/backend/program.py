@@ -5,6 +5,7 @@ complex numbers or one whose result's size depends on data, runs in Python betwe
 the later region such a size is a symbol like any other.
 """
 
+import copy
 import logging
 import operator
 import os
@@ -16,6 +17,7 @@ import sympy
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -30,6 +32,7 @@ from sluice.backend.layouts import (
     is_input,
     is_plain,
     is_view,
+    readers,
     tensors_of,
     with_strides,
 )
@@ -89,7 +92,9 @@ class ProgramWriter:
         self.fallbacks: list[str] = []  # One name for each node that PyTorch runs.
         self.uses_pytorch = False  # Outside the executables.
         self._is_recordable = True
-        self._module = module
+        # Preparing changes the graph, which its owner may yet run or compile again.
+        self._module = _LazyGraphModule(module, copy.deepcopy(module.graph))
+        self._is_inference = "is_inference" in module.meta
         self._options = options
         self._build = build
         self._script = Script()
@@ -100,7 +105,7 @@ class ProgramWriter:
 
     def write(self) -> Callable[[list[Any]], Any]:
         """The function takes a list, and empties it."""
-        graph = self._prepare(may_return_inputs="is_inference" in self._module.meta)
+        graph = self._prepare(may_return_inputs=self._is_inference)
         self._take_arguments("arguments; arguments.clear()")
         self._write_body()
         results = [self._source_of(x) for x in graph.output_node().args[0]]
@@ -126,6 +131,7 @@ class ProgramWriter:
 
     def _prepare(self, may_return_inputs: bool) -> torch.fx.Graph:
         expand_flex_attention(self._module, self._options)
+        higher_order.place_views_from_their_bases(self._module.graph)
         update_inputs_in_place(self._module.graph, may_return_inputs)
         return self._module.graph
 
@@ -224,7 +230,7 @@ class ProgramWriter:
             self._script.assign(variable(node), expression(value))
             return
         region = self._region_for(node)
-        elsewhere = [other for other in self._regions_of(node) if other is not region]
+        elsewhere = [other for other in self._regions_before(node) if other is not region]
         self._finish(elsewhere)
         if region is None or not region.add(node):
             self._run_in_python(node)
@@ -235,6 +241,13 @@ class ProgramWriter:
         """The open regions that compute the node's arguments."""
         sources = node.all_input_nodes
         return [r for r in self._open.values() if any(source in r.values for source in sources)]
+
+    def _regions_before(self, node: Node) -> list[Region]:
+        """Those that must run first. A GPU's region may read a CPU tensor that is overwritten."""
+        if node.target is not torch.ops.aten.copy_.default:
+            return self._regions_of(node)
+        earlier = [*node.all_input_nodes, *readers(node.args[0])]
+        return [r for r in self._open.values() if any(x in r.values for x in earlier)]
 
     def _region_for(self, node: Node) -> Region | None:
         if node.target is operator.getitem:

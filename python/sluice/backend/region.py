@@ -24,7 +24,9 @@ from sluice.backend.layouts import (
     is_input,
     is_view,
     needs_real_storage,
+    owner_of,
     reinterpret,
+    snapshot,
 )
 from sluice.backend.lowerings import USER_LOWERINGS
 from sluice.backend.options import Options
@@ -82,6 +84,7 @@ class Region:
             self._add_output(self.values[node], node)
         for node, value in self._overwritten.items():
             self._add_output(value, node, overwrites=self._import(node)[0])
+        self._separate_views_from_writes()
 
         script = self._script
         if results or self._overwritten or self._has_effects:
@@ -96,6 +99,13 @@ class Region:
                 script.assign(
                     variable(node), f"{script.refer(reinterpret)}({variable(base)}, {layout})"
                 )
+
+    def _separate_views_from_writes(self) -> None:
+        """The IR takes inputs to lie apart, but an outside view may lie in one it overwrites."""
+        written = set(map(owner_of, self._overwritten))
+        for node, (index, _) in self._outside.items():
+            if node not in self._overwritten and owner_of(node) in written:
+                self.inputs[index] = f"{self._script.refer(snapshot)}({self.inputs[index]})"
 
     def operand(self, node: Node) -> Any:
         """What converters get for an argument: a Value, a size or a plain number."""

@@ -1,18 +1,23 @@
 """From Dynamo's graph to functional ATen graphs, by AOTAutograd."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sluice import slicing
 from sluice._native import runtime
 from sluice.backend.channels_last import prefer_channels_last
 from sluice.backend.decompositions import composites_kept_whole, decompositions
+from sluice.backend.flex_attention import drop_lists_by_key
+from sluice.backend.layouts import is_plain
 from sluice.backend.options import Options
 from sluice.backend.saved import drop_aliases, narrow_pool_positions
 
@@ -37,6 +42,7 @@ def trace_to_aten(
 
     def partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
         drop_aliases(joint.graph)
+        drop_lists_by_key(joint.graph, options)
         if "channels_last" not in options.disable:
             prefer_channels_last(joint.graph)
         narrow_pool_positions(joint.graph)
@@ -53,12 +59,29 @@ def trace_to_aten(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with composites_kept_whole(trains):
+    with composites_kept_whole(trains), _keeping_offsets(module):
         wrapped = backend(module, example_inputs)
     if trains or not direct:
         return wrapped
     [program] = direct
     return lambda *arguments: program(list(arguments))
+
+
+def _keeping_offsets(module: GraphModule) -> AbstractContextManager[Any]:
+    """PyTorch's cache of traced results forgets where in its storage a scatter's result starts.
+
+    Views that were taken before the write are placed from there. Tracing is slower without the
+    cache, so it is off only if the program writes to an input that has an offset.
+    """
+    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    if not any(_is_written_at_an_offset(x) for x in inputs if isinstance(x, torch.Tensor)):
+        return nullcontext()
+    return patch.object(torch._guards.TracingContext.get().fake_mode, "cache_enabled", False)
+
+
+def _is_written_at_an_offset(x: torch.Tensor) -> bool:
+    has_offset = is_plain(x) and not statically_known_true(x.storage_offset() == 0)
+    return has_offset and (x.is_inference() or x._version > 0)
 
 
 def _slice_attention(module: GraphModule) -> None:

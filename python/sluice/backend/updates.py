@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from sluice.backend.higher_order import mutated_operands
-from sluice.backend.layouts import VIEW_SCATTERS, base_of, example, is_plain, is_view, may_overlap
+from sluice.backend.layouts import VIEW_SCATTERS, base_of, example, is_plain, may_overlap, readers
 
 aten = torch.ops.aten
 
@@ -38,11 +38,11 @@ def update_inputs_in_place(graph: Graph, may_return_inputs: bool) -> None:
         for state in states:
             _mark(state, positions)
         for state in reversed(states[:-1]):
-            is_returned = any(reader.op == "output" for reader in _readers(state))
+            is_returned = any(reader.op == "output" for reader in readers(state))
             if (
                 _lie_alike(example(state), example(holder))
                 and base_of(state, positions) is not holder
-                and all(positions[x] <= positions[state] for x in _readers(holder, but=final))
+                and all(positions[x] <= positions[state] for x in readers(holder, but=final))
                 and (not is_returned or (may_return_inputs and state is last))
             ):
                 holder = _copy_after(state, holder)
@@ -87,15 +87,6 @@ def _mark(node: Node, nodes: dict[Node, int]) -> None:
     inner = next((x for x in _states_before(node.args[1]) if x.target in VIEW_SCATTERS), None)
     if inner is not None and base_of(inner.args[0], nodes) is base_of(node.args[0], nodes):
         _mark(inner, nodes)
-
-
-def _readers(node: Node, but: Node | None = None) -> Iterator[Node]:
-    """The users of the node and of its views."""
-    for user in node.users.keys() - {but}:
-        yield user
-        may_alias = is_view(user) or user.target is aten.view.dtype
-        if may_alias and user.args[0] is node:
-            yield from _readers(user, but)
 
 
 def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
