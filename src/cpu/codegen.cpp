@@ -24,6 +24,7 @@ constexpr int64_t kColumnBlock = 256;
 constexpr int64_t kTransposeBlock = 64;
 // Longer rows don't stay in the first-level cache, and don't belong on the stack.
 constexpr int64_t kMaxSavedRow = 1 << 13;
+constexpr size_t kMaxHoistedValues = 16;
 constexpr int kMaxSavedValues = 4;
 // The set-up of a vector reduction costs more than a shorter row.
 constexpr int64_t kMinVectorRow = 16;
@@ -203,8 +204,26 @@ class Generator {
     out_.name_variable(lane_var(), fmt::format("i{}", lane_var()));
     for (const Accumulator& total : finished_)
       out_.name_value(total.fold(), total.result(total.name() + "[lane]"));
+    for (const auto& [expr, array] : hoisted_) out_.name_value(expr, array + "[lane]");
     body();
     out_.close();
+  }
+
+  // What follows from finished totals alone, as a norm's scale does, is worked out once a lane.
+  // The compiler can't do that, since the loop over lanes is the innermost.
+  void hoist_from(const runtime::Pass& pass) {
+    for (const Expr user : loop::post_order(pass.roots())) {
+      if (!(user->vars & loop::kInnerVars)) continue;
+      for (const Expr expr : user->inputs) {
+        const bool is_fixed = expr->phase > 0 && !(expr->vars & loop::kInnerVars);
+        if (!is_fixed || !is_floating(expr->dtype) || hoisted_.contains(expr)) continue;
+        if (hoisted_.size() == kMaxHoistedValues) return;
+        const std::string array = out_.fresh_name("hoisted");
+        out_.line("{} {}[{}];", value_type(expr->dtype), array, most_lanes_);
+        across_lanes([&] { out_.line("{}[lane] = {};", array, out_.value(expr)); });
+        hoisted_[expr] = array;
+      }
+    }
   }
 
   void write_passes() {
@@ -236,6 +255,7 @@ class Generator {
   }
 
   void write_pass(const runtime::Pass& pass) {
+    if (lanes_are_outer_ && !kernel_.is_scan()) hoist_from(pass);
     Totals totals;
     for (const Expr fold : pass.reductions) {
       totals.push_back(start(fold, lanes_are_outer_ ? std::optional(most_lanes_) : std::nullopt));
@@ -388,7 +408,7 @@ class Generator {
   int64_t block_ = 1;
   int64_t most_lanes_ = 1;  // A thread may take several neighbouring blocks as one.
   std::vector<runtime::Pass> passes_;
-  std::map<Expr, std::string> saved_;
+  std::map<Expr, std::string> saved_, hoisted_;
   Totals finished_;
 };
 

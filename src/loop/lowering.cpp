@@ -32,9 +32,13 @@ struct Cost {
   bool follows_contraction = false;  // Whose kernel can store it at no cost.
 };
 
-bool is_slow(Op op, const Target& target) {
+bool is_slow(Expr expr, const Target& target) {
+  const Op op = expr->op;
   if ((op >= Op::kExp && op <= Op::kAtan2) || op == Op::kPow) return true;
-  return !target.is_gpu && (op == Op::kSqrt || op == Op::kRsqrt);
+  // Before AVX-512 no vector instruction turns an int64, such as an attention mask, into a float.
+  const bool is_scalar = op == Op::kCast && is_floating(expr->dtype) && expr->operands[0]->buffer &&
+                         expr->operands[0]->dtype == DType::kInt64;
+  return !target.is_gpu && (op == Op::kSqrt || op == Op::kRsqrt || is_scalar);
 }
 
 Cost cost_of(Expr element, const Target& target) {
@@ -43,7 +47,7 @@ Cost cost_of(Expr element, const Target& target) {
     cost.reads += expr->kind == ExprNode::Kind::kLoad;
     cost.whole_reads += expr->kind == ExprNode::Kind::kLoad && expr->vars == element->vars;
     cost.ops += expr->kind != ExprNode::Kind::kConstant;
-    cost.has_slow_op |= expr->kind == ExprNode::Kind::kApply && is_slow(expr->op, target);
+    cost.has_slow_op |= expr->kind == ExprNode::Kind::kApply && is_slow(expr, target);
     const auto* source = dynamic_cast<const ComputedBuffer*>(expr->buffer);
     cost.follows_contraction |= source && source->kind == ComputedBuffer::Kind::kContraction;
   }

@@ -29,9 +29,9 @@ int64_t wanted_pieces(const Program& program, const Kernel& kernel, const Target
 }
 
 // Equal pieces need no bounds test, so a nearby divisor is better.
-int64_t nearby_divisor(const Size& length, int64_t pieces) {
+int64_t nearby_divisor(const Size& length, int64_t pieces, const Size& unit) {
   for (int64_t candidate = pieces; 2 * candidate > pieces && candidate > 1; --candidate) {
-    if (exact_quotient(length, candidate * kPieceAlignment)) return candidate;
+    if (exact_quotient(length, candidate * unit)) return candidate;
   }
   return pieces;
 }
@@ -73,10 +73,16 @@ std::vector<Kernel> split_reduction(Program& program, Kernel kernel, const Targe
   if (kernel.inner.empty() || kernel.is_scan() || kernel.passes() > 1) return {kernel};
   const Size rows = kernel.outer[0];
   const Size length = kernel.inner[0];
-  const int64_t pieces = nearby_divisor(length, wanted_pieces(program, kernel, target));
+  int64_t pieces = wanted_pieces(program, kernel, target);
   if (pieces == 1) return {kernel};
 
-  const Size piece_length = ceil_div(length, pieces * kPieceAlignment) * kPieceAlignment;
+  // On a CPU, a piece of whole inner loops needs no division for each element, and so vectorises.
+  const Size innermost = loops_of(kernel, kFirstInnerVar, length).back();
+  const bool keeps_loops = !target.is_gpu && innermost.is_constant() &&
+                           program.hint(length) >= 4 * pieces * innermost.value();
+  const Size unit = keeps_loops ? innermost : kPieceAlignment;
+  pieces = nearby_divisor(length, pieces, unit);
+  const Size piece_length = ceil_div(length, pieces * unit) * unit;
   Kernel first{{rows * pieces}, {piece_length}, kernel.by_column, {}, kernel.nodes};
   Kernel second{{rows}, {pieces}, rows != 1, {}, kernel.nodes};
   const Index task = variables(first.outer)[0];
