@@ -53,7 +53,7 @@ def expand_flex_attention(module: GraphModule, options: Options) -> None:
 
 def drop_lists_by_key(joint: Graph, options: Options) -> None:
     """Otherwise the forward pass would sort them, only to save them for the backward one."""
-    unread = {name: None for name in _BlockMask._fields if name.endswith("_by_key")}
+    unread: dict[str, Any] = {x: None for x in _BlockMask._fields if x.endswith("_by_key")}
     for node in _nodes_to_expand(joint, options):
         place = list(inspect.signature(_SPELLINGS[node.target]).parameters).index("block_mask")
         node.update_arg(place, tuple(_BlockMask(*node.args[place])._replace(**unread)))

@@ -28,7 +28,7 @@ _LEFT_WHOLE = (aten._foreach_addcdiv.Tensor, aten._foreach_addcmul.Tensor)
 
 
 def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {}
+    table: dict[Any, Callable[..., Any]] = {}
     for name, function in _FOR_ONE_TENSOR.items():
         packet = getattr(aten, f"_foreach_{name}")
         for op in (getattr(packet, overload) for overload in packet.overloads()):
