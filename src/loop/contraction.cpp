@@ -68,7 +68,7 @@ TensorBox lower_contraction(GraphLowering& lowering, const graph::Node& node,
                             std::span<const TensorBox> x) {
   const bool is_score = lowering.is_score(node);
   const Size& depth = x[0].sizes().back();
-  const TensorBox result = Pointwise::create(node.type.shape, [&](const Indices& indices) {
+  TensorBox result = Pointwise::create(node.type.shape, [&](const Indices& indices) {
     Indices in_left = indices, in_right(indices.end() - std::ssize(x[1].sizes()), indices.end());
     in_right.end()[-2] = indices.back();
     in_left.back() = in_right.back() = Index::variable(kDepthVar, depth);

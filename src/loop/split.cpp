@@ -31,7 +31,7 @@ int64_t wanted_pieces(const Program& program, const Kernel& kernel, const Target
 // Equal pieces need no bounds test, so a nearby divisor is better.
 int64_t nearby_divisor(const Size& length, int64_t pieces, const Size& unit) {
   for (int64_t candidate = pieces; 2 * candidate > pieces && candidate > 1; --candidate) {
-    if (exact_quotient(length, candidate * unit)) return candidate;
+    if (exact_quotient(length, unit * candidate)) return candidate;
   }
   return pieces;
 }
@@ -82,7 +82,7 @@ std::vector<Kernel> split_reduction(Program& program, Kernel kernel, const Targe
                            program.hint(length) >= 4 * pieces * innermost.value();
   const Size unit = keeps_loops ? innermost : kPieceAlignment;
   pieces = nearby_divisor(length, pieces, unit);
-  const Size piece_length = ceil_div(length, pieces * unit) * unit;
+  const Size piece_length = ceil_div(length, unit * pieces) * unit;
   Kernel first{{rows * pieces}, {piece_length}, kernel.by_column, {}, kernel.nodes};
   Kernel second{{rows}, {pieces}, rows != 1, {}, kernel.nodes};
   const Index task = variables(first.outer)[0];
