@@ -92,7 +92,8 @@ CASES = [
     single("MatMulNBits", [X, codes(6, 2, 8), normal(6, 2)], bits=4, **BLOCKS),
     single("MatMulNBits", [X, codes(6, 2, 8), normal(12), codes(6)], bits=4, **BLOCKS),
     single("GatherBlockQuantized", [codes(5, 16), np.int64([4, 1]), normal(5, 2)], block_size=16),
-    single("DynamicQuantizeMatMul", [X, codes(32, 32, dtype=np.int8), ROW, None, ROW]),
+    # Without VNNI, onnxruntime is exact only for weights of seven bits.
+    single("DynamicQuantizeMatMul", [X, codes(32, 32, dtype=np.int8) - 50, ROW, None, ROW]),
     single("MatMulIntegerToFloat", [codes(3, 32), codes(32, 32), f32([0.1]), ROW, u8([7])]),
     single("QGemm", [codes(3, 8), f32(0.1), u8(3), codes(8, 4), f32(0.2), u8(9), i32([1] * 4)]),
     single("QLinearAdd", [*QUANTIZED, codes(4), f32(0.2), u8(5), *RESULT]),

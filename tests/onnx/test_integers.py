@@ -51,6 +51,8 @@ def test_the_largest_sums_are_exact_with_and_without_vnni(instructions, cli, tmp
         ("ConvInteger <group = 16, pads = [3, 0]>", (2, 16, 30), (16, 1, 5)),
         ("ConvInteger <group = 2, dilations = [1, 2, 1]>", (1, 6, 4, 5, 3), (4, 3, 2, 2, 2)),
     ]
+    if instructions == "ALL":  # The others are for the corners of Sluice's own kernel.
+        del products[1:]
     inputs, weights, nodes = {}, {}, []
     for i, (op, x, weight) in enumerate(products):
         inputs[f"x{i}"] = 255 - codes("uint8", *x) % 3
