@@ -536,6 +536,7 @@ long run_line(const std::string& line) {
 }  // namespace
 
 int main() {
+  usleep(1);  // ThreadSanitizer can lose a signal that arrives during a thread's first sleep.
   cuInit(0);
   use_device(0);
   for (std::string line; std::getline(std::cin, line);)
