@@ -153,9 +153,10 @@ def test_a_server_doesnt_wait_for_what_idleness_wont_free(card):
 
 
 def test_idle_servers_leave_least_recently_used_first(card):
-    servers = {
-        name: holder(card, 24, priority="high", name=name, swap_idle="200ms") for name in "abc"
-    }
+    servers = {}
+    for name in "abc":
+        servers[name] = holder(card, 24, priority="high", name=name, swap_idle="200ms")
+        time.sleep(0.3)  # Or the first to say that it is idle leaves, whichever that is.
 
     def swapped_out():
         return [name for name, report in card.top().items() if report["swapped_bytes"]]
@@ -164,6 +165,7 @@ def test_idle_servers_leave_least_recently_used_first(card):
     for asked, leaving in ("ab", "bc", "ca"):
         assert servers[asked].do(CHECK) == 0
         assert swapped_out() == [leaving]
+        time.sleep(0.3)
 
 
 def test_a_server_keeps_its_memory_until_it_has_been_idle(card):
