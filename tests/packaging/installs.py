@@ -201,5 +201,6 @@ def test_the_wheel_shares_openmp_with_pytorch(wheel, modules):
 
 
 def test_the_wheel_passes_the_pytorch_tests(wheel):
-    wheel.add("expecttest", "pytest", "pytest-timeout", "timm", "torchvision", "transformers")
+    wheel.add("onnx", "timm", "torchvision", "transformers")
+    wheel.add("expecttest", "pytest", "pytest-timeout")
     print(wheel.check("pytest", "--durations=40", ROOT / "tests" / "torch").stdout)

@@ -46,7 +46,7 @@ def interpreter(device, monkeypatch):
 
     for kernel in (add_scaled, square):
         monkeypatch.setattr(kernel, "run", InterpretedFunction(kernel.fn).run)
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     monkeypatch.setattr(
         "torch._higher_order_ops.triton_kernel_wrap.get_mutated_tensors", lambda *_: ["target"]
     )

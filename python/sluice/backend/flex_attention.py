@@ -29,7 +29,7 @@ _LN_2 = math.log(2)  # PyTorch keeps the logarithms to base 2.
 
 
 class _BlockMask(NamedTuple):
-    """As `BlockMask.as_tuple` gives it. The lists by key say nothing that those by query don't."""
+    """The two ends of `BlockMask.as_tuple`. The lists between them say the same by key."""
 
     queries: int
     keys: int
@@ -37,13 +37,16 @@ class _BlockMask(NamedTuple):
     partial_blocks: Tensor
     full_counts: Tensor | None
     full_blocks: Tensor | None
-    partial_counts_by_key: Any
-    partial_blocks_by_key: Any
-    full_counts_by_key: Any
-    full_blocks_by_key: Any
     query_block: int
     key_block: int
     mask_mod: Callable[..., Tensor]
+
+
+_BY_KEY = slice(6, -3)  # Its length depends on PyTorch's release.
+
+
+def _without_lists_by_key(block_mask: Sequence[Any]) -> _BlockMask:
+    return _BlockMask(*block_mask[: _BY_KEY.start], *block_mask[_BY_KEY.stop :])
 
 
 def expand_flex_attention(module: GraphModule, options: Options) -> None:
@@ -53,10 +56,11 @@ def expand_flex_attention(module: GraphModule, options: Options) -> None:
 
 def drop_lists_by_key(joint: Graph, options: Options) -> None:
     """Otherwise the forward pass would sort them, only to save them for the backward one."""
-    unread: dict[str, Any] = {x: None for x in _BlockMask._fields if x.endswith("_by_key")}
     for node in _nodes_to_expand(joint, options):
         place = list(inspect.signature(_SPELLINGS[node.target]).parameters).index("block_mask")
-        node.update_arg(place, tuple(_BlockMask(*node.args[place])._replace(**unread)))
+        mask = list(node.args[place])
+        mask[_BY_KEY] = [None] * len(mask[_BY_KEY])
+        node.update_arg(place, tuple(mask))
 
 
 def _nodes_to_expand(graph: Graph, options: Options) -> list[Node]:
@@ -76,7 +80,7 @@ def _forward(
     mask_buffers: Sequence[Any] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     raw = _products(q, k) * scale
-    visible = _visible(raw, _BlockMask(*block_mask), mask_buffers)
+    visible = _visible(raw, _without_lists_by_key(block_mask), mask_buffers)
     scores = _modified(raw, score_mod, score_buffers)
     return (
         ops.softmax_sum(visible, scores, _by_query_head(v, q)),
@@ -109,7 +113,7 @@ def _backward(
         common = common - grad_log_sum.unsqueeze(-1) / _LN_2
     shift = log_sum.where(log_sum != -math.inf, 0).unsqueeze(-1) * _LN_2
 
-    visible = _visible(raw, _BlockMask(*block_mask), mask_buffers)
+    visible = _visible(raw, _without_lists_by_key(block_mask), mask_buffers)
     weights = (_modified(raw, score_mod, score_buffers) - shift).exp()
     grad_scores = weights * (_products(grad_out, v) - common)
     differentiate = _vmap_for_bhqkv(

@@ -4,6 +4,7 @@ Loops and branches in Python run the first kind, on compiled graphs. The second 
 what it is about to change, so a region runs the op inside it instead.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -87,9 +88,8 @@ def mutated_operands(node: Node) -> dict[Any, Node]:
     """The operands that the op inside changes, by their keys among the node's results."""
     if node.target is _TRITON:
         return {name: node.kwargs["kwargs"][name] for name in example(node)}
-    if node.target is not _FUNCTIONALIZED:
+    if node.target is not _FUNCTIONALIZED or not (bases := node.kwargs.get("_all_bases")):
         return {}
-    bases = node.kwargs["_all_bases"]
     return dict(enumerate(bases, len(example(node)) - len(bases)))
 
 
@@ -150,25 +150,28 @@ def _subtract(node: Node, key: str, amount: int | torch.SymInt) -> None:
 def _call_mutating(
     function: Callable[..., Any], in_place: bool, op: Any, /, **given: Any
 ) -> tuple[Any, ...]:
-    bases = given.pop("_all_bases")
+    bases = given.pop("_all_bases", [])
     for key in given:
         index = given.get(key.removesuffix("storage_offset") + "base_index")
         if key.endswith("_storage_offset") and index is not None:
             given[key] += bases[index].storage_offset()
-    spec = given.pop("_op_schema", None)
-    schema = op._schema if spec is None else tree_unflatten([], spec).schema
-    given, bases = auto_functionalize._generate_new_op_kwargs_from_bases(
-        schema, given, bases, () if in_place else range(len(bases))
-    )
-    if spec is None:
-        result = function(**given)
-    else:
-        flat = [given[argument.name] for argument in schema.arguments]
-        args, kwargs = tree_unflatten(flat, schema.tree_spec) if schema.tree_spec else (flat, {})
-        result = function(*args, **kwargs)
+    copied = () if in_place else tuple(range(len(bases)))
+    if isinstance(op, torch._ops.OpOverload):
+        return _FUNCTIONALIZED.py_kernels[_DENSE](op, copied, _all_bases=bases, **given)
+
+    schema = tree_unflatten([], given.pop("_op_schema")).schema
+    with_views = auto_functionalize._generate_new_op_kwargs_from_bases
+    is_out = {"_is_out": False} if "_is_out" in inspect.signature(with_views).parameters else {}
+    given, bases = with_views(schema, given, bases, copied, **is_out)
+    flat = [given[argument.name] for argument in schema.arguments]
+    args, kwargs = tree_unflatten(flat, schema.tree_spec) if schema.tree_spec else (flat, {})
+    result = function(*args, **kwargs)
     return (*result, *bases) if isinstance(result, tuple) else (result, *bases)
 
 
-def _launch_triton(*, tensors_to_clone: list[str], **launch: Any) -> dict[str, Any]:
+def _launch_triton(
+    *, tensors_to_clone: list[str], tensor_bases: Any = None, **launch: Any
+) -> dict[str, Any]:
+    """The two named arguments tell PyTorch how to copy what the kernel changes."""
     triton_kernel_wrap.triton_kernel_wrapper_mutation.py_kernels[_DENSE](**launch)
     return launch["kwargs"]
