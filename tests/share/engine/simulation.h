@@ -129,6 +129,8 @@ class Program {
     launch(duration, count, 64, stream);
     cuStreamEndCapture(stream, &graph);
     cuGraphInstantiate(&exec, graph, 0);
+    graphs_.emplace_back(graph, cuGraphDestroy);
+    graphs_.emplace_back(exec, cuGraphExecDestroy);
     process_.twins().add(exec, graph, client(), process_.context(&context_));
     return exec;
   }
@@ -190,6 +192,7 @@ class Program {
   Timeline& timeline_;
   CUctx_st context_{0};
   ThreadState thread_;
+  std::vector<std::shared_ptr<void>> graphs_;  // They outlive the process.
   Process process_;
   int64_t issued_ = 0;
   std::unique_ptr<Timer> loop_;
