@@ -70,13 +70,14 @@ constexpr int kSafeLayoutAttributes[] = {CUBLASLT_MATRIX_LAYOUT_TYPE,
 template <class Descriptor, class Attribute>
 class Defaults {
  public:
-  using Get = cublasStatus_t (*)(Descriptor, Attribute, void*, size_t, size_t*);
+  template <class Name>
+  using Get = cublasStatus_t (*)(Descriptor, Name, void*, size_t, size_t*);
 
-  Defaults(Get get, Descriptor fresh) : get_(get) {
+  Defaults(Get<Attribute> get, Descriptor fresh) : get_(std::bit_cast<Get<int>>(get)) {
     constexpr int kMostAttributes = 1024;  // Release 13.1 numbers them up to 38.
     for (int number = 0; number < kMostAttributes; ++number) {
       size_t size = 0;
-      if (get(fresh, std::bit_cast<Attribute>(number), nullptr, 0, &size)) continue;
+      if (get_(fresh, number, nullptr, 0, &size)) continue;
       values_.emplace_back(number, read(fresh, number, size));
     }
   }
@@ -101,11 +102,11 @@ class Defaults {
  private:
   std::string read(Descriptor descriptor, int number, size_t size) const {
     std::string value(size, '\0');
-    get_(descriptor, std::bit_cast<Attribute>(number), value.data(), size, &size);
+    get_(descriptor, number, value.data(), size, &size);
     return value;
   }
 
-  Get get_;
+  Get<int> get_;  // Later releases have numbers that the enum can't hold.
   std::vector<std::pair<int, std::string>> values_;
 };
 

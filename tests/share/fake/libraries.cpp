@@ -78,6 +78,13 @@ int64_t value_of(void* descriptor, int attribute) {
   return attributes(descriptor).at(attribute).second;
 }
 
+// Sluice also asks for numbers that the enum can't hold.
+int number_of(const auto& name) {
+  int number = 0;
+  std::memcpy(&number, &name, sizeof number);
+  return number;
+}
+
 cublasStatus_t get(void* descriptor, int attribute, void* value, size_t room, size_t* size) {
   const auto found = attributes(descriptor).find(attribute);
   if (found == attributes(descriptor).end() || (room && room != found->second.first))
@@ -166,12 +173,12 @@ cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t one) {
 cublasStatus_t cublasLtMatmulDescGetAttribute(cublasLtMatmulDesc_t one,
                                               cublasLtMatmulDescAttributes_t name, void* value,
                                               size_t room, size_t* size) {
-  return get(one, std::bit_cast<int>(name), value, room, size);
+  return get(one, number_of(name), value, room, size);
 }
 cublasStatus_t cublasLtMatrixLayoutGetAttribute(cublasLtMatrixLayout_t one,
                                                 cublasLtMatrixLayoutAttribute_t name, void* value,
                                                 size_t room, size_t* size) {
-  return get(one, std::bit_cast<int>(name), value, room, size);
+  return get(one, number_of(name), value, room, size);
 }
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t one,
                                               cublasLtMatmulDescAttributes_t name,
