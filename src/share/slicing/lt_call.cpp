@@ -73,7 +73,8 @@ class Defaults {
   template <class Name>
   using Get = cublasStatus_t (*)(Descriptor, Name, void*, size_t, size_t*);
 
-  Defaults(Get<Attribute> get, Descriptor fresh) : get_(std::bit_cast<Get<int>>(get)) {
+  Defaults(Get<Attribute> get, Descriptor fresh)
+      : get_(reinterpret_cast<Get<int>>(reinterpret_cast<void (*)()>(get))) {
     constexpr int kMostAttributes = 1024;  // Release 13.1 numbers them up to 38.
     for (int number = 0; number < kMostAttributes; ++number) {
       size_t size = 0;
