@@ -15,6 +15,7 @@ import transformers
 from torch.nn.attention import flex_attention as flex
 
 from sluice import _native
+from sluice.backend.layouts import span
 from tests.torch.eager import assert_as_accurate, compiled, in_float64
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -23,8 +24,7 @@ EMULATE = Path(__file__).parents[2] / "build/bin/emulate"
 
 
 def memory_of(tensor):
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    extent = tensor.numel() and 1 + sum((size - 1) * step for size, step in steps)
+    extent = tensor.numel() and span(tensor.shape, tensor.stride())
     return tensor.data.as_strided([extent], [1]).view(torch.uint8).numpy()
 
 
