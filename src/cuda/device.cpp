@@ -160,6 +160,15 @@ class CudaDevice : public runtime::Device {
             })};
   }
 
+  // With unified addressing, they have the same address on the GPU.
+  std::shared_ptr<int[]> allocate_flags(size_t count) override {
+    void* flags = nullptr;
+    check(driver().cuMemHostAlloc(&flags, count * sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP),
+          "can't allocate pinned memory");
+    std::memset(flags, 0, count * sizeof(int));
+    return {static_cast<int*>(flags), [](int* freed) { driver().cuMemFreeHost(freed); }};
+  }
+
   void transfer(const Copy& copy, Stream stream) override {
     if (copy.bytes == 0) return;
     check(driver().cuMemcpyAsync(as_address(copy.to), as_address(copy.from), copy.bytes,

@@ -158,9 +158,9 @@ void KernelWriter::write_stores(const std::string& name, std::span<const loop::S
 runtime::KernelCode KernelWriter::finish_kernel(bool wide, int threads,
                                                 int blocks_per_multiprocessor,
                                                 std::string_view attributes) {
-  if (checks_indices()) line("if (failed) report_bad_index();");
+  if (checks_indices()) line("if (failed) report_bad_index(bad_index);");
   std::vector<std::string> parameters;
-  parameters.reserve(buffers().size() + sizes().size() + 1);
+  parameters.reserve(buffers().size() + sizes().size() + 2);
   std::string prologue = fmt::format("  using Index = {};\n", wide ? "i64" : "i32");
   for (size_t i = 0; i < buffers().size(); ++i)
     parameters.push_back(fmt::format("{} __restrict__ p{}", pointer_type(i), i));
@@ -169,6 +169,7 @@ runtime::KernelCode KernelWriter::finish_kernel(bool wide, int threads,
     prologue += fmt::format("  const Index s{0} = size{0};\n", i);
   }
   parameters.emplace_back("i64 first_block");
+  if (checks_indices()) parameters.emplace_back("int* bad_index");
   prologue +=
       "  const Index block = Index(blockIdx.x) + Index(first_block);\n"
       "  const Index thread = threadIdx.x;\n"

@@ -114,6 +114,7 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
   parameters.clear();
   for (int64_t& argument : arguments) parameters.push_back(&argument);
   parameters.push_back(&first_block);
+  parameters.push_back(&launch.bad_index);  // Only a kernel that checks indices takes it.
   CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   overlap.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config{1, 1, 1, static_cast<unsigned>(launch.threads), 1, 1, 0, stream, &overlap};

@@ -57,8 +57,11 @@ FN float approximate_quotient(float a, float b) {
   return a;
 }
 
-// As in PyTorch, the error shows at the next synchronisation.
-FN void report_bad_index() { assert(!"index out of range"); }
+// With no flag it is an assertion, as in PyTorch, after which the context is of no more use.
+FN void report_bad_index(int* flag) {
+  assert(flag && "index out of range");
+  *flag = 1;
+}
 
 FN uint4* dynamic_shared_memory() {
   extern __shared__ uint4 words[];

@@ -109,6 +109,8 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuGreenCtxStreamCreate);
 
   SLUICE_DRIVER_FUNCTION(cuMemAlloc);
+  SLUICE_DRIVER_FUNCTION(cuMemHostAlloc);
+  SLUICE_DRIVER_FUNCTION(cuMemFreeHost);
   SLUICE_DRIVER_FUNCTION(cuMemAllocFromPoolAsync);
   SLUICE_DRIVER_FUNCTION(cuMemcpyAsync);
   SLUICE_DRIVER_FUNCTION(cuMemFree);

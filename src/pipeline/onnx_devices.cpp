@@ -46,7 +46,9 @@ Engine::Engine(std::string_view device) {
                                        ? parse_number<int>(device.substr(5))
                                        : std::nullopt;
   if (!index) fail("the device is '{}', not cpu, cuda, cuda:N or interpreter", device);
-  options_.environment = {.device = open_device("cuda", *index), .library = cuda::open_library()};
+  options_.environment = {.device = open_device("cuda", *index),
+                          .library = cuda::open_library(),
+                          .flags_bad_indices = true};
   // With one host, all variants and stages have one copy of the weights.
   options_.environment.host = runtime::make_plain_host(options_.environment.device);
 }

@@ -1,7 +1,5 @@
 #include "runtime/bound_plan.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <bit>
 #include <set>
@@ -27,12 +25,6 @@ constexpr int kRunsForTheScheduler = 5;
 
 TensorSpec spec_of(const loop::FixedLayout& layout, std::span<const int64_t> symbols) {
   return {layout.dtype, evaluate(layout.sizes, symbols), evaluate(layout.strides, symbols)};
-}
-
-// One kernel may hold several nodes that index.
-std::string blame(const KernelFacts& facts) {
-  if (facts.indexing_nodes.empty()) return {};
-  return fmt::format(" at node '{}'", fmt::join(facts.indexing_nodes, "' or '"));
 }
 
 }  // namespace
@@ -78,7 +70,7 @@ class BoundPlan::Frame {
     try {
       device_.launch(step.launch, arguments_, stream_);
     } catch (const InputError& error) {
-      fail("{}{}", error.what(), blame(*step.facts));
+      fail("{}{}", error.what(), step.facts->blame());
     }
   }
 
@@ -139,7 +131,8 @@ BoundPlan::KernelStep BoundPlan::bind(int step, std::span<const int64_t> symbols
       .work = facts.work.evaluate(symbols),
       .slice_seconds = limits_.kernel_seconds,
       // The scheduler can put no gate between launches that overlap.
-      .may_overlap = plan_.environment().overlap_launches && limits_.kernel_seconds == 0};
+      .may_overlap = plan_.environment().overlap_launches && limits_.kernel_seconds == 0,
+      .bad_index = plan_.bad_index_flag(step)};
   for (const loop::Buffer* buffer : code.buffers) bound.storages.push_back(buffer->id);
   bound.sizes = evaluate(code.sizes, symbols);
   if (bound.launch.tasks == 0) return bound;
@@ -147,7 +140,7 @@ BoundPlan::KernelStep BoundPlan::bind(int step, std::span<const int64_t> symbols
   // A kernel reads element 0 in place of a bad index, and here there is none.
   for (const graph::Size& extent : facts.indexed_extents) {
     if (extent.evaluate(symbols) == 0 && facts.row.evaluate(symbols) != 0)
-      fail("index out of range{}: the indexed axis is empty", blame(facts));
+      fail("index out of range{}: the indexed axis is empty", facts.blame());
   }
   return bound;
 }

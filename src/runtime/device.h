@@ -40,6 +40,7 @@ struct Launch {
   loop::Work work;
   double slice_seconds = 0;  // Unless zero, it runs as kernels that take no longer than this.
   bool may_overlap = false;  // Its blocks may start, and wait, while the kernel before it ends.
+  int* bad_index = nullptr;  // One of allocate_flags(), for an index out of range to set.
 };
 
 // How long a kernel may take, for a higher client's sake. Zero means that there is no limit.
@@ -90,11 +91,13 @@ class Device {
 
   // The calling thread is about to use the device.
   virtual void activate() {}
-  // An InputError, now or from a later synchronize(), if the kernel meets an index out of range.
+  // With no flag for it, an index out of range is an InputError, now or from a later synchronize().
   virtual void launch(const Launch& launch, std::span<int64_t> arguments, Stream stream) = 0;
   // Kernels need each buffer to start on a multiple of this.
   virtual size_t alignment() const { return 1; }
   virtual Memory allocate(size_t bytes, Stream stream) = 0;
+  // Zeros in host memory that kernels can write. Null if launch() waits for its kernel.
+  virtual std::shared_ptr<int[]> allocate_flags(size_t /*count*/) { return nullptr; }
   // Either side may be host memory.
   virtual void transfer(const Copy& copy, Stream stream) = 0;
   virtual void synchronize(Stream /*stream*/) {}

@@ -152,6 +152,7 @@ std::vector<Tensor> Executable::run(std::span<const Tensor> inputs,
     }
   }
   device->synchronize(nullptr);
+  state_->plan.check_indices();
   return outputs;
 }
 

@@ -22,6 +22,8 @@ struct Environment {
   std::shared_ptr<Library> library;  // May be null if the schedule has no calls.
   bool replay = true;                // Replay a CUDA graph once sizes repeat.
   bool overlap_launches = true;      // A kernel may be launched while the one before it ends.
+  // For runs from host memory, one at a time: a GPU then outlives an index out of range.
+  bool flags_bad_indices = false;
 };
 
 // A compiled graph, for any values of its symbols. Several threads may run it at once.

@@ -1,5 +1,7 @@
 #include "runtime/plan.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -27,6 +29,12 @@ std::vector<KernelCode> generate_kernels(const loop::Schedule& schedule, const D
     }
   }
   return kernels;
+}
+
+// One kernel may hold several nodes that index.
+std::string KernelFacts::blame() const {
+  if (indexing_nodes.empty()) return {};
+  return fmt::format(" at node '{}'", fmt::join(indexing_nodes, "' or '"));
 }
 
 KernelFacts facts_of(const loop::Kernel& kernel) {
@@ -57,6 +65,8 @@ Plan::Plan(loop::Schedule schedule, Environment environment,
   }
   find_lifetimes();
   load_constants();
+  if (environment_.flags_bad_indices && !kernels_.empty())
+    bad_indices_ = environment_.device->allocate_flags(schedule_.steps.size());
 }
 
 void Plan::build_kernels() {
@@ -149,6 +159,15 @@ const Plan::BuiltKernel& Plan::kernel(int step, std::span<const int64_t> symbols
     built.function = device.build(std::array{&std::as_const(built.code)})[0];
   }
   return built;
+}
+
+void Plan::check_indices() const {
+  if (!bad_indices_) return;
+  const std::span<int> flags(bad_indices_.get(), schedule_.steps.size());
+  const auto first = std::ranges::find(flags, 1);
+  if (first == flags.end()) return;
+  std::ranges::fill(flags, 0);
+  fail("index out of range{}", kernels_.at(static_cast<int>(first - flags.begin())).facts.blame());
 }
 
 }  // namespace sluice::runtime

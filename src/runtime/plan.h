@@ -21,6 +21,9 @@ struct KernelFacts {
   graph::Shape indexed_extents;  // Of the axes that it always indexes by data.
   std::set<std::string> indexing_nodes;
   std::vector<int> stored;  // The storages that it writes.
+
+  // Where an index was out of range, to end a message with.
+  std::string blame() const;
 };
 
 KernelFacts facts_of(const loop::Kernel& kernel);
@@ -55,6 +58,11 @@ class Plan {
   // The kernel of a step. One with 64-bit indices is built when sizes first need it.
   const BuiltKernel& kernel(int step, std::span<const int64_t> symbols) const;
 
+  // What a step's kernel sets at an index out of range, or null.
+  int* bad_index_flag(int step) const { return bad_indices_ ? &bad_indices_[step] : nullptr; }
+  // Once a run has ended: clears the flags, and blames the first kernel that set one.
+  void check_indices() const;
+
  private:
   void build_kernels();
   void find_lifetimes();
@@ -65,6 +73,7 @@ class Plan {
   std::vector<Storage> storages_;
   bool came_built_;
   std::map<int, BuiltKernel> kernels_;
+  std::shared_ptr<int[]> bad_indices_;  // By step.
   mutable std::mutex wide_mutex_;
   mutable std::map<int, BuiltKernel> wide_kernels_;
 };

@@ -177,7 +177,8 @@ class EmulatedGpu : public runtime::Device {
         const runtime::Memory shared = allocate(shared_bytes, nullptr);
         BlockRunner runner(launch, cluster, shared.data);
         std::vector<int64_t> arguments(given.begin(), given.end());
-        int64_t& first_block = arguments.emplace_back();
+        arguments.resize(given.size() + 2);  // The last is the flag for a bad index.
+        int64_t& first_block = arguments[given.size()];
         for (int64_t block = rank; block < launch.tasks; block += launch.cluster) {
           first_block = block < cut ? 0 : cut;
           std::fill_n(static_cast<char*>(shared.data), shared_bytes, -1);  // NaN, in any type.

@@ -126,7 +126,7 @@ FN T atomicCAS(T* to, T expected, T x) {
   return seen;
 }
 
-FN void report_bad_index() { block_state->failed = true; }
+FN void report_bad_index(int*) { block_state->failed = true; }
 FN double rsqrt(double x) { return 1 / sqrt(x); }
 FN float rsqrtf(float x) { return 1 / sqrtf(x); }
 FN float __fdividef(float a, float b) { return a / b; }

@@ -144,7 +144,7 @@ def test_an_attribute_that_is_not_supported_is_named():
 
 
 @pytest.mark.parametrize(("block", "has_zeros"), [(16, True), (32, False), (128, True)])
-def test_four_bit_weights_stay_packed_for_any_count_of_rows(block, has_zeros, tmp_path):
+def test_four_bit_weights_stay_packed_for_any_count_of_rows(block, has_zeros, tmp_path, device):
     blocks, columns = 384 // block, 101
     weights = [255 - codes(columns, blocks, block // 2) * 2, normal(columns, blocks)]
     weights += [codes(columns, (blocks + 1) // 2) if has_zeros else None, None, normal(columns)]
@@ -154,10 +154,10 @@ def test_four_bit_weights_stay_packed_for_any_count_of_rows(block, has_zeros, tm
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in feeds.items())
     onnx.save(model, tmp_path / "model.onnx")
-    sluice.onnx.compile(tmp_path / "model.onnx", tmp_path / "compiled")
+    sluice.onnx.compile(tmp_path / "model.onnx", tmp_path / "compiled", device.lower())
     assert (tmp_path / "compiled" / "weights.bin").stat().st_size < 384 * columns
 
-    prepared = Backend.prepare(tmp_path / "compiled")
+    prepared = Backend.prepare(tmp_path / "compiled", device)
     for rows in (1, 2, 3, 7, 40):
         inputs = {"x0": normal(rows, 384)}
         assert_close(prepared.run(inputs), truth(model, inputs))

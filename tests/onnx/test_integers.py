@@ -24,14 +24,14 @@ def multiplies_bytes(text):
 
 @pytest.mark.parametrize("a", ["uint8", "int8"])
 @pytest.mark.parametrize("b", ["uint8", "int8"])
-def test_a_matmul_is_exact_for_any_signs_and_zero_points(a, b):
+def test_a_matmul_is_exact_for_any_signs_and_zero_points(a, b, device):
     weight, zeros = codes(b, 70, 33), codes(b, 33)
     model = parse(
         f"({a}[2,5,70] x, {a} zero) => (int32[] y) {{ y = MatMulInteger (x, w, zero, zeros) }}",
         w=weight,
         zeros=zeros,
     )
-    x, prepared = codes(a, 2, 5, 70), Backend.prepare(model)
+    x, prepared = codes(a, 2, 5, 70), Backend.prepare(model, device)
     inputs = [x, np.array(7, a)]
     wanted = (np.int32(x) - 7) @ (np.int32(weight) - zeros)
     np.testing.assert_array_equal(prepared.run(inputs)[0], wanted, strict=True)
@@ -72,7 +72,7 @@ def test_the_largest_sums_are_exact_with_and_without_vnni(instructions, cli, tmp
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])
-def test_a_convolution_pads_with_its_zero_point(groups):
+def test_a_convolution_pads_with_its_zero_point(groups, device):
     model = parse(
         f"""(uint8[2,8,7,6] x, uint8 zero) => (int32[] y) {{
             y = ConvInteger <group = {groups}, pads = [1, 2, 0, 1], strides = [2, 1]>
@@ -82,11 +82,11 @@ def test_a_convolution_pads_with_its_zero_point(groups):
         q=np.uint8(100),
     )
     inputs = {"x": codes("uint8", 2, 8, 7, 6), "zero": np.array(9, "uint8")}
-    assert multiplies_bytes(check(model, "CPU", 0, **inputs))
+    assert multiplies_bytes(check(model, device, 0, **inputs))
 
 
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
-def test_a_file_from_onnxruntimes_quantizer_runs_as_integers(form, tmp_path):
+def test_a_file_from_onnxruntimes_quantizer_runs_as_integers(form, tmp_path, device):
     model = parse(
         """(float[2,4,8,8] x) => (float[2,40] y) {
             c = Conv <pads = [1, 1, 1, 1]> (x, w, b)
@@ -113,9 +113,9 @@ def test_a_file_from_onnxruntimes_quantizer_runs_as_integers(form, tmp_path):
         chosen = quantization.QuantFormat[form]
         quantization.quantize_static(path, path, Samples([inputs]), chosen, **settings)
     model = onnx.load(path)
-    prepared = Backend.prepare(model)
+    prepared = Backend.prepare(model, device)
     assert_close(prepared.run(inputs), truth(model, inputs), 0.01)  # One step of the output.
-    assert multiplies_bytes(prepared.describe(inputs))
+    assert device == "CUDA" or multiplies_bytes(prepared.describe(inputs))
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [("uint8", 0), ("uint8", 131), ("int8", -7)])

@@ -179,11 +179,16 @@ def test_random_choices_follow_their_odds():
     assert flags.mean() == pytest.approx(0.2, abs=0.02)
 
 
-@pytest.mark.parametrize("device", ["CPU", "INTERPRETER"])
-def test_an_index_out_of_range_names_its_node(device):
+@pytest.mark.parametrize(
+    "device", ["CPU", "INTERPRETER", pytest.param("CUDA", marks=pytest.mark.gpu)]
+)
+def test_an_index_out_of_range_names_its_node_and_harms_no_later_run(device):
     model = parse(
         "(int64[2] ids) => (float[] y) { [lookup] rows = Gather (table, ids) y = Relu (rows) }",
         table=normal(5, 4),
     )
-    with pytest.raises(sluice.InputError, match=r"out of range.* at node 'lookup'"):
-        Backend.prepare(model, device).run([np.int64([1, 5])])
+    prepared = Backend.prepare(model, device)
+    for _ in range(3):
+        with pytest.raises(sluice.InputError, match=r"out of range.* at node 'lookup'"):
+            prepared.run([np.int64([1, 5])])
+        assert_close(prepared.run([np.int64([1, 4])]), [np.maximum(normal(5, 4)[[1, 4]], 0)])
