@@ -94,8 +94,6 @@ def vllm_arguments(model: Path) -> list[str]:
         *("serve", str(model), "--served-model-name", MODEL_NAME),
         *(("--load-format", "dummy") if has_no_weights else ()),
         *("--max-model-len", str(CONTEXT_TOKENS), "--max-num-seqs", "16"),
-        # Each mode has a server of its own, and they start together.
-        *("--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", str(2 << 30)),
         *("--no-enable-prefix-caching", "--shutdown-timeout", "30"),
     ]
 
@@ -113,6 +111,8 @@ class Engine:
     program: str
     arguments: Callable[[Path], list[str]]
     write_model: Callable[[Path, Shape], None]
+    # Each mode has a server of its own, and they start together.
+    flags_to_leave_room: tuple[str, ...] = ()
 
     def random_model(self, folder: Path) -> Path:
         model, partial = folder / f"{self.program}-model", folder / f"{self.program}-partial"
@@ -123,7 +123,12 @@ class Engine:
 
 
 ENGINES = {
-    "vllm": Engine("vllm", vllm_arguments, write_folder),
+    "vllm": Engine(
+        "vllm",
+        vllm_arguments,
+        write_folder,
+        ("--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", str(2 << 30)),
+    ),
     "llama-cpp": Engine("llama-server", llama_cpp_arguments, write_gguf),
 }
 # No usage reports, no downloads, and no socket beyond loopback.

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -88,8 +89,11 @@ class StreamingWorker:
         pass
 
     def build(self, names: list[str]) -> None:
+        self.start(self.engine.flags_to_leave_room)
+
+    def start(self, flags: Sequence[str]) -> None:
         self.port = free_port()
-        command = [self.engine.program, *self.engine.arguments(self.model)]
+        command = [self.engine.program, *self.engine.arguments(self.model), *flags]
         with tempfile.TemporaryFile("a+", errors="replace") as log:
             self.server = subprocess.Popen(
                 [*command, "--host", HOST, "--port", str(self.port)],
@@ -107,15 +111,22 @@ class StreamingWorker:
         self.one_by_one(PROMPTS)
 
     def is_healthy(self) -> bool:
-        with suppress(OSError), closing(HTTPConnection(HOST, self.port, timeout=5)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
+        with suppress(OSError):
+            return self.status_of("GET", "/health") == 200
         return False
+
+    def status_of(self, verb: str, path: str) -> int:
+        with closing(HTTPConnection(HOST, self.port, timeout=60)) as connection:
+            connection.request(verb, path)
+            return connection.getresponse().status
 
     def one_by_one(self, count: int) -> list[Reply]:
         replies = [complete(self.port, number) for number in range(count)]
         self.unbatched += replies
         return replies
+
+    def answer_prompts(self) -> list[str]:
+        return [reply.text for reply in self.one_by_one(PROMPTS)]
 
     def rate(self, name: str, load: float) -> float:
         lengths = [reply.times[-1] - reply.sent for reply in self.one_by_one(PROMPTS)]
