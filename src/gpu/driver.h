@@ -166,11 +166,14 @@ class Driver {
   SLUICE_DRIVER_FUNCTION(cuGraphAddBatchMemOpNode);
   SLUICE_DRIVER_FUNCTION(cuGraphAddDependencies);
   SLUICE_DRIVER_FUNCTION(cuGraphAddKernelNode);
+  SLUICE_DRIVER_FUNCTION(cuGraphChildGraphNodeGetGraph);
   SLUICE_DRIVER_FUNCTION(cuGraphClone);
   SLUICE_DRIVER_FUNCTION(cuGraphDestroy);
   SLUICE_DRIVER_FUNCTION(cuGraphExecBatchMemOpNodeSetParams);
+  SLUICE_DRIVER_FUNCTION(cuGraphExecChildGraphNodeSetParams);
   SLUICE_DRIVER_FUNCTION(cuGraphExecDestroy);
   SLUICE_DRIVER_FUNCTION(cuGraphExecGetFlags);
+  SLUICE_DRIVER_FUNCTION(cuGraphExecKernelNodeSetParams);
   SLUICE_DRIVER_FUNCTION(cuGraphExecUpdate);
   SLUICE_DRIVER_FUNCTION(cuGraphGetEdges);
   SLUICE_DRIVER_FUNCTION(cuGraphGetNodes);

@@ -200,6 +200,16 @@ def test_a_graph_whose_cut_kernel_is_changed_runs_the_change(stage, tmp_path):
     assert job.do("tally; update-node 100; replay; sync; tally") == 100
 
 
+@pytest.mark.parametrize(("made", "changed"), [("graph", "new-kernel"), ("child", "new-child")])
+def test_a_graph_that_follows_one_launch_stays_cut_through_updates(stage, tmp_path, made, changed):
+    job = job_with(stage, tmp_path, FAKE_KERNEL.format("", ""))
+    assert job.do("grid 3000 4000 1 1") == 1
+    slices = job.do(f"grid-{made} 3000 4000 1 1")
+    assert slices > 5 and job.do(f"grid-{changed} 3000 4000 1 1") == slices
+    assert job.do(f"grid-{changed} 3000 900 1 1") == 1
+    assert job.do("disorders") == 0
+
+
 def test_a_long_fill_comes_in_slices_that_cover_it(stage):
     stage.client("high")
     job = stage.client("low")

@@ -16,11 +16,11 @@ void GraphTwins::add(CUgraphExec exec, CUgraph graph, Client& client, const Cont
   flags &= ~cuuint64_t{CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD};
   const auto twin = std::make_shared<Twin>();
   twin->context = &context;
-  for (const bool cuts : {true, false}) {
+  for (const bool reshapes : {true, false}) {
     try {
-      if (!twin->graphs.emplace_back(graph, flags, client, context, word, cuts).has_cuts()) break;
+      if (!twin->graphs.emplace_back(graph, flags, client, context, word, reshapes).is_reshaped()) break;
     } catch (const std::exception& cause) {
-      log::info("a graph gets {}: {}", cuts ? "no kernel cut" : "only one gate, in front",
+      log::info("a graph gets {}: {}", reshapes ? "no node reshaped" : "only one gate, in front",
                 cause.what());
     }
   }

@@ -18,8 +18,7 @@ class GraphTwins {
 
  private:
   struct Twin {
-    // The first is launched. One whose kernels are cut follows fewer updates, so another is behind
-    // it.
+    // The first is launched. One that is reshaped follows fewer updates, so another is behind it.
     std::list<GatedGraph> graphs;
     const Context* context;
     CUstream last_stream = nullptr;

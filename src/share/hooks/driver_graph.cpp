@@ -73,6 +73,11 @@ constexpr auto update_node = [](auto next, CUgraphExec exec, CUgraphNode node, a
   });
 };
 
+constexpr auto update_reshapable = [](auto next, CUgraphExec exec, CUgraphNode node, auto change) {
+  const auto update = [&] { return next(exec, node, change); };
+  return mirror(exec, update, [&](GatedGraph& twin) { twin.update(node, change); });
+};
+
 using InstantiateWithLog = CUresult(CUgraphExec*, CUgraph, CUgraphNode*, char*, size_t);
 using FirstUpdate = CUresult(CUgraphExec, CUgraph, CUgraphNode*, CUgraphExecUpdateResult*);
 using FirstKernelUpdate = CUresult(CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS_v1*);
@@ -97,13 +102,13 @@ SLUICE_HOOK(cuGraphNodeSetParams, resident);
 
 SLUICE_HOOK(cuGraphExecUpdate_v2, update_graph);
 SLUICE_HOOK_AS(cuGraphExecUpdate, FirstUpdate, update_graph);
-SLUICE_HOOK(cuGraphExecKernelNodeSetParams_v2, update_node);
+SLUICE_HOOK(cuGraphExecKernelNodeSetParams_v2, update_reshapable);
 SLUICE_HOOK_AS(cuGraphExecKernelNodeSetParams, FirstKernelUpdate, update_node);
 SLUICE_HOOK(cuGraphExecNodeSetParams, update_node);
 SLUICE_HOOK(cuGraphExecMemcpyNodeSetParams, update_node);
 SLUICE_HOOK(cuGraphExecMemsetNodeSetParams, update_node);
 SLUICE_HOOK(cuGraphExecHostNodeSetParams, update_node);
-SLUICE_HOOK(cuGraphExecChildGraphNodeSetParams, update_node);
+SLUICE_HOOK(cuGraphExecChildGraphNodeSetParams, update_reshapable);
 SLUICE_HOOK(cuGraphExecBatchMemOpNodeSetParams, update_node);
 SLUICE_HOOK(cuGraphExecEventRecordNodeSetEvent, update_node);
 SLUICE_HOOK(cuGraphExecEventWaitNodeSetEvent, update_node);

@@ -21,7 +21,7 @@ class TurnAccount {
 
   void charge(Nanos work, Nanos turn_time) {
     // The rest of a turn may go to the last kernel of the one before.
-    const Nanos for_time = scaled(turn_time, 0.9);
+    const Nanos for_time = scaled(turn_time, 0.85);
     prepaid_ = std::min(prepaid_ + for_time - work, timing::kTurn);
     served_ += for_time - std::min(prepaid_, 0ns);
     prepaid_ = std::max(prepaid_, 0ns);

@@ -14,12 +14,13 @@ Bound bound_of(const Cost& cost) {
 
 bool Profile::wants_timing() {
   constexpr uint64_t kPeriod = 127;
-  // The first use may load the kernel, and there may be no second.
   const uint64_t earlier = uses_++;
   if (earlier >= kPeriod) return earlier % kPeriod == 0;
   // The first timings are often from a crowded start, and soon want correcting.
-  return earlier > 0 &&
-         (earlier <= kFirstTimings || (earlier >= 8 && std::has_single_bit(earlier)));
+  if (earlier > 0) return earlier <= kFirstTimings || (earlier >= 8 && std::has_single_bit(earlier));
+  // The first use may load a library's kernel, and there may be no second. But a kernel that could
+  // be cut may come next in a graph, where nothing is timed.
+  return kind == Kind::kKernel && has_many_waves;
 }
 
 void Profile::learn(Nanos timing) {

@@ -23,6 +23,7 @@ struct Profile {
   Cost cost;
   int sm_needed = 0;
   int64_t wave = 1;  // Of a kernel: the blocks that the GPU holds at once.
+  bool has_many_waves = false;
   Demand demand;
   bool is_cut = false;  // The last time that it was worth cutting.
   const char* why_whole = nullptr;

@@ -54,6 +54,7 @@ void describe_kernel(const Operation& kernel, const KernelFacts& facts, const Gp
   const int64_t needed = ceil_div(kernel.blocks(), facts.blocks_per_sm);
   profile.sm_needed = static_cast<int>(std::min<int64_t>(needed, gpu.sm_count));
   profile.wave = int64_t{gpu.sm_count} * facts.blocks_per_sm;
+  profile.has_many_waves = kernel.blocks() > profile.wave;
   // Only matmuls and attention stage that much in shared memory.
   profile.demand.bound = kernel.shared_bytes >= 32 << 10 ? Bound::kCompute : Bound::kMemory;
   // NCCL may be linked statically, or launch from a thread of its own.

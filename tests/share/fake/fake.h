@@ -87,6 +87,8 @@ struct CUgraphNode_st {
   CUdeviceptr address = 0;  // Of an allocation or a free.
   size_t bytes = 0;
   CUgraphNode origin = nullptr;  // In a clone or an executable.
+  std::shared_ptr<CUgraph_st> child;
+  CUgraphNode parent = nullptr;  // In an executable: the node whose child it comes from.
 };
 
 struct CUgraph_st {

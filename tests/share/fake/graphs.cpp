@@ -12,13 +12,19 @@ struct CUgraphExec_st {
 
 namespace {
 
+CUgraphExec_st in_order(CUgraph graph);
+
 void visit(CUgraph graph, CUgraphNode node, std::set<CUgraphNode>& seen, CUgraphExec_st& exec) {
   if (!seen.insert(node).second) return;
   for (const auto& [from, to] : graph->edges) {
     if (to == node) visit(graph, from, seen, exec);
   }
-  exec.steps.push_back(*node);
-  exec.steps.back().origin = node;
+  if (!node->child) {
+    exec.steps.emplace_back(*node).origin = node;
+    return;
+  }
+  for (const CUgraphNode_st& step : in_order(node->child.get()).steps)
+    exec.steps.emplace_back(step).parent = node;
 }
 
 CUgraphExec_st in_order(CUgraph graph) {
@@ -31,6 +37,12 @@ CUgraphExec_st in_order(CUgraph graph) {
 CUresult set_task(CUgraphExec exec, CUgraphNode node, const fake::Task& task) {
   const auto step = std::ranges::find(exec->steps, node, &CUgraphNode_st::origin);
   return step == exec->steps.end() ? CUDA_ERROR_INVALID_VALUE : (step->task = task, CUDA_SUCCESS);
+}
+
+std::shared_ptr<CUgraph_st> copy_of(CUgraph graph) {
+  CUgraph clone = nullptr;
+  cuGraphClone(&clone, graph);
+  return std::shared_ptr<CUgraph_st>(clone);
 }
 
 }  // namespace
@@ -66,9 +78,31 @@ CUresult cuGraphClone(CUgraph* clone, CUgraph graph) {
   std::map<CUgraphNode, CUgraphNode> copies;
   for (CUgraphNode_st& node : graph->nodes) {
     (copies[&node] = &(*clone)->nodes.emplace_back(node))->origin = &node;
+    if (node.child) copies[&node]->child = copy_of(node.child.get());
   }
   for (const auto& [from, to] : graph->edges)
     (*clone)->edges.emplace_back(copies[from], copies[to]);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned) { return *graph = new CUgraph_st, CUDA_SUCCESS; }
+
+CUresult cuGraphAddChildGraphNode(CUgraphNode* node, CUgraph graph, const CUgraphNode*, size_t,
+                                  CUgraph child) {
+  (*node = &graph->nodes.emplace_back(CU_GRAPH_NODE_TYPE_GRAPH))->child = copy_of(child);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph* child) {
+  return *child = node->child.get(), CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec exec, CUgraphNode node, CUgraph child) {
+  const CUgraphExec_st fresh = in_order(child);
+  if (std::ranges::count(exec->steps, node, &CUgraphNode_st::parent) != std::ssize(fresh.steps))
+    return CUDA_ERROR_INVALID_VALUE;
+  auto step = std::ranges::find(exec->steps, node, &CUgraphNode_st::parent);
+  for (const CUgraphNode_st& given : fresh.steps) step++->task = given.task;
   return CUDA_SUCCESS;
 }
 

@@ -274,24 +274,38 @@ long load_module(Words& words) {
   return cuModuleGetFunction(&loaded_kernel, module, "k");
 }
 
+// The last two run the graph that the one before them made, with the kernel of their own launch.
+enum class Way : uint8_t { kStream, kGraph, kChild, kNewKernel, kNewChild };
+
 // Runs the loaded kernel, and gives the number of slices. They must cover its grid in order.
-long launch_grid(Words& words, bool as_graph) {
-  static std::atomic<long> next_block = 0;
+long launch_grid(Words& words, Way way) {
+  static std::atomic<long> next_block = 0, launches = 0;
   const auto visit = [](const FakeKernelArguments& kernel) {
     if (next_block.fetch_add(kernel.payload[15]) != kernel.payload[14]) ++disorders;
+    if (kernel.payload[0] != launches) ++disorders;
     ++tally;
   };
-  FakeKernelArguments kernel{next<int>(words), visit};
+  FakeKernelArguments kernel{next<int>(words), visit, {++launches}};
   const unsigned x = next<unsigned>(words), y = next<unsigned>(words), z = next<unsigned>(words);
   void* parameters[] = {&kernel};
-  CUstream own = nullptr;
-  if (as_graph)
-    cuStreamCreateWithPriority(&own, 0, 0),
-        cuStreamBeginCapture(own, CU_STREAM_CAPTURE_MODE_GLOBAL);
-  cuLaunchKernel(loaded_kernel, x, y, z, 128, 1, 1, 0, own, parameters, nullptr);
-  if (as_graph)
-    cuStreamEndCapture(own, &graph), cuGraphInstantiate(&exec, graph, 0),
-        cuGraphLaunch(exec, nullptr);
+  const CUDA_KERNEL_NODE_PARAMS launch{loaded_kernel, x, y, z, 128, 1, 1, 0, parameters};
+  CUgraph alone = nullptr;
+  CUgraphNode node = nullptr;
+  cuGraphCreate(&alone, 0);
+  cuGraphAddKernelNode(&node, alone, nullptr, 0, &launch);
+  if (way == Way::kGraph) cuGraphClone(&graph, alone);
+  if (way == Way::kChild)
+    cuGraphCreate(&graph, 0), cuGraphAddChildGraphNode(&node, graph, nullptr, 0, alone);
+  if (way == Way::kGraph || way == Way::kChild) cuGraphInstantiate(&exec, graph, 0);
+  if (way == Way::kNewKernel) cuGraphExecKernelNodeSetParams(exec, &graph->nodes.front(), &launch);
+  if (way == Way::kNewChild) cuGraphExecChildGraphNodeSetParams(exec, &graph->nodes.front(), alone);
+  cuGraphDestroy(alone);
+
+  if (way == Way::kStream) {
+    cuLaunchKernel(loaded_kernel, x, y, z, 128, 1, 1, 0, nullptr, parameters, nullptr);
+  } else {
+    cuGraphLaunch(exec, nullptr);
+  }
   cuCtxSynchronize();
   if (next_block.exchange(0) != long{x} * y * z) ++disorders;
   return tally.exchange(0);
@@ -468,8 +482,11 @@ const std::map<std::string, Action> kCommands = {
     {"capture-multiply", capture_multiply},
     {"convolve-with", [](Words& w) { return convolution::run(24, 8, false, next<int>(w)); }},
     {"load", load_module},
-    {"grid", [](Words& w) { return launch_grid(w, false); }},
-    {"grid-graph", [](Words& w) { return launch_grid(w, true); }},
+    {"grid", [](Words& w) { return launch_grid(w, Way::kStream); }},
+    {"grid-graph", [](Words& w) { return launch_grid(w, Way::kGraph); }},
+    {"grid-child", [](Words& w) { return launch_grid(w, Way::kChild); }},
+    {"grid-new-kernel", [](Words& w) { return launch_grid(w, Way::kNewKernel); }},
+    {"grid-new-child", [](Words& w) { return launch_grid(w, Way::kNewChild); }},
     {"fill", fill},
     {"green", use_green_context},
     {"resources", [](Words&) { return fake_resources(); }},
