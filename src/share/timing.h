@@ -8,13 +8,14 @@
 namespace sluice::share::timing {
 
 // Classes of work, and gates. A gate costs a GPU-bound job about 7 us.
-constexpr Nanos kNarrowLimit = 100us;   // Short enough to hide beside a server's kernel.
-constexpr Nanos kBriefLimit = 1ms;      // Also what untimed work is taken to last.
-constexpr Nanos kGateInterval = 150us;  // Costs a job 5%, and a request half of it on average.
-constexpr Nanos kTrailingWork = 15us;   // May pass a full interval: a gate would cost more.
-constexpr Nanos kSmallNode = 5us;       // A graph's copy or fill, which is never timed.
-constexpr Nanos kLongestHold = 10ms;    // A thread that is held on the host may own the GIL.
-constexpr Nanos kHoldPoll = 10us;       // As prompt as a gate on the GPU.
+constexpr Nanos kNarrowLimit = 100us;    // Short enough to hide beside a server's kernel.
+constexpr Nanos kBriefLimit = 1ms;       // Also what untimed work is taken to last.
+constexpr Nanos kGateInterval = 150us;   // Costs a job 5%, and a request half of it on average.
+constexpr Nanos kTrailingWork = 15us;    // May pass a full interval: a gate would cost more.
+constexpr Nanos kSmallNode = 5us;        // A graph's copy or fill, which is never timed.
+constexpr Nanos kShortestWave = 1500ns;  // Of blocks that only load and store.
+constexpr Nanos kLongestHold = 10ms;     // A thread that is held on the host may own the GIL.
+constexpr Nanos kHoldPoll = 10us;        // As prompt as a gate on the GPU.
 // Intervals beside a server with long requests. Few, since a job plans its slices anew for each.
 constexpr std::array<Nanos, 2> kPreemptionBudgets{250us, 500us};
 

@@ -210,6 +210,13 @@ def test_a_graph_that_follows_one_launch_stays_cut_through_updates(stage, tmp_pa
     assert job.do("disorders") == 0
 
 
+def test_an_untimed_kernel_in_a_graph_is_cut_if_its_grid_alone_makes_it_long(stage, tmp_path):
+    job = job_with(stage, tmp_path, FAKE_KERNEL.format("", ""))
+    assert job.do("grid-graph 3000 4000 1 1") == 1
+    assert job.do("grid-graph 3000 4000 300 1") > 2
+    assert job.do("disorders") == 0
+
+
 def test_a_long_fill_comes_in_slices_that_cover_it(stage):
     stage.client("high")
     job = stage.client("low")

@@ -67,18 +67,22 @@ class GraphPlanner {
     KernelLaunch launch = launch_of(kernel);
     auto [demand, kind, is_settled, wave] = client_.profiler.estimate(launch.operation(), nullptr);
     if (kind == Kind::kCollective) return std::nullopt;
-    if (getenv("GDEBUG")) log::info("node {} {} blocks wave {} {} us", inspect_kernel(driver_, launch.operation()).name.substr(0, 70), launch.operation().blocks(), wave, demand.duration / 1us);  // KNOB
 
     const Nanos slice = reshapes_ ? client_.slice_length(true) : 0ns;
-    if (!gpu::is_worth_cutting(seconds(demand.duration), seconds(slice))) return demand;
+    const int64_t blocks = launch.operation().blocks();
+    // A kernel that has only ever run in graphs, as XLA's do, has not been timed.
+    const Nanos whole =
+        demand.duration > 0ns ? demand.duration : blocks / wave * timing::kShortestWave;
+    if (!gpu::is_worth_cutting(seconds(whole), seconds(slice))) return demand;
     auto attributes = attributes_of(driver_, node);
     launch.attributes = attributes;
     step.function = launch.function;
-    step.cut = cut_grid(launch, demand.duration, wave, slice, client_, context_, true);
+    step.cut = cut_grid(launch, whole, wave, slice, client_, context_, true);
     if (step.cut.blocks) {
-      demand.duration = demand.duration * step.cut.blocks / launch.operation().blocks();
+      demand.duration = whole * step.cut.blocks / blocks;
     } else {
-      log::debug("a graph's kernel of {} us runs whole: {}", demand.duration / 1us, step.cut.why_whole ? step.cut.why_whole : "it has no copy yet");
+      log::debug("a graph's kernel of {} us runs whole: {}", whole / 1us,
+                 step.cut.why_whole ? step.cut.why_whole : "it has no copy yet");
     }
     return demand;
   }

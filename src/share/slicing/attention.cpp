@@ -74,6 +74,7 @@ bool Attention::take_operation(const Recipe& operation) {
       const bool is_index =
           part->value<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE) == CUDNN_POINTWISE_GEN_INDEX;
       if (is_index && axis < 2) return false;
+      is_masked_by_position_ |= is_index;
     }
   }
   const std::span from = sizes_of(operation.only_part(CUDNN_ATTR_OPERATION_RESHAPE_XDESC)),
@@ -129,12 +130,12 @@ bool Attention::is_aligned(Parts parts) const {
 // From the arithmetic and not from timings, so that two captures of a call agree.
 Attention::Parts Attention::choose_parts(const SliceRequest& request) const {
   constexpr int64_t kRowsOfABlock = 128;
-  constexpr double kLeastWaves = 1.9;  // A causal mask makes blocks unequal.
+  const double least_waves = is_masked_by_position_ ? 1.9 : 0.95;  // Such blocks are unequal.
   const int sm_count = request.client->gpu.sm_count;
   const double whole = gpu::estimate({cost_.flops}, gpu::kAttentionFlops, sm_count),
                slice = seconds(request.length);
   const double most = std::min(
-      whole / slice, static_cast<double>(rows_) / kRowsOfABlock / (kLeastWaves * sm_count));
+      whole / slice, static_cast<double>(rows_) / kRowsOfABlock / (least_waves * sm_count));
   Parts best{1, 1};
   for (int64_t batch = units_[0]; batch > 0 && gpu::is_worth_cutting(whole, slice); --batch) {
     for (int64_t heads = 1; units_[0] % batch == 0 && heads <= units_[1]; ++heads) {

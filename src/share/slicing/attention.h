@@ -38,6 +38,7 @@ class Attention : public SlicedPlan {
   Parts units_{};     // The most parts: the sequences, and the groups of heads.
   int64_t rows_ = 0;  // Of queries, over all sequences and heads.
   int matmuls_ = 0;
+  bool is_masked_by_position_ = false;
 
   std::mutex mutex_;
   std::map<Parts, std::optional<CudnnDescriptor>> plans_;

@@ -117,6 +117,28 @@ def jax():
     return repeated(lambda: compiled(x).block_until_ready())
 
 
+def jax_training():
+    """XLA makes the step a graph with children, and updates it as the weights move."""
+    import jax
+
+    shapes = [(8192, 1024), (1024, 4096), (4096, 1024), (1024, 16000)]
+    x, *weights = (jax.random.normal(jax.random.key(0), one, "bfloat16") / 32 for one in shapes)
+
+    def loss(weights, x):
+        up, down, out = weights
+        logits = (x + jax.nn.gelu(x @ up) @ down) @ out
+        return -jax.nn.log_softmax(logits.astype("float32"))[:, 0].mean()
+
+    @jax.jit
+    def updated(weights, x):
+        return jax.tree.map(lambda w, slope: w - slope, weights, jax.grad(loss)(weights, x))
+
+    kept = []  # So that no address repeats.
+    for _ in range(ROUNDS):
+        kept.append(weights := jax.block_until_ready(updated(weights, x)))
+    return fingerprint([torch.from_dlpack(weight) for weight in weights])
+
+
 def cupy():
     import cupy
 

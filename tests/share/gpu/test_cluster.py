@@ -59,6 +59,7 @@ def test_two_clients_share_the_agents_daemon_through_its_restart(programs, capfd
         assert programs.finish(client) > 0
 
     agent.terminate()
+    assert agent.wait(10) == 0
     at_daemon = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(state / "mps-node")}
     ask = {"input": b"get_server_list\n", "capture_output": True, "timeout": 10, "env": at_daemon}
     assert eventually(lambda: subprocess.run([MPS_CONTROL], **ask).returncode != 0)

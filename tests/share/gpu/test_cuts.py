@@ -43,6 +43,15 @@ def test_kernels_that_are_made_at_run_time(programs, capfd, maker, mark):
     assert any(mark in name for name in names), names
 
 
+def test_xlas_graphs_stay_cut_through_their_updates(programs, capfd):
+    pytest.importorskip("jax")
+    programs.environment["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # Or two runs may differ.
+    plain, cut = (programs.start("kernels:jax_training", **how) for how in ({}, FINELY))
+    assert programs.finish(cut) == programs.finish(plain)
+    log = capfd.readouterr().err
+    assert "rewrote" in log and "a graph gets" not in log and "can't follow" not in log, log
+
+
 def test_two_hundred_steps_give_the_same_losses(programs, capfd):
     plain, cut = (programs.start("train", 200, **how) for how in ({}, FINELY))
     assert programs.finish(cut) == programs.finish(plain)

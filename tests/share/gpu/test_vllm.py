@@ -9,6 +9,7 @@ import pytest
 
 from bench.sharing.engines import ENGINES
 from bench.sharing.modes import PYTORCH, Remote
+from tests.share.gpu.conftest import ROOT
 
 pytestmark = [
     pytest.mark.gpu,
@@ -34,8 +35,9 @@ def client(programs):
 
 
 @pytest.fixture
-def server(client, tmp_path):
-    module = ("bench.sharing.streaming", "vllm", str(ENGINES["vllm"].random_model(tmp_path)))
+def server(client):
+    (folder := ROOT / "build/bench").mkdir(parents=True, exist_ok=True)  # vLLM caches by its path.
+    module = ("bench.sharing.streaming", "vllm", str(ENGINES["vllm"].random_model(folder)))
     return client("--priority high --name llm", module)
 
 
