@@ -4,13 +4,15 @@ import argparse
 import json
 import shutil
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from bench.sharing import costs, report
 from bench.sharing.engines import ENGINES
 from bench.sharing.modes import BASE_MODES
-from bench.sharing.suite import Case, Pair, Suite, started
+from bench.sharing.suite import Case, Pair, Suite, gpu_name, started
 
 JOBS = ("resnet50-train", "gpt2-train", "lora-train", "gemm8k", "gemm8k-graph")
 INSTALLED = [name for name, engine in ENGINES.items() if shutil.which(engine.program)]
@@ -49,6 +51,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     for name in ENGINES:
         parser.add_argument(f"--{name}-model", dest=name, type=Path, help="or random weights, 1 B")
     parser.add_argument("--first", choices=["job", "server"], default="job", help="to start")
+    parser.add_argument("--together", action="store_true", help="all jobs at once, if they fit")
     parser.add_argument("--overhead", action="store_true", help="alone, and in idle company")
     parser.add_argument("--kernels", metavar="MODE", help="list each job's longest under it")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -64,31 +67,38 @@ def models_for(cases: list[Case], options: argparse.Namespace) -> dict[str, Path
     return {name: given[name] or ENGINES[name].random_model(options.output) for name in wanted}
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse_arguments(arguments)
-    cases = [parse_case(case, options.modes) for case in options.cases]
+def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[dict]:
+    """Each mode's processes hold all of these cases' programs at once."""
     needs = cases + [
         (pair, costs.MODES) for pair, _ in cases if options.overhead and costs.covers(pair)
     ]
-    options.output.mkdir(parents=True, exist_ok=True)
-
-    results = []
     with started(
         [name for _, names in needs for name in names], models_for(cases, options)
     ) as modes:
         suite = Suite(modes, options.seconds, options.requests)
-        gpu = suite.build(needs, options.first)
+        suite.build(needs, options.first)
+        for pair, names in cases:
+            yield from suite.run(pair, names)
         if options.overhead:
             costs.print_overheads(suite)
-
-        print(f"{gpu}, {options.first} first\n\n{report.HEADER}")
-        for pair, names in cases:
-            for result in suite.run(pair, names):
-                results.append(result)
-                print(report.row(result), flush=True)
-            (options.output / "sharing.json").write_text(json.dumps(results))
         if options.kernels:
             costs.print_longest_kernels(suite, options.kernels)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse_arguments(arguments)
+    groups: dict[str, list[Case]] = defaultdict(list)
+    for pair, names in (parse_case(case, options.modes) for case in options.cases):
+        groups["" if options.together else pair.job].append((pair, names))
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    gpu, results = gpu_name(), []
+    print(f"{gpu}, {options.first} first\n\n{report.HEADER}")
+    for cases in groups.values():
+        for result in measure(cases, options):
+            results.append(result)
+            print(report.row(result), flush=True)
+            (options.output / "sharing.json").write_text(json.dumps(results))
     report.plot(results, gpu, options.output / "sharing.png")
     print(f"\nThe samples and a plot are in {options.output}")
     if not all(all(result["same"]) for result in results):

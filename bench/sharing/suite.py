@@ -17,7 +17,7 @@ import numpy as np
 from bench.sharing.modes import PLAIN, Mode
 
 JOB_ALONE_SECONDS = 0.7
-SHORTEST_TURN_SECONDS = 3
+SHORTEST_TURN_SECONDS, LONG_TURN_SECONDS = 3, 6
 FEWEST_REQUESTS = {"bert-graph": 1000, "bert-eager": 130, "llm": 21, "llm-serve": 63}
 REQUESTS_FOR_P95 = 200
 
@@ -89,8 +89,8 @@ class Suite:
         self.job_alone: dict[str, list[float]] = defaultdict(list)  # Steps a second.
         self.texts_alone: dict[tuple[str, str], str] = {}  # By program and prompt.
 
-    def build(self, cases: list[Case], first: str) -> str:
-        """Builds what the cases need, in every mode at once, and gives the GPU's name."""
+    def build(self, cases: list[Case], first: str) -> None:
+        """Builds what the cases need, in every mode at once."""
         for pair, names in cases:
             for mode in (self.modes[name] for name in (PLAIN, *names)):
                 for side, program in pair.sides:
@@ -103,7 +103,6 @@ class Suite:
             workers = [worker for mode in modes for worker in mode.starting(is_first, first)]
             for worker in [worker.ask("build", names=list(worker.programs)) for worker in workers]:
                 worker.answer()
-        return gpu_name()
 
     def _rate(self, server: str, load: float) -> float:
         return self.modes[PLAIN].worker("server", server).call("rate", name=server, load=load)
@@ -153,7 +152,9 @@ class Suite:
         rate = self.rate(pair.server, pair.load)
         requests = self.requests or FEWEST_REQUESTS.get(pair.server, REQUESTS_FOR_P95)
         seconds = max(self.seconds, requests / rate)
-        count = max(1, int(self.seconds // SHORTEST_TURN_SECONDS))
+        count = max(
+            1, int(self.seconds // SHORTEST_TURN_SECONDS), int(seconds // LONG_TURN_SECONDS)
+        )
         return [Turn(number, seconds / count) for number in range(count)]
 
     def run(self, pair: Pair, names: list[str]) -> list[dict]:
