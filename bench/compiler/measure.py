@@ -19,7 +19,7 @@ BACKENDS: dict[str, dict[str, Any] | None] = {
     "eager": None,
     "tracing": {"backend": "aot_eager"},
     "sluice": {"backend": "sluice"},
-    "sluice-timed": {"backend": "sluice", "options": {"matmuls": "timed"}},
+    "sluice-timed": {"backend": "sluice", "mode": "max-autotune"},
     "inductor": {"backend": "inductor"},
     "reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
     "max-autotune": {"backend": "inductor", "mode": "max-autotune"},

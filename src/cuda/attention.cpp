@@ -1,5 +1,7 @@
 #include "cuda/attention.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "cuda/kernel_writer.h"
@@ -17,15 +19,28 @@ using loop::Expr;
 // Each warp has rows of its own, and all the columns of a tile.
 struct AttentionShape {
   int warps, warp_rows, columns;
+  bool by_groups = false;  // Of four warps, which multiply together.
   int rows() const { return warps * warp_rows; }
 };
 
 // From the most efficient to the one that needs the least.
-constexpr AttentionShape kAttentionShapes[] = {{4, 32, 64}, {4, 16, 64}, {4, 16, 32},
-                                               {4, 16, 16}, {2, 16, 16}, {1, 16, 16}};
+constexpr AttentionShape kAttentionShapes[] = {{4, 16, 64, true}, {4, 32, 64}, {4, 16, 64},
+                                               {4, 16, 32},       {4, 16, 16}, {2, 16, 16},
+                                               {1, 16, 16}};
+
+constexpr int kBatchesInCache = 16;
 
 // Tensor cores take 16 elements at a time.
 int padded_width(const Attention::Operand& operand) { return round_up(operand.width, 16); }
+
+bool is_constant(Expr expr) { return expr->kind == loop::ExprNode::Kind::kConstant; }
+
+// Whether it is a product of rows and columns, times a positive number.
+bool is_scaled_product(Expr expr) {
+  return expr->op == loop::Op::kMul && expr->operands[0]->kind == loop::ExprNode::Kind::kGiven &&
+         is_constant(expr->operands[1]) && expr->operands[1]->constant.real() &&
+         *expr->operands[1]->constant.real() > 0;
+}
 
 // The block's rows stay in shared memory. Tiles of columns pass through two stages of it.
 class AttentionGenerator {
@@ -39,27 +54,16 @@ class AttentionGenerator {
   runtime::KernelCode run(bool wide) {
     const Size row_tiles = ceil_div(attention_.rows, shape_.rows());
     out_.await_last_kernel();
-    out_.define_variable(Attention::Tile::kRowTile, "row_tile",
-                         fmt::format("rem<Index>(block, {})", out_.size(row_tiles)));
-    out_.line("const Index first_row = row_tile * {};", shape_.rows());
-    out_.line("const int warp_row = warp_number() * {};", shape_.warp_rows);
-    out_.define_variable(Attention::kBatch, "batch",
-                         fmt::format("rem<Index>(quot<Index>(block, {}), {})", out_.size(row_tiles),
-                                     out_.size(attention_.batches)));
-    out_.define_variable(
-        Attention::kPiece, "piece",
-        fmt::format("quot<Index>(block, {})", out_.size(row_tiles * attention_.batches)));
-    load_rows();
-    write_column_functions();
+    find_task(row_tiles);
     for (size_t i = 0; i < attention_.sums.size(); ++i) {
       out_.line("Sums<{}, {}> sum{} = {{}};", shape_.warp_rows,
                 padded_width(attention_.by_column[attention_.sums[i].values]), i);
     }
-    if (attention_.has_softmax) out_.line("auto softmax = start_softmax<{}>();", shape_.warp_rows);
+    if (attention_.has_softmax) start_softmax();
     walk_columns();
     finish();
 
-    runtime::KernelCode code = out_.finish_kernel(wide, threads());
+    runtime::KernelCode code = out_.finish_kernel(wide, threads(), blocks_per_multiprocessor());
     code.tasks = attention_.pieces * attention_.batches * row_tiles;
     code.shared_bytes = shared_bytes(shape_);
     return code;
@@ -68,15 +72,22 @@ class AttentionGenerator {
  private:
   int threads() const { return 32 * shape_.warps; }
 
-  static int words_of(std::span<const Attention::Operand> operands, int lines) {
+  // Blocks take turns at the tensor cores, so registers are left for as many as may fit.
+  int blocks_per_multiprocessor() const {
+    constexpr int kRegisters = 64 << 10, kOtherRegisters = 40, kEnough = 4;
+    if (!shape_.by_groups) return 1;
+    return std::min(kRegisters / threads() / (floats_of(shape_) + kOtherRegisters), kEnough);
+  }
+
+  static int words_of(std::span<const Attention::Operand> operands, int lines, bool by_groups) {
     int words = 0;
     for (const Attention::Operand& operand : operands)
-      words += lines * (padded_width(operand) / 8 + 1);
+      words += lines * (padded_width(operand) / 8 + !by_groups);
     return words;
   }
   int shared_bytes(const AttentionShape& shape) const {
-    return 16 * (words_of(attention_.by_row, shape.rows()) +
-                 2 * words_of(attention_.by_column, shape.columns));
+    return 16 * (words_of(attention_.by_row, shape.rows(), shape.by_groups) +
+                 2 * words_of(attention_.by_column, shape.columns, shape.by_groups));
   }
 
   // How many floats each thread holds. Weights take the places of the products.
@@ -87,16 +98,32 @@ class AttentionGenerator {
     return shape.warp_rows * width / 32;
   }
 
+  bool fits(const AttentionShape& shape, const Gpu& gpu) const {
+    const auto fills_panels = [](const Attention::Operand& x) { return padded_width(x) % 64 == 0; };
+    if (shape.by_groups &&
+        !(gpu.has_warp_groups() && std::ranges::all_of(attention_.by_column, fills_panels)))
+      return false;
+    const int most_floats = shape.by_groups ? 192 : 160;  // Of 255 registers.
+    return floats_of(shape) <= most_floats && shared_bytes(shape) <= gpu.shared_bytes();
+  }
+
+  // Blocks of over 64 rows read fewer columns in all, if there are enough to fill the GPU. They
+  // must be no coarser than the mask.
+  bool may_be_tall(const AttentionShape& shape, std::span<const int64_t> hints,
+                   const Gpu& gpu) const {
+    const auto tables_read = [&](int rows) {
+      return std::ranges::count_if(loop::post_order(attention_.tile(rows, shape.columns).is_hidden),
+                                   &loop::ExprNode::buffer);
+    };
+    const Size blocks = attention_.pieces * attention_.batches;
+    return blocks.evaluate(hints) * (attention_.rows.evaluate(hints) / shape.rows()) >=
+               2 * gpu.multiprocessors &&
+           tables_read(shape.rows()) == tables_read(64);
+  }
+
   AttentionShape choose_shape(std::span<const int64_t> hints, const Gpu& gpu) const {
-    constexpr int kMostFloats = 160;  // Of 255 registers.
-    const int64_t rows = attention_.rows.evaluate(hints);
-    const int64_t tasks = (attention_.pieces * attention_.batches).evaluate(hints);
-    for (AttentionShape shape : kAttentionShapes) {
-      if (shape.warp_rows > 16 && tasks * (rows / shape.rows()) < 2 * gpu.multiprocessors) continue;
-      while (attention_.rows.is_constant() && shape.warps > 1 && 2 * rows <= shape.rows())
-        shape.warps /= 2;
-      if (floats_of(shape) <= kMostFloats && shared_bytes(shape) <= gpu.shared_bytes())
-        return shape;
+    for (const AttentionShape& shape : kAttentionShapes) {
+      if (fits(shape, gpu) && (shape.rows() <= 64 || may_be_tall(shape, hints, gpu))) return shape;
     }
     fail<UnsupportedError>("attention's heads don't fit the GPU's registers and shared memory");
   }
@@ -109,14 +136,18 @@ class AttentionGenerator {
   void name_tiles(std::string_view stem, std::span<const Attention::Operand> operands, int lines,
                   const std::string& start) {
     for (size_t i = 0; i < operands.size(); ++i) {
-      out_.line("const Tile<{}> {}{}{{dynamic_shared_memory() + {} + {}}};",
-                padded_width(operands[i]) / 8, stem, i, start, words_of(operands.first(i), lines));
+      const std::string type = shape_.by_groups
+                                   ? fmt::format("Panels<{}>", lines)
+                                   : fmt::format("Tile<{}>", padded_width(operands[i]) / 8);
+      out_.line("const {} {}{}{{dynamic_shared_memory() + {} + {}}};", type, stem, i, start,
+                words_of(operands.first(i), lines, shape_.by_groups));
     }
   }
   void name_column_tiles(std::string_view stage) {
-    name_tiles("columns", attention_.by_column, shape_.columns,
-               fmt::format("{} + {} * {}", words_of(attention_.by_row, shape_.rows()), stage,
-                           words_of(attention_.by_column, shape_.columns)));
+    name_tiles(
+        "columns", attention_.by_column, shape_.columns,
+        fmt::format("{} + {} * {}", words_of(attention_.by_row, shape_.rows(), shape_.by_groups),
+                    stage, words_of(attention_.by_column, shape_.columns, shape_.by_groups)));
   }
 
   void fill_tiles(std::string_view stem, std::span<const Attention::Operand> operands, int lines,
@@ -135,34 +166,68 @@ class AttentionGenerator {
     fill_tiles("rows", attention_.by_row, shape_.rows(), "first_row", attention_.rows);
   }
 
-  void write_column_functions() {
+  // Where early rows don't see the last columns, as under a causal mask, late rows go first.
+  void find_task(const Size& row_tiles) {
+    out_.open_function("hides", "Index batch, Index row_tile, Index tile");
+    out_.name_variable(Attention::kBatch, "batch");
+    out_.name_variable(Attention::Tile::kRowTile, "row_tile");
+    out_.name_variable(Attention::Tile::kColumnTile, "tile");
+    out_.line("return {};", out_.value(tile_.is_hidden));
+    out_.close_function();
+
+    const std::string per_piece = out_.size(row_tiles * attention_.batches);
+    out_.define_variable(Attention::kPiece, "piece",
+                         fmt::format("quot<Index>(block, {})", per_piece));
+    out_.line("const auto task = task_of<Index>(rem<Index>(block, {}), {}, {}, {});", per_piece,
+              out_.size(attention_.batches), out_.size(row_tiles), kBatchesInCache);
+    out_.define_variable(Attention::kBatch, "batch", "task.batch");
+    out_.define_variable(
+        Attention::Tile::kRowTile, "row_tile",
+        fmt::format("hides(batch, 0, {}) ? {} - task.row_tile : task.row_tile",
+                    out_.size(max(column_tiles(), Size(1)) - 1), out_.size(row_tiles - 1)));
+    out_.line("const Index first_row = row_tile * {};", shape_.rows());
+    out_.line("const int warp_row = warp_number() * {};", shape_.warp_rows);
+  }
+
+  // A scale that is all there is to the scores costs nothing inside the softmax.
+  void start_softmax() {
+    Expr& scores = tile_.weights[0];
+    const bool takes_scale = is_scaled_product(scores);
+    out_.line("auto softmax = start_softmax<{}>({});", shape_.warp_rows,
+              takes_scale ? out_.value(scores->operands[1]) : "1");
+    if (takes_scale) scores = scores->operands[0];
+  }
+
+  Size column_tiles() const { return ceil_div(attention_.columns, shape_.columns); }
+
+  // The next tile is on its way while this one is worked on.
+  void walk_columns() {
     for (size_t i = 0; i < attention_.by_column.size(); ++i) {
       write_operand(fmt::format("source_of_columns{}", i), attention_.by_column[i],
                     Attention::kColumn);
     }
-    out_.open_function("is_hidden", "Index tile");
-    out_.name_variable(Attention::Tile::kColumnTile, "tile");
-    out_.line("return {};", out_.value(tile_.is_hidden));
-    out_.close_function();
-  }
-
-  // The next tile is on its way while this one is worked on.
-  void walk_columns() {
-    const Size tiles = ceil_div(attention_.columns, shape_.columns);
-    const std::string per_piece = out_.size(ceil_div(tiles, attention_.pieces));
+    const std::string per_piece = out_.size(ceil_div(column_tiles(), attention_.pieces));
     out_.line("Walk<Index> walk{{piece * {0}, least<Index>((piece + 1) * {0}, {1})}};", per_piece,
-              out_.size(tiles));
-    out_.open("for (Index tile = -1, next, stage = 0; tile < walk.end; tile = next, stage ^= 1)");
-    out_.line("next = next_tile(walk, is_hidden);");
-    out_.line("if (tile >= 0) await_copies();");
-    out_.line("__syncthreads();");
-    out_.open("if (next < walk.end)");
-    name_column_tiles("(stage ^ 1)");
+              out_.size(column_tiles()));
+    out_.open_function("load_next_tile", "Index stage");
+    out_.line("const auto is_hidden = [&](Index tile) {{ return hides(batch, row_tile, tile); }};");
+    out_.line("const Index next = next_tile(walk, is_hidden);");
+    out_.line("if (next == walk.end) return next;");
+    name_column_tiles("stage");
     fill_tiles("columns", attention_.by_column, shape_.columns,
                fmt::format("next * {}", shape_.columns), attention_.columns);
-    out_.close();
-    out_.line("if (tile < 0) continue;");
+    out_.line("return next;");
+    out_.close_function();
+    out_.line("const Index first_tile = load_next_tile(0);");
+    load_rows();
+
+    out_.open(
+        "#pragma unroll 1\n"
+        "for (Index tile = first_tile, next, stage = 0; tile < walk.end; tile = next, stage ^= 1)");
     out_.name_variable(Attention::Tile::kColumnTile, "tile");
+    out_.line("await_copies();");
+    if (shape_.by_groups) out_.line("publish_shared_memory();");
+    out_.line("__syncthreads();");
     name_column_tiles("stage");
     add_tile();
     out_.close();
@@ -171,23 +236,35 @@ class AttentionGenerator {
 
   void add_tile() {
     const std::string tile = fmt::format("Sums<{}, {}>", shape_.warp_rows, shape_.columns);
+    const std::string_view multiply = shape_.by_groups ? "start_multiply" : "multiply";
+    if (!shape_.by_groups) out_.line("next = load_next_tile(stage ^ 1);");
     for (size_t i = 0; i < attention_.products.size(); ++i) {
       const auto [left, right] = attention_.products[i];
-      out_.line("{} product{} = {{}};", tile, i);
-      out_.line("multiply<{}, {}>(product{}, rows{}, columns{}, warp_row);",
+      out_.line("{} product{}{};", tile, i, shape_.by_groups ? "" : " = {}");
+      out_.line("{}<{}, {}>(product{}, rows{}, columns{}{});", multiply,
                 type_of(attention_.by_row[left]), padded_width(attention_.by_row[left]), i, left,
-                right);
+                right, shape_.by_groups ? "" : ", warp_row");
     }
+    if (shape_.by_groups) out_.line("next = load_next_tile(stage ^ 1);");
+    await_products("product", attention_.products.size());
     for (size_t i = 0; i < attention_.weights.size(); ++i) out_.line("{} weights{};", tile, i);
 
     // Weights are about to be rounded to 16 bits.
-    out_.approximate(approximable(tile_.weights, {tile_.visible}));
-    open_elements(tile_.weights);
+    const std::unordered_set<Expr> approximate = approximable(tile_.weights, {tile_.visible});
+    out_.approximate(approximate);
+    open_elements(tile_.weights, "warp_row");
+    for (const Expr expr : loop::post_order(tile_.weights)) {
+      if (approximate.contains(expr)) name_shifted_exp(expr);
+    }
     for (size_t i = 0; i < tile_.weights.size(); ++i)
       out_.line("weights{}.at[i] = {};", i, out_.value(tile_.weights[i]));
     out_.close();
-    out_.open(fmt::format("if (!{})", out_.value(tile_.is_visible)));
-    open_elements({&tile_.visible, 1});
+    // All lanes agree, so this loop runs once at most, with ~lanes as zero. ptxas would turn an
+    // `if` into work for every tile, and would hoist from a loop whose rows didn't use its counter.
+    out_.open(fmt::format(
+        "#pragma unroll 1\nfor (u32 lanes = __ballot_sync(~0u, !{}); lanes != 0; ++lanes)",
+        out_.value(tile_.is_visible)));
+    open_elements({&tile_.visible, 1}, "warp_row + int(~lanes)");
     out_.line("const bool is_seen = (column == column_of(weights0, i)) & {};",
               out_.value(tile_.visible));
     for (size_t i = 0; i < attention_.weights.size(); ++i) {
@@ -200,14 +277,31 @@ class AttentionGenerator {
     if (attention_.has_softmax) out_.line("soften(softmax, weights0{});", all_sums());
     for (size_t i = 0; i < attention_.sums.size(); ++i) {
       const Attention::Sum& sum = attention_.sums[i];
-      out_.line("multiply<{}, {}>(sum{}, weights{}, transposed(columns{}));",
+      out_.line("{}<{}, {}>(sum{}, weights{}, {}(columns{}));", multiply,
                 type_of(attention_.by_column[sum.values]), shape_.columns, i, sum.weight,
-                sum.values);
+                shape_.by_groups ? "" : "transposed", sum.values);
     }
+    await_products("sum", attention_.sums.size());
+  }
+
+  void await_products(std::string_view stem, size_t count) {
+    if (shape_.by_groups) out_.line("await_products({});", fmt::join(numbered(stem, count), ", "));
+  }
+
+  // The gradient's weights have this form.
+  void name_shifted_exp(Expr expr) {
+    const Expr power = expr->operands[0];
+    if (expr->op != loop::Op::kExp || power->op != loop::Op::kSub ||
+        !is_scaled_product(power->operands[0]))
+      return;
+    const std::vector<Expr>& factors = power->operands[0]->operands;
+    const std::string scale = out_.value(factors[1]), shift = out_.value(power->operands[1]);
+    out_.name_value(expr,
+                    fmt::format("shifted_exp({}, {}, {})", out_.value(factors[0]), scale, shift));
   }
 
   // A loop over a thread's places in the tile. One past the end stands for the last.
-  void open_elements(std::span<const Expr> roots) {
+  void open_elements(std::span<const Expr> roots, const std::string& first_row) {
     const auto inside = [&](const std::string& place, std::string_view tile, int step,
                             const Size& extent) {
       if (loop::exact_quotient(extent, step)) return place;
@@ -217,7 +311,7 @@ class AttentionGenerator {
     out_.open("#pragma unroll\nfor (int i = 0; i < weights0.kCount; ++i)");
     out_.define_variable(
         Attention::Tile::kRowInTile, "row",
-        inside("warp_row + row_of(weights0, i)", "row_tile", shape_.rows(), attention_.rows));
+        inside(first_row + " + row_of(weights0, i)", "row_tile", shape_.rows(), attention_.rows));
     out_.define_variable(
         Attention::Tile::kColumnInTile, "column",
         inside("column_of(weights0, i)", "tile", shape_.columns, attention_.columns));
@@ -246,17 +340,20 @@ class AttentionGenerator {
     return runtime::storage_type(operand.element->dtype);
   }
 
+  static std::vector<std::string> numbered(std::string_view stem, size_t count) {
+    std::vector<std::string> names(count);
+    for (size_t i = 0; i < count; ++i) names[i] = fmt::format("{}{}", stem, i);
+    return names;
+  }
   // As further arguments.
   std::string all_sums() const {
-    std::string text;
-    for (size_t i = 0; i < attention_.sums.size(); ++i) text += fmt::format(", sum{}", i);
-    return text;
+    return fmt::to_string(fmt::join(numbered(", sum", attention_.sums.size()), ""));
   }
 
   const Attention attention_;
   KernelWriter out_;
   const AttentionShape shape_;
-  const Attention::Tile tile_;
+  Attention::Tile tile_;
 };
 
 }  // namespace

@@ -1,5 +1,19 @@
 // The parts of a generated attention. It follows tiles.cuh.
 
+// Which batch and tile of rows a block takes. Batches go in groups that the cache can hold, and
+// within one the tiles go in order. So if the first tiles have the most work, no long one is last.
+template <class Index>
+struct Task {
+  Index batch, row_tile;
+};
+template <class Index>
+FN Task<Index> task_of(Index block, Index batches, Index row_tiles, Index group) {
+  const Index first = quot<Index>(block, group * row_tiles) * group;
+  const Index place = block - first * row_tiles;
+  const Index size = batches % group == 0 ? group : least<Index>(group, batches - first);
+  return {first + rem<Index>(place, size), row_tiles == 1 ? 0 : quot<Index>(place, size)};
+}
+
 // Goes through the tiles of columns that aren't hidden. A warp looks at 32 at a time.
 template <class Index>
 struct Walk {
@@ -22,15 +36,21 @@ FN Index next_tile(Walk<Index>& walk, IsHidden is_hidden) {
 
 FN f32 minus_infinity() { return bit_cast<f32>(0xff800000u); }
 
+// exp(product * scale - shift), in two instructions and one for each shift.
+FN f32 shifted_exp(f32 product, f32 scale, f32 shift) {
+  return approximate_exp2(fmaf(product, scale * kLog2E, shift * -kLog2E));
+}
+
 // For each of a lane's rows: the top score so far, and its own part of the sum of exp(score - top).
 template <int kRows>
 struct Softmax {
   f32 top[kRows / 8], total[kRows / 8];
+  f32 scale;  // Positive. Scores and tops are yet to be multiplied by it.
 };
 
 template <int kRows>
-FN Softmax<kRows> start_softmax() {
-  Softmax<kRows> softmax = {};
+FN Softmax<kRows> start_softmax(f32 scale) {
+  Softmax<kRows> softmax = {{}, {}, scale};
 #pragma unroll
   for (f32& top : softmax.top) top = minus_infinity();
   return softmax;
@@ -46,6 +66,7 @@ FN void scale_rows(Sums<kRows, kColumns>& sums, const f32 (&factors)[kRows / 8])
 template <int kRows, int kColumns, class... Earlier>
 FN void soften(Softmax<kRows>& softmax, Sums<kRows, kColumns>& scores, Earlier&... sums) {
   f32 shifts[kRows / 8], factors[kRows / 8];
+  const f32 scale = softmax.scale * kLog2E;
 #pragma unroll
   for (int band = 0; band < kRows / 8; ++band) shifts[band] = softmax.top[band];
 #pragma unroll
@@ -55,13 +76,13 @@ FN void soften(Softmax<kRows>& softmax, Sums<kRows, kColumns>& scores, Earlier&.
   for (int band = 0; band < kRows / 8; ++band) {
     const f32 top = join_threads<fold_maximum, 32, 1, 4>(shifts[band]);
     shifts[band] = top == minus_infinity() ? 0 : top;
-    factors[band] = fast_exp(softmax.top[band] - shifts[band]);
+    factors[band] = approximate_exp2((softmax.top[band] - shifts[band]) * scale);
     softmax.top[band] = top;
     softmax.total[band] *= factors[band];
   }
 #pragma unroll
   for (int i = 0; i < scores.kCount; ++i) {
-    scores.at[i] = fast_exp(scores.at[i] - shifts[band_of(scores, i)]);
+    scores.at[i] = approximate_exp2((scores.at[i] - shifts[band_of(scores, i)]) * scale);
     softmax.total[band_of(scores, i)] += scores.at[i];
   }
   (scale_rows(sums, factors), ...);
@@ -76,7 +97,8 @@ FN Sums<kRows, 8> finish_softmax(const Softmax<kRows>& softmax, Finished&... sum
   for (int band = 0; band < kRows / 8; ++band) {
     const f32 total = join_threads<fold_add, 32, 1, 4>(softmax.total[band]);
     factors[band] = total == 0 ? 0 : 1 / total;
-    logarithms.at[2 * band] = logarithms.at[2 * band + 1] = softmax.top[band] + logf(total);
+    logarithms.at[2 * band] = logarithms.at[2 * band + 1] =
+        softmax.top[band] * softmax.scale + logf(total);
   }
   (scale_rows(sums, factors), ...);
   return logarithms;

@@ -57,7 +57,8 @@ std::string compile_to_cubin(const std::string& name, const std::string& source,
 std::vector<std::string> compile_kernels(std::span<const runtime::KernelCode* const> kernels,
                                          int capability) {
   const std::string prelude = std::string(ptx_prelude()) + portable_prelude();
-  const std::string architecture = fmt::format("--gpu-architecture=sm_{}", capability);
+  const std::string architecture = fmt::format("--gpu-architecture=sm_{}{}", capability,
+                                               Gpu{capability}.has_warp_groups() ? "a" : "");
   // Products are not contracted into sums: x * 1e30 - max(x * 1e30) must be zero at the maximum.
   const std::vector<const char*> options = {architecture.c_str(), "--std=c++17", "--fmad=false",
                                             "-w"};

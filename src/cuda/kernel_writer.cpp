@@ -35,7 +35,35 @@ std::vector<Expr> run_from(Expr load, int64_t count) {
   return run;
 }
 
+// The i-th operand of each lane.
+std::vector<Expr> operands_of(std::span<const Expr> lanes, size_t i) {
+  std::vector<Expr> operands;
+  for (const Expr lane : lanes) operands.push_back(lane->operands[i]);
+  return operands;
+}
+
+// Whether the lanes are whole words of one tensor, or of one among several, as in a concatenation.
+bool have_an_address(std::span<const Expr> lanes) {
+  const Expr first = lanes[0];
+  if (first->buffer) {
+    return starts_a_word(*first->buffer, first->index, KernelWriter::kWordElements) &&
+           std::ranges::equal(lanes, run_from(first, std::ssize(lanes)));
+  }
+  const auto chooses_alike = [&](Expr lane) {
+    return lane->op == Op::kWhere && lane->operands[0] == first->operands[0];
+  };
+  return std::ranges::all_of(lanes, chooses_alike) && have_an_address(operands_of(lanes, 1)) &&
+         have_an_address(operands_of(lanes, 2));
+}
+
 }  // namespace
+
+std::string KernelWriter::address_of(Expr element) {
+  if (element->buffer) return address(*element->buffer, element->index);
+  const std::string condition = value(element->operands[0]);
+  const std::string then = address_of(element->operands[1]);
+  return fmt::format("choose({}, {}, {})", condition, then, address_of(element->operands[2]));
+}
 
 void KernelWriter::open_function(const std::string& name, std::string_view parameters) {
   open(fmt::format("const auto {} = [&]({}) INLINE", name, parameters));
@@ -81,15 +109,12 @@ void KernelWriter::write_source(const std::string& name, Expr element, int line_
   name_variable(line_var, "line");
   name_variable(along.var, "word");
   const std::vector<Expr> lanes = neighbours(element, along, words * kWordElements);
-  const Expr first = lanes[0];
-  if (first->buffer && !first->guard &&
-      starts_a_word(*first->buffer, first->index, kWordElements) &&
-      lanes == run_from(first, std::ssize(lanes))) {
-    line("return {};", address(*first->buffer, first->index));
+  name_given(lanes, given);
+  if (have_an_address(lanes)) {
+    line("return {};", address_of(lanes[0]));
     return close_function();
   }
 
-  name_given(lanes, given);
   load_together(lanes);
   std::vector<std::string> values, packed;
   for (const Expr lane : lanes) {

@@ -40,6 +40,10 @@ class KernelWriter : public runtime::SourceWriter {
   // `attributes` follow the launch bounds. The last parameter is the number of the first block.
   runtime::KernelCode finish_kernel(bool wide, int threads, int blocks_per_multiprocessor = 1,
                                     std::string_view attributes = "");
+
+ private:
+  // Of a load, or of the one that a choice among loads takes.
+  std::string address_of(loop::Expr element);
 };
 
 // The ops under `roots` that have short forms, and whose small errors can reach no value in

@@ -104,7 +104,7 @@ void LoadedKernel::launch_variant(const Variant& variant, runtime::Launch launch
                                   std::span<int64_t> arguments, CUstream stream) const {
   constexpr int64_t kMaxGrid = int64_t{1} << 30;
   // A longer kernel gains nothing that can be measured from starting early.
-  constexpr int64_t kMostOverlappedBytes = 16 << 20;
+  constexpr int64_t kMostOverlappedBytes = 128 << 20;
   if (variant.name != name_) launch.tasks = *variant.blocks;
   launch.threads = variant.threads;
   launch.cluster = variant.cluster;

@@ -19,17 +19,16 @@ using loop::Expr;
 using loop::kDepthVar;
 
 constexpr int kTotalsPadding = 8;  // As in matmul.cuh.
-constexpr int kCacheLine = 128;
 
 // How the largest tensor that a factor reads lies in memory.
 struct Storage {
-  Expr load = nullptr;
   bool runs_along_depth = true;
   int64_t bits = 16;  // For each of the factor's elements.
 };
 
 Storage storage_of(Expr factor, int outer_var, std::span<const int64_t> hints) {
   Storage storage;
+  Expr largest = nullptr;
   int64_t most_bytes = 0;
   for (const Expr expr : loop::post_order(factor)) {
     if (!expr->buffer || !(expr->vars & loop::var_bit(kDepthVar))) continue;
@@ -37,17 +36,17 @@ Storage storage_of(Expr factor, int outer_var, std::span<const int64_t> hints) {
         graph::product(expr->buffer->layout.sizes).evaluate(hints) * size_of(expr->dtype);
     if (bytes <= most_bytes) continue;
     most_bytes = bytes;
-    storage.load = expr;
+    largest = expr;
   }
-  if (!storage.load) return storage;
+  if (!largest) return storage;
 
   // Over many elements, since packed ones share their addresses.
   const auto bits_along = [&](int var) {
     constexpr int64_t kElements = 16;
     const std::unordered_map<int, loop::Index> spaced = {
         {var, loop::Index::variable(var, 2) * kElements}};
-    const int64_t step = loop::Rewriter(spaced)(storage.load->index).step(var, hints);
-    return std::abs(step) * 8 * static_cast<int64_t>(size_of(storage.load->dtype)) / kElements;
+    const int64_t step = loop::Rewriter(spaced)(largest->index).step(var, hints);
+    return std::abs(step) * 8 * static_cast<int64_t>(size_of(largest->dtype)) / kElements;
   };
   const int64_t along_depth = bits_along(kDepthVar), across = bits_along(outer_var);
   storage.runs_along_depth = across == 0 || along_depth <= across;
@@ -57,7 +56,7 @@ Storage storage_of(Expr factor, int outer_var, std::span<const int64_t> hints) {
 
 // What a block computes. Its columns are those of each of the right factors.
 struct BlockShape {
-  int rows, columns, depth;
+  int rows, columns, depth;  // With no depth it has no tiles, and streams its factors.
   int warps_down, warps_across;
   int stages;
 };
@@ -78,7 +77,12 @@ class MatmulGenerator {
         left_(storage_of(matmul_.left, Contraction::kRow, hints)),
         right_(storage_of(matmul_.rights[0], Contraction::kColumn, hints)) {
     left_.runs_along_depth |= has_few_rows() || !matmul_.row_sums.empty();
-    shape_ = streams() ? streaming_shape() : tiled_shape();
+    shape_ = tiled_shape();
+    if (has_few_rows() && right_.runs_along_depth) {
+      shape_ = shape_for_few_rows();
+    } else if (shape_.rows < 64 && left_.runs_along_depth && right_.runs_along_depth) {
+      shape_ = shape_for_a_small_result();
+    }
   }
 
   runtime::KernelCode run(bool wide) {
@@ -90,10 +94,9 @@ class MatmulGenerator {
               out_.size(down), out_.size(across), shape_.columns);
     out_.define_variable(Contraction::kBatch, "batch",
                          fmt::format("quot<Index>(block, {})", out_.size(down * across)));
-    for (const Expr right : matmul_.rights) prefetch(right);
     out_.await_last_kernel();
-    sum_rows();
-    const int64_t shared_bytes = streams() ? stream_weights() : multiply_tiles();
+    write_row_sums();
+    const int64_t shared_bytes = streams() ? multiply_streams() : multiply_tiles();
     finish();
 
     runtime::KernelCode code = out_.finish_kernel(wide, threads(), blocks_per_multiprocessor());
@@ -111,14 +114,10 @@ class MatmulGenerator {
   bool has_few_rows() const {
     return matmul_.rows.constant().value_or(INT64_MAX) <= graph::kFewRows;
   }
-  bool streams() const { return has_few_rows() && right_.runs_along_depth; }
+  bool streams() const { return shape_.depth == 0; }
 
   // Left to itself, ptxas aims at 32 registers, and keeps only two loads of weights in flight.
-  // Room for a third block lets the next kernel start to prefetch.
-  int blocks_per_multiprocessor() const {
-    if (!streams()) return 1;
-    return shape_.rows == 8 && right_.bits == 16 ? 3 : 2;
-  }
+  int blocks_per_multiprocessor() const { return streams() && has_few_rows() ? 2 : 1; }
 
   int64_t blocks_of(int rows, int columns) const {
     return hint(matmul_.batches) * ceil_div(hint(matmul_.rows), rows) *
@@ -126,13 +125,37 @@ class MatmulGenerator {
   }
 
   // More columns spare work on the left factor, as long as each multiprocessor has two blocks.
-  BlockShape streaming_shape() const {
+  BlockShape shape_for_few_rows() const {
     const int rows = hint(matmul_.rows) <= 8 ? 8 : 16;
     int columns = count_ == 1 ? 32 : count_ == 2 ? 16 : 8;
     while (columns > 8 && 10 * blocks_of(rows, columns) < 19 * gpu_.multiprocessors) columns /= 2;
-    const auto warps =
-        std::bit_floor<uint64_t>(std::clamp<int64_t>(hint(matmul_.depth) / 128, 1, 8));
-    return {rows, columns, 0, 1, static_cast<int>(warps)};
+    return {rows, columns, 0, 1, streaming_warps()};
+  }
+
+  int streaming_warps() const {
+    return static_cast<int>(
+        std::bit_floor<uint64_t>(std::clamp<int64_t>(hint(matmul_.depth) / 64, 1, 8)));
+  }
+  int64_t streaming_bytes(const BlockShape& shape) const {
+    return int64_t{4} * shape.warps_across * shape.rows * totals_pitch(shape);
+  }
+
+  // The one with which the busiest multiprocessor reads the least.
+  BlockShape shape_for_a_small_result() const {
+    constexpr int kMostSums = 32 * 48;
+    const auto lines_read = [&](const BlockShape& shape) {
+      return ceil_div(blocks_of(shape.rows, shape.columns), gpu_.multiprocessors) *
+             (shape.rows + count_ * shape.columns);
+    };
+    BlockShape best{32, 8, 0, 1, streaming_warps()};
+    for (BlockShape shape = best; shape.rows <= 64; shape.rows *= 2) {
+      for (shape.columns = 8; shape.rows * shape.columns * count_ <= kMostSums;
+           shape.columns += 8) {
+        if (lines_read(shape) < lines_read(best) && streaming_bytes(shape) <= gpu_.shared_bytes())
+          best = shape;
+      }
+    }
+    return best;
   }
 
   BlockShape tiled_shape() const {
@@ -162,28 +185,10 @@ class MatmulGenerator {
     return std::max(16 * shape.stages * stage_words(shape), 4 * shape.rows * totals_pitch(shape));
   }
 
-  // Each thread asks for one line of the weights, while the kernel before this one ends.
-  void prefetch(Expr factor) {
-    const Storage storage = storage_of(factor, Contraction::kColumn, hints_);
-    if (!storage.load || !storage.load->inputs.empty()) return;
-    const int64_t per_line = std::max<int64_t>(8 * kCacheLine / storage.bits, 1);
-    const int64_t column_step = storage.runs_along_depth ? 1 : per_line;
-    const int64_t side_by_side = ceil_div(shape_.columns, column_step);
-    out_.open("");
-    out_.define_variable(Contraction::kColumn, "column",
-                         fmt::format("first_column + thread % {} * {}", side_by_side, column_step));
-    out_.define_variable(
-        kDepthVar, "depth",
-        fmt::format("thread / {} * {}", side_by_side, storage.runs_along_depth ? per_line : 1));
-    out_.line("if (column < {} && depth < {}) prefetch({});", out_.size(matmul_.columns),
-              out_.size(matmul_.depth), out_.address(*storage.load->buffer, storage.load->index));
-    out_.close();
-  }
-
   // There are row sums only if one block has all the rows.
   static std::string row_sum(int64_t number) { return fmt::format("row_sum{}[line]", number); }
 
-  void sum_rows() {
+  void write_row_sums() {
     for (size_t i = 0; i < matmul_.row_sums.size(); ++i) {
       const auto& [term, length] = matmul_.row_sums[i];
       out_.line("__shared__ f32 row_sum{}[{}];", i, std::bit_ceil<uint64_t>(hint(matmul_.rows)));
@@ -198,21 +203,29 @@ class MatmulGenerator {
       for (const Expr lane : lanes) values.push_back(out_.value(lane));
       out_.line("return {};", fmt::join(values, " + "));
       out_.close_function();
-      out_.line("sum_rows<{0}>(row_sum{1}, Index({2}), Index({3}), term{1});", threads(), i,
-                out_.size(matmul_.rows), out_.size(ceil_div(length, 8)));
     }
+    out_.open_function("prepare", "");
+    for (size_t i = 0; i < matmul_.row_sums.size(); ++i) {
+      out_.line("sum_rows<{0}>(row_sum{1}, Index({2}), Index({3}), term{1});", threads(), i,
+                out_.size(matmul_.rows), out_.size(ceil_div(matmul_.row_sums[i].length, 8)));
+    }
+    out_.close_function();
   }
 
   // These two give the bytes of shared memory that they need.
-  int64_t stream_weights() {
+  int64_t multiply_streams() {
     // A thread loads 16 bytes at a time, however narrow the weights are.
-    int words =
-        static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(16 / right_.bits, 1, 4)));
+    int words = static_cast<int>(std::bit_floor<uint64_t>(
+        std::clamp<int64_t>(16 / right_.bits, 1, shape_.rows > 16 ? 2 : 4)));
     while (words > 1 && !loop::exact_quotient(matmul_.depth, 8 * words)) words /= 2;
     const Size steps = ceil_div(matmul_.depth, 8 * words);
     const int warps = shape_.warps_across, columns = count_ * shape_.columns;
+    // What the registers hold. Two bands of rows need some too.
+    const int steps_in_flight = has_few_rows()
+                                    ? (shape_.rows == 8 && words == 1 ? 128 : 64) / columns
+                                    : 256 / (shape_.rows + columns);
     const int64_t ahead =
-        std::clamp<int64_t>(64 / (columns * words), 1, ceil_div(hint(steps), 4 * warps));
+        std::clamp<int64_t>(steps_in_flight / words, 1, ceil_div(hint(steps), 4 * warps));
 
     const KernelWriter::Axis depth{kDepthVar, matmul_.depth};
     out_.write_source("left", matmul_.left, Contraction::kRow, depth, words, row_sum);
@@ -221,7 +234,7 @@ class MatmulGenerator {
                         words);
     }
     out_.open_function("read_left", "Index row, Index step");
-    out_.line("return read_words<{}>(left(least<Index>(row, {}), step));", words,
+    out_.line("return read_words<{}>(left(least<Index>(first_row + row, {}), step));", words,
               out_.size(matmul_.rows - 1));
     out_.close_function();
     out_.open_function("read_right", "int first, int line, Index step");
@@ -232,12 +245,14 @@ class MatmulGenerator {
                 i > 0 ? fmt::format("if (first >= {}) ", i * shape_.columns) : "", words, i);
     }
     out_.close_function();
-    out_.line("multiply_few_rows<{}, {}, {}, {}, {}, {}>(Index({}), read_left, read_right);", type_,
-              warps, shape_.rows, columns, words, ahead, out_.size(steps));
-    return int64_t{4} * warps * shape_.rows * totals_pitch(shape_);
+    out_.line(
+        "multiply_streams<{}, {}, {}, {}, {}, {}>(Index({}), prepare, read_left, read_right);",
+        type_, warps, shape_.rows, columns, words, ahead, out_.size(steps));
+    return streaming_bytes(shape_);
   }
 
   int64_t multiply_tiles() {
+    out_.line("prepare();");
     const KernelWriter::Axis rows{Contraction::kRow, matmul_.rows};
     const KernelWriter::Axis columns{Contraction::kColumn, matmul_.columns};
     write_factor("left", matmul_.left, left_, rows);

@@ -27,45 +27,65 @@ FN void sum_rows(f32 (&totals)[kRows], Index rows, Index words, Term term) {
   __syncthreads();
 }
 
-// For 8 or 16 rows at most. The right factor goes from memory straight to the tensor cores, kWords
+// For few rows, or a small result. The factors go from memory straight to the tensor cores, kWords
 // words at a time: they don't mind in which order a lane's elements lie along the depth, if that is
 // the same for both factors. Warps share out the depth, and each has kAhead loads in flight for
 // every 8 columns. left(row, step) and right(column, lane's column, step) give Arrays of words.
+// prepare() runs while the first are on their way, and `left` may need it if there are few rows.
 template <class T, int kWarps, int kRows, int kColumns, int kWords, int kAhead, class Index,
-          class Left, class Right>
-FN void multiply_few_rows(Index steps, Left left, Right right) {
-  using Words = Array<uint4, kWords>;
+          class Prepare, class Left, class Right>
+FN void multiply_streams(Index steps, Prepare prepare, Left left, Right right) {
+  constexpr int kRound = kWarps * kAhead * 4, kBands = kRows > 8 ? kRows / 8 : 2;
+  constexpr bool kLoadsLeftAhead = kRows > 16;
   const int line = lane_number() / 4;
-  const bool is_even =
-      steps % (kWarps * kAhead * 4) == 0;  // Usually known, which spares the tests.
+  const bool is_even = steps % kRound == 0;  // Usually known, which spares the tests.
   const auto clamped = [&](Index step) INLINE { return is_even ? step : least(step, steps - 1); };
-  Sums<16, kColumns> sums = {};
-  for (Index first = 0; first < steps; first += kWarps * kAhead * 4) {
-    const Index own = first + warp_number() * kAhead * 4 + lane_number() % 4;
-    Words b[kAhead][kColumns / 8];
+  Array<uint4, kWords> a[kAhead][kBands] = {}, b[kAhead][kColumns / 8];
+  Sums<8 * kBands, kColumns> sums = {};
+
+  const auto load_left = [&](int ahead, Index step) INLINE {
 #pragma unroll
-    for (int ahead = 0; ahead < kAhead; ++ahead) {
+    for (int i = 0; i < kRows / 8; ++i) a[ahead][i] = left(8 * i + line, clamped(step));
+  };
+  const auto load = [&](int ahead, Index step) INLINE {
 #pragma unroll
-      for (int i = 0; i < kColumns / 8; ++i)
-        b[ahead][i] = right(8 * i, line, clamped(own + 4 * ahead));
-    }
+    for (int i = 0; i < kColumns / 8; ++i) b[ahead][i] = right(8 * i, line, clamped(step));
+    if (kLoadsLeftAhead) load_left(ahead, step);
+  };
+  const auto add = [&](int ahead, Index step, bool inside) INLINE {
+    if (!kLoadsLeftAhead) load_left(ahead, step);
 #pragma unroll
-    for (int ahead = 0; ahead < kAhead; ++ahead) {
-      const Index step = clamped(own + 4 * ahead);
-      const bool inside = step == own + 4 * ahead;
-      const Words upper = left(line, step), lower = kRows > 8 ? left(line + 8, step) : Words{};
+    for (int word = 0; word < kWords; ++word) {
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        const uint4 u = word_if(inside, upper.items[word]), l = word_if(inside, lower.items[word]);
+      for (int band = 0; band < kBands; band += 2) {
+        const uint4 u = word_if(inside, a[ahead][band].items[word]);
+        const uint4 l = word_if(inside, a[ahead][band + 1].items[word]);
 #pragma unroll
         for (int i = 0; i < kColumns / 8; ++i) {
           const uint4 w = word_if(inside, b[ahead][i].items[word]);
-          multiply_add(T{}, sums.at + 4 * i, {u.x, l.x, u.y, l.y}, w.x, w.y);
-          multiply_add(T{}, sums.at + 4 * i, {u.z, l.z, u.w, l.w}, w.z, w.w);
+          f32* place = sums.at + band * kColumns / 4 + 4 * i;
+          multiply_add(T{}, place, {u.x, l.x, u.y, l.y}, w.x, w.y);
+          multiply_add(T{}, place, {u.z, l.z, u.w, l.w}, w.z, w.w);
         }
       }
     }
+  };
+
+  Index own = warp_number() * kAhead * 4 + lane_number() % 4;
+#pragma unroll
+  for (int ahead = 0; ahead < kAhead; ++ahead) load(ahead, own + 4 * ahead);
+  prepare();
+#pragma unroll 1
+  for (Index left_to_do = steps; left_to_do > kRound; left_to_do -= kRound, own += kRound) {
+#pragma unroll
+    for (int ahead = 0; ahead < kAhead; ++ahead) {
+      add(ahead, own + 4 * ahead, true);
+      load(ahead, own + 4 * ahead + kRound);
+    }
   }
+#pragma unroll
+  for (int ahead = 0; ahead < kAhead; ++ahead)
+    add(ahead, own + 4 * ahead, is_even || own + 4 * ahead < steps);
 
   constexpr int kPitch = kColumns + kTotalsPadding;
   put_sums<kPitch, kRows>(block_totals() + warp_number() * kRows * kPitch, sums);

@@ -47,7 +47,8 @@ FN f64 op_minimum(f64 a, f64 b) { return (a != a) | (b != b) ? a + b : fmin(a, b
 
 // For results that are about to be rounded to 16 bits: good to about 1e-5, at a fraction of the
 // instructions. At two bytes an element, arithmetic would otherwise take longer than memory.
-FN f32 fast_exp(f32 x) { return approximate_exp2(x * 1.44269504f); }
+constexpr f32 kLog2E = 1.44269504f;
+FN f32 fast_exp(f32 x) { return approximate_exp2(x * kLog2E); }
 FN f32 fast_div(f32 a, f32 b) { return approximate_quotient(a, b); }
 FN f32 fast_tanh(f32 x) {
   const f32 power = approximate_exp2(fabsf(x) * -2.88539008f);

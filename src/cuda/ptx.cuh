@@ -64,12 +64,9 @@ FN void report_bad_index(int* flag) {
 }
 
 FN uint4* dynamic_shared_memory() {
-  extern __shared__ uint4 words[];
+  extern __shared__ __align__(1024) uint4 words[];
   return words;
 }
-
-// Into the second-level cache. It is safe while the kernel before this one is still writing.
-FN void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // From here on, compute capability 8.0 is needed.
 FN unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -117,6 +114,51 @@ FN uint4 load_matrices(const void* row) {
   }
 MULTIPLY_ADD(f16)
 MULTIPLY_ADD(bf16)
+
+// Only 9.0 has these. Four warps multiply 64 rows by 64 columns over a depth of 16, in the
+// background. Each warp's sums are its 16 rows, as above. A factor in shared memory is part of a
+// panel of tiles.cuh, from where its first word would be with no swizzle.
+struct Factor {
+  const uint4* tile;
+  int word;
+};
+FN unsigned long long describe_factor(Factor factor) {
+  constexpr unsigned long long kEightLines = 1024 >> 4, kSwizzle128 = 1;
+  const unsigned start = (shared_address(factor.tile) >> 4 & 0x3fff) + (kEightLines << 16);
+  return (start + factor.word) | kEightLines << 32 | kSwizzle128 << 62;
+}
+#define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define GROUP_MULTIPLY(type, factors, ...)                                                     \
+  asm volatile(                                                                                \
+      "{.reg .pred adds; setp.ne.b32 adds, %32, 0;"                                            \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type                            \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17,"      \
+      " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " factors ";}"  \
+      : FOUR_SUMS(0), FOUR_SUMS(4), FOUR_SUMS(8), FOUR_SUMS(12), FOUR_SUMS(16), FOUR_SUMS(20), \
+        FOUR_SUMS(24), FOUR_SUMS(28)                                                           \
+      : __VA_ARGS__                                                                            \
+      : "memory")
+// The lines of both factors run along the depth. Or `a` is a fragment, and those of `b` run across.
+#define GROUP_MULTIPLY_ADD(type)                                                                 \
+  FN void group_multiply_add_##type(float* sums, Factor a, Factor b, int adds) {                 \
+    GROUP_MULTIPLY(type, "%33, %34, adds, 1, 1, 0, 0", "r"(adds), "l"(describe_factor(a)),       \
+                   "l"(describe_factor(b)));                                                     \
+  }                                                                                              \
+  FN void group_multiply_add_##type(float* sums, uint4 a, Factor b) {                            \
+    GROUP_MULTIPLY(type, "{%33, %34, %35, %36}, %37, adds, 1, 1, 1", "r"(1), "r"(a.x), "r"(a.y), \
+                   "r"(a.z), "r"(a.w), "l"(describe_factor(b)));                                 \
+  }
+GROUP_MULTIPLY_ADD(f16)
+GROUP_MULTIPLY_ADD(bf16)
+
+// They see registers only after the first, and shared memory only after the second and a barrier.
+FN void publish_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FN void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+FN void end_group_of_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FN void await_group() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+// The compiler moves no work on the value across this.
+FN void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+FN void pin(uint4& x) { asm volatile("" : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)::"memory"); }
 
 #if __CUDA_ARCH__ >= 900
 // Waits until the kernel before this one has ended, and lets the next one's blocks start and wait

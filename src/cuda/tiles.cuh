@@ -12,6 +12,9 @@ FN uint4 pack_word(f32 a, f32 b, f32 c, f32 d, f32 e, f32 f, f32 g, f32 h) {
 }
 FN uint4 word_if(bool wanted, uint4 word) { return wanted ? word : uint4{}; }
 
+// As a function it makes no branch.
+FN const void* choose(bool first, const void* a, const void* b) { return first ? a : b; }
+
 template <int kWords>
 FN Array<uint4, kWords> read_words(const void* from) {
   return *static_cast<const Array<uint4, kWords>*>(from);
@@ -46,9 +49,33 @@ FN Transposed<kWords> transposed(Tile<kWords> tile) {
   return {tile.start};
 }
 
+// A tile for warp groups. Each panel has 8 words of every line, which a swizzle spreads over the
+// banks.
+template <int kLines>
+struct Panels {
+  uint4* start;
+};
+template <int kLines>
+FN int unswizzled(Panels<kLines>, int line, int word) {
+  return (word / 8 * kLines + line) * 8 + word % 8;
+}
+template <int kLines>
+FN Factor factor_at(Panels<kLines> tile, int line, int word) {
+  return {tile.start, unswizzled(tile, line, word)};
+}
+
+template <int kWords>
+FN uint4* place_in(Tile<kWords> tile, int line, int word) {
+  return from_line(tile, line, word).start;
+}
+template <int kLines>
+FN uint4* place_in(Panels<kLines> tile, int line, int word) {
+  return tile.start + unswizzled(tile, line, word ^ line % 8);
+}
+
 // The block fills kLines by kLength words. Whatever lies beyond `lines` or `words` is zero.
-template <int kThreads, int kLines, int kLength, class Index, int kWords, class Source>
-FN void fill(Tile<kWords> tile, Source source, Index first_line, Index lines, Index first_word,
+template <int kThreads, int kLines, int kLength, class Index, class Target, class Source>
+FN void fill(Target tile, Source source, Index first_line, Index lines, Index first_word,
              Index words) {
 #pragma unroll
   for (int first = 0; first < kLines * kLength; first += kThreads) {
@@ -56,8 +83,16 @@ FN void fill(Tile<kWords> tile, Source source, Index first_line, Index lines, In
     if (first + kThreads > kLines * kLength && place >= kLines * kLength) break;
     const Index line = first_line + Index(place / kLength);
     const Index word = first_word + Index(place % kLength);
-    put_word(from_line(tile, place / kLength, place % kLength).start,
-             source(least(line, lines - 1), least(word, words - 1)), line < lines && word < words);
+    uint4* to = place_in(tile, place / kLength, place % kLength);
+    // Sizes are usually known, which spares the tests.
+    const bool is_whole = lines % kLines == 0, has_line = is_whole || line < lines;
+    const bool has_word = words % kLength == 0 || word < words;
+    if (is_whole || first_line + first / kLength < lines) {
+      put_word(to, source(has_line ? line : lines - 1, has_word ? word : words - 1),
+               has_line && has_word);
+    } else {
+      *to = {};
+    }
   }
 }
 
@@ -124,4 +159,58 @@ FN void multiply(Sums<kRows, kColumns>& sums, const Left& left, Right right, int
       }
     }
   }
+}
+
+template <class... Operands>
+FN void group_multiply_add(f16, Operands... operands) {
+  group_multiply_add_f16(operands...);
+}
+template <class... Operands>
+FN void group_multiply_add(bf16, Operands... operands) {
+  group_multiply_add_bf16(operands...);
+}
+
+template <int kColumns>
+FN void pin(Sums<16, kColumns>& sums) {
+#pragma unroll
+  for (f32& sum : sums.at) pin(sum);
+}
+
+// A warp group starts to multiply its 64 rows by all the columns. The sums are then that product.
+template <class T, int kDepth, int kColumns>
+FN void start_multiply(Sums<16, kColumns>& sums, Panels<64> left, Panels<kColumns> right) {
+  publish_registers();
+#pragma unroll
+  for (int depth = 0; depth < kDepth; depth += 16) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 64) {
+      group_multiply_add(T{}, sums.at + column / 2, factor_at(left, 0, depth / 8),
+                         factor_at(right, column, depth / 8), depth > 0);
+    }
+  }
+  end_group_of_products();
+}
+
+// It starts to add up the lines of `right`, by these weights.
+template <class T, int kDepth, int kColumns>
+FN void start_multiply(Sums<16, kColumns>& sums, const Sums<16, kDepth>& weights,
+                       Panels<kDepth> right) {
+  uint4 a[kDepth / 16];
+#pragma unroll
+  for (int i = 0; i < kDepth / 16; ++i) pin(a[i] = fragment<T>(weights, 0, 16 * i));
+  pin(sums);
+  publish_registers();
+#pragma unroll
+  for (int i = 0; i < kDepth / 16; ++i) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 64)
+      group_multiply_add(T{}, sums.at + column / 2, a[i], factor_at(right, 16 * i, column / 8));
+  }
+  end_group_of_products();
+}
+
+template <class... Started>
+FN void await_products(Started&... sums) {
+  await_group();
+  (pin(sums), ...);
 }

@@ -146,14 +146,16 @@ std::vector<Tiling> shape_columns(Tiling tiling, int64_t groups, int64_t length,
 
 std::vector<Tiling> choose_tilings(const Kernel& kernel, std::span<const int64_t> hints,
                                    const Gpu& gpu) {
-  const bool by_row = !kernel.inner.empty() && (!kernel.by_column || kernel.is_scan());
-  Tiling tiling = choose_lanes(kernel, by_row ? Tiling::kInnerLaneVar : loop::kOuterLaneVar, hints);
-
   const auto hint = [&](const Shape& loops) {
     return std::max<int64_t>(graph::product(loops).evaluate(hints), 1);
   };
-  const int64_t outer = hint(tiling.kernel.outer), inner = hint(tiling.kernel.inner);
   const int64_t busy = int64_t{kBusyThreads} * gpu.multiprocessors;
+  // A few short columns are quicker as rows, since a warp then joins each with no barrier.
+  const bool is_tiny = hints.empty() && hint(kernel.inner) <= kWarp &&
+                       hint(kernel.outer) * hint(kernel.inner) <= busy;
+  const bool by_row = !kernel.inner.empty() && (!kernel.by_column || kernel.is_scan() || is_tiny);
+  Tiling tiling = choose_lanes(kernel, by_row ? Tiling::kInnerLaneVar : loop::kOuterLaneVar, hints);
+  const int64_t outer = hint(tiling.kernel.outer), inner = hint(tiling.kernel.inner);
   std::vector<Tiling> tilings = kernel.inner.empty() ? shape_pointwise(tiling, outer, busy)
                                 : by_row             ? shape_rows(tiling, outer, inner, busy, gpu)
                                                      : shape_columns(tiling, outer, inner, busy);

@@ -14,6 +14,7 @@ struct Gpu {
     const bool is_large = capability >= 90 && capability < 120;
     return (is_large ? 227 : capability == 80 || capability == 87 ? 163 : 99) << 10;
   }
+  bool has_warp_groups() const { return capability == 90; }  // For `wgmma`.
   loop::Target target() const { return {true, multiprocessors, capability >= 80}; }
 };
 

@@ -21,7 +21,7 @@ std::vector<bool> find_scores(const Graph& graph);
 
 // Makes a Contraction of each MatMul of halves that `is_wanted`.
 Graph generate_matmuls(const Graph& graph, const std::function<bool(const Node&)>& is_wanted);
-// Spells out each Attention of halves with few queries, as in decoding.
+// Spells out each Attention of halves with few queries, as in decoding, or few scores.
 Graph generate_attention(const Graph& graph);
 
 // What a device has kernels for.

@@ -32,15 +32,26 @@ std::vector<bool> find_parameters(const Graph& graph) {
   return is_parameter;
 }
 
-// Weights that are inputs are joined anew in each run, which must cost less than a launch saves.
+// A library's weights are joined anew in each run, which must cost less than a launch saves. A
+// Contraction reads its own where they lie.
 bool is_worth_merging(const Node& matmul, const std::vector<bool>& is_parameter) {
   constexpr int64_t kMostBytes = 2 << 20;
-  if (matmul.op != Op::kMatMul || matmul.operands[1].rank() != 2) return false;
+  const bool is_generated = matmul.op == Op::kContraction;
+  if ((matmul.op != Op::kMatMul && !is_generated) || matmul.operands[1].rank() != 2) return false;
   const Value weight = matmul.operands[1];
   const auto elements = (weight.size(0) * weight.size(1)).constant();
-  return elements && *elements > 0 && *elements * size_of(weight.dtype()) <= kMostBytes &&
-         weight.size(1).value() % kRowUnit == 0 && is_parameter[weight->id] &&
+  return elements && *elements > 0 && matmul.type.dtype == weight.dtype() &&
+         (is_generated || *elements * size_of(weight.dtype()) <= kMostBytes) &&
+         matmul.type.shape.back().value() % kRowUnit == 0 && is_parameter[weight->id] &&
          is_parameter[matmul.operands.back()->id];
+}
+
+// Contractions of one size share a kernel as they are, and so can a gate that joins them.
+bool is_worth_merging(const std::vector<Value>& group) {
+  constexpr size_t kMostGenerated = 4;
+  const auto is_unlike = [&](Value other) { return other.shape() != group[0].shape(); };
+  if (group[0]->op == Op::kMatMul) return group.size() > 1;
+  return group.size() <= kMostGenerated && std::ranges::any_of(group, is_unlike);
 }
 
 Value merged_matmul(const std::vector<Value>& group, const Copier& copies) {
@@ -49,8 +60,10 @@ Value merged_matmul(const std::vector<Value>& group, const Copier& copies) {
     weights.push_back(copies[matmul->operands[1]]);
     if (matmul->operands.size() > 2) biases.push_back(copies[matmul->operands[2]]);
   }
-  return matmul(copies[group[0]->operands[0]], side_by_side(weights),
-                biases.empty() ? Value() : concat(biases, 0));
+  const Value left = copies[group[0]->operands[0]];
+  const Value bias = biases.empty() ? Value() : concat(biases, 0);
+  return group[0]->op == Op::kMatMul ? matmul(left, side_by_side(weights), bias)
+                                     : contraction(left, concat(weights, 0), bias, left.dtype());
 }
 
 int64_t shortfall(int64_t size) { return (kRowUnit - size % kRowUnit) % kRowUnit; }
@@ -105,10 +118,11 @@ Graph merge_matmuls(const Graph& graph) {
     Size columns_taken;
   };
   const std::vector<bool> is_parameter = find_parameters(graph);
-  std::map<std::pair<int, size_t>, Group> groups;  // By left operand, and whether there is a bias.
+  // By op, left operand, and whether there is a bias.
+  std::map<std::tuple<Op, int, size_t>, Group> groups;
   const auto group_of = [&](const Node& node) -> Group* {
     if (!is_worth_merging(node, is_parameter)) return nullptr;
-    return &groups[{node.operands[0]->id, node.operands.size()}];
+    return &groups[{node.op, node.operands[0]->id, node.operands.size()}];
   };
   for (const Value node : graph.nodes()) {
     if (Group* group = group_of(*node)) group->matmuls.push_back(node);
@@ -128,7 +142,7 @@ Graph merge_matmuls(const Graph& graph) {
 
   const Rebuilder take_columns = [&](Graph&, const Node& node, std::span<const Value>) -> Value {
     Group* group = group_of(node);
-    if (!group || group->matmuls.size() < 2) return {};
+    if (!group || !is_worth_merging(group->matmuls)) return {};
     if (!group->merged) {
       for (const Value matmul : group->matmuls) {
         std::for_each(matmul->operands.begin() + 1, matmul->operands.end(), copy_parameter);

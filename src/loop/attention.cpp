@@ -55,6 +55,15 @@ int64_t pieces_for(GraphLowering& lowering, const Size& batches, const Size& row
   return ceil_div(tiles, ceil_div(tiles, std::clamp<int64_t>(wanted, 1, kMostPieces)));
 }
 
+// PyTorch turns a mask into a bias of 0 or minus infinity. This gives the mask back, or null.
+Expr mask_behind(Expr bias) {
+  if (bias->op == Op::kCast) bias = bias->operands[0];
+  const bool is_a_mask =
+      bias->op == Op::kWhere && bias->operands[1] == ops::constant(0, bias->dtype) &&
+      bias->operands[2] == ops::constant(-std::numeric_limits<double>::infinity(), bias->dtype);
+  return is_a_mask ? bias->operands[0] : nullptr;
+}
+
 // Its layout has one more axis than the op's result, the first, for the pieces.
 TensorBox add_attention_node(Program& program, Op op, std::span<const TensorBox> x,
                              const FixedLayout& layout) {
@@ -77,6 +86,11 @@ TensorBox add_attention_node(Program& program, Op op, std::span<const TensorBox>
   Rewriter orient(Indices{}, with_rows_on_the_left);
   std::vector<Expr> operands = {orient(x[0].load(at(row, column))),
                                 orient(x[1].load(at(row, column)))};
+  const Expr scores_element = operands[1];
+  if (op != Op::kWeightedSum && scores_element->op == Op::kAdd) {
+    if (const Expr mask = mask_behind(scores_element->operands[1]))
+      operands = {ops::apply(Op::kAnd, {operands[0], mask}), scores_element->operands[0]};
+  }
   if (op != Op::kLogSumExp) operands.push_back(x[2].load(at(column, feature)));
   Indices place = at(row, feature);
   place.insert(place.begin(), own[Attention::kPiece]);
@@ -143,13 +157,44 @@ bool varies_in_a_tile(Expr root) {
   });
 }
 
+// The highest or the lowest that an integer is in a tile, or null if that can't be told.
+Expr extreme(Expr value, bool highest) {
+  if (!varies_in_a_tile(value)) return value;
+  if (value->dtype != DType::kInt32 && value->dtype != DType::kInt64) return nullptr;
+  if (value->kind == ExprNode::Kind::kIndex) {
+    Index index = value->index;
+    for (const auto& [step, atom] : value->index.terms()) {
+      const Index place(atom);
+      const bool is_in_a_tile =
+          atom->var == Attention::Tile::kRowInTile || atom->var == Attention::Tile::kColumnInTile;
+      if (!step.is_constant() || !is_in_a_tile) continue;
+      const Size end = (step.value() > 0) == highest ? *place.highest() : 0;
+      index = index + (end - place) * step;
+    }
+    const Expr result = ops::index_value(index);
+    return varies_in_a_tile(result) ? nullptr : result;
+  }
+  if (value->op != Op::kCast && value->op != Op::kAdd && value->op != Op::kSub) return nullptr;
+  const Expr first = extreme(value->operands[0], highest);
+  if (value->op == Op::kCast) return first ? ops::cast(first, value->dtype) : nullptr;
+  const Expr second = extreme(value->operands[1], highest == (value->op == Op::kAdd));
+  return first && second ? ops::apply(value->op, {first, second}) : nullptr;
+}
+
 // A condition on a tile, under which `mask` is `truth` in all of it.
 Expr implying(Expr mask, bool truth) {
   if (!varies_in_a_tile(mask)) return truth ? mask : ops::apply(Op::kNot, {mask});
-  if (mask->op == Op::kNot) return implying(mask->operands[0], !truth);
-  if (mask->op != Op::kAnd && mask->op != Op::kOr) return ops::constant(0, DType::kBool);
-  return ops::apply((mask->op == Op::kAnd) == truth ? Op::kAnd : Op::kOr,
-                    {implying(mask->operands[0], truth), implying(mask->operands[1], truth)});
+  const std::vector<Expr>& x = mask->operands;
+  if (mask->op == Op::kNot) return implying(x[0], !truth);
+  if (mask->op == Op::kAnd || mask->op == Op::kOr) {
+    return ops::apply((mask->op == Op::kAnd) == truth ? Op::kAnd : Op::kOr,
+                      {implying(x[0], truth), implying(x[1], truth)});
+  }
+  if (mask->op == Op::kLt || mask->op == Op::kLe) {
+    const Expr left = extreme(x[0], truth), right = extreme(x[1], !truth);
+    if (left && right) return implying(ops::apply(mask->op, {left, right}), truth);
+  }
+  return ops::constant(0, DType::kBool);
 }
 
 }  // namespace
@@ -231,7 +276,14 @@ Attention::Attention(Kernel kernel) {
     const Expr sum = std::exchange(store.value, ops::cast(ops::given(0), store.value->dtype));
     has_softmax = sum->op != Op::kWeightedSum;
     visible = name_products(sum->operands[0]);
-    const size_t weight = number_in(weights, name_products(sum->operands[1]));
+    Expr weighing = sum->operands[1];
+    if (!has_softmax && weighing->op == Op::kMul &&
+        weighing->operands[1]->kind == ExprNode::Kind::kConstant) {
+      const Expr scaled = ops::apply(Op::kMul, {ops::given(0), weighing->operands[1]});
+      store.value = ops::cast(scaled, store.value->dtype);  // Once, and not for each column.
+      weighing = weighing->operands[0];
+    }
+    const size_t weight = number_in(weights, name_products(weighing));
     if (sum->op == Op::kLogSumExp) {
       log_sums.push_back(store);
     } else {

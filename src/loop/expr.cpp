@@ -188,14 +188,18 @@ Expr where(Expr condition, Expr then, Expr otherwise) {
   return apply(Op::kWhere, {condition, then, otherwise});
 }
 
-Expr masked(Expr condition, Expr value, Expr otherwise) {
+Expr guarded(Expr condition, Expr value) {
   Rewriter guard_accesses(Indices{}, [&](Expr expr) {
     if (expr->kind != ExprKind::kLoad && expr->kind != ExprKind::kChecked) return expr;
     ExprNode node = *expr;
     node.guard = node.guard ? apply(Op::kAnd, {condition, node.guard}) : condition;
     return make(std::move(node));
   });
-  return where(condition, guard_accesses(value), otherwise);
+  return guard_accesses(value);
+}
+
+Expr masked(Expr condition, Expr value, Expr otherwise) {
+  return where(condition, guarded(condition, value), otherwise);
 }
 
 Index indirect(Expr value, const Size& extent) {

@@ -96,6 +96,8 @@ Expr apply(Op op, std::vector<Expr> operands);
 Expr cast(Expr value, DType dtype);
 Expr bitcast(Expr value, DType dtype);
 Expr where(Expr condition, Expr then, Expr otherwise);
+// `value`, which accesses no memory and means nothing where the condition is false.
+Expr guarded(Expr condition, Expr value);
 // `value` where the condition holds, and with no access to memory where it doesn't.
 Expr masked(Expr condition, Expr value, Expr otherwise);
 // An integer as a position on an axis. One out of range is an error when the kernel runs.

@@ -133,14 +133,15 @@ TensorBox inlined_concat(Operands parts, int axis) {
   Shape sizes = parts[0].sizes();
   for (const TensorBox& part : parts.subspan(1)) sizes[axis] = sizes[axis] + part.sizes()[axis];
   return Pointwise::create(sizes, [&](Indices indices) {
-    Expr element = ops::constant(0, parts[0].dtype());
+    Expr element = nullptr;
     for (const TensorBox& part : parts) {
       const Size& length = part.sizes()[axis];
       if (length == 0) continue;
-      element = ops::masked(ops::in_range(indices[axis], length), part.load(indices), element);
+      const Expr inside = ops::in_range(indices[axis], length), own = part.load(indices);
+      element = element ? ops::masked(inside, own, element) : ops::guarded(inside, own);
       indices[axis] = indices[axis] - length;
     }
-    return element;
+    return element ? element : ops::constant(0, parts[0].dtype());
   });
 }
 
@@ -280,8 +281,9 @@ const Lowering* find_lowering(Op op) {
 bool lowers_whole(const Node& node, const LibraryOffer* library) {
   if (!is_library_op(node.op)) return find_lowering(node.op) != nullptr;
   const auto is_empty = [](graph::Value value) { return graph::product(value.shape()) == 0; };
+  const bool is_outer_product = node.op == Op::kMatMul && node.operands[0].size(-1) == 1;
   return library && !is_empty(&node) && std::ranges::none_of(node.operands, is_empty) &&
-         library->takes(node);
+         !is_outer_product && library->takes(node);
 }
 
 }  // namespace sluice::loop

@@ -143,13 +143,14 @@ class Scheduler {
     }
     if (joined) return *joined;
 
-    // On a GPU, small nodes of one size share a launch even if they have nothing else in common.
+    // On a GPU, small nodes of one size share a launch even if they have nothing else in common:
+    // those that read only inputs, and updates, which no later kernel could take in.
     const int64_t elements = graph::product(node.ranges).constant().value_or(INT64_MAX);
-    if (options_.fuse && options_.target.is_gpu && node.kind == ComputedBuffer::Kind::kPointwise &&
-        elements <= kMaxBatchedElements && earliest == kNowhere) {
-      int& batch = batches_.try_emplace(elements, kNowhere).first->second;
-      FusedGroup* group =
-          batch != kNowhere && slots_[batch].group ? &*slots_[batch].group : nullptr;
+    const bool is_early = node.kind == ComputedBuffer::Kind::kPointwise && earliest == kNowhere;
+    if (options_.fuse && options_.target.is_gpu && elements <= kMaxBatchedElements &&
+        (is_early || node.overwrites)) {
+      int& batch = batches_.try_emplace({elements, is_early}, kNowhere).first->second;
+      FusedGroup* group = batch > earliest && slots_[batch].group ? &*slots_[batch].group : nullptr;
       const bool has_room =
           group && !group->has_reduction() && group->kernel().nodes.size() < kMaxBatchedNodes;
       if (has_room && !group->add(node)) return batch;
@@ -233,7 +234,7 @@ class Scheduler {
   std::vector<int> slot_of_;
   std::vector<std::vector<int>> readers_;
   std::map<const Buffer*, int> overwriters_;
-  std::map<int64_t, int> batches_;  // By number of elements.
+  std::map<std::pair<int64_t, bool>, int> batches_;  // By number of elements, and whether early.
   std::map<std::pair<int, int>, Refusal> refusals_;
 };
 

@@ -179,7 +179,7 @@ loop::Schedule schedule_and_explain(graph::Graph graph, const CompileOptions& op
 }  // namespace
 
 Matmuls parse_matmuls(std::string_view name) {
-  constexpr std::string_view kNames[] = {"library", "timed", "generated"};
+  constexpr std::string_view kNames[] = {"library", "auto", "timed", "generated"};
   const auto* found = std::ranges::find(kNames, name);
   if (found == std::end(kNames))
     fail("matmuls can't be '{}'; the choices are {}", name, fmt::join(kNames, ", "));
@@ -188,7 +188,7 @@ Matmuls parse_matmuls(std::string_view name) {
 
 Matmuls default_matmuls() try {
   const char* name = std::getenv("SLUICE_MATMULS");
-  return name && *name ? parse_matmuls(name) : Matmuls::kLibrary;
+  return name && *name ? parse_matmuls(name) : Matmuls::kAuto;
 } catch (const InputError& error) {
   fail("SLUICE_MATMULS: {}", error.what());
 }

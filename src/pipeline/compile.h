@@ -20,16 +20,16 @@ namespace sluice {
 // primary context current on the calling thread, as each run does.
 std::shared_ptr<runtime::Device> open_device(std::string_view kind, int index = 0);
 
-// Who runs a GPU's matmuls of halves. Unless it is the library, attention with few queries is
-// generated too.
+// Who runs a GPU's matmuls of halves. Unless it is the library, small attention is generated too.
 enum class Matmuls : uint8_t {
   kLibrary,
+  kAuto,   // By their shapes alone, so that the bits depend on no timing.
   kTimed,  // Whichever of the two is quicker at each shape.
   kGenerated,
 };
-// From "library", "timed" or "generated".
+// From "library", "auto", "timed" or "generated".
 Matmuls parse_matmuls(std::string_view name);
-// SLUICE_MATMULS, or else the library.
+// SLUICE_MATMULS, or else kAuto.
 Matmuls default_matmuls();
 
 struct CompileOptions {

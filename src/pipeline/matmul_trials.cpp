@@ -19,7 +19,7 @@ constexpr int64_t kMostTimedRows = 512;
 // Up to here, dequantizing a weight into memory would take longer than the matmul.
 constexpr int64_t kMostQuantizedRows = 256;
 // A generated matmul usually takes in a neighbour, which a trial doesn't have.
-constexpr double kSavedLaunchSeconds = 1e-6;
+constexpr double kSavedLaunchSeconds = 2e-6;
 // A model's weights don't stay in the cache, so a trial goes through this many bytes of them.
 constexpr int64_t kUncachedBytes = 128 << 20;
 
@@ -45,6 +45,13 @@ struct MatmulTrials::Problem {
     return fmt::format("matmul_{}_{}x{}x{}{}", dtype, rows, columns, depth,
                        weight_lies_along_depth ? "_t" : "");
   }
+
+  // Few rows stream their weights, which takes blocks that are many or short.
+  bool usually_wins() const {
+    constexpr int64_t kManyColumns = 512, kShortDepth = 8192;
+    return rows <= graph::kFewRows && weight_lies_along_depth &&
+           (columns >= kManyColumns || depth <= kShortDepth);
+  }
 };
 
 bool MatmulTrials::wins(const graph::Node& matmul) {
@@ -60,6 +67,7 @@ bool MatmulTrials::wins(const graph::Node& matmul) {
   if (!rows || !depth || !columns || *rows > kMostTimedRows || *rows * *depth * *columns == 0)
     return false;
   const Problem problem{weight.dtype(), *rows, *columns, *depth, lies_along_depth(weight)};
+  if (options_.matmuls == Matmuls::kAuto) return problem.usually_wins();
   const auto [entry, is_new] = decided_.try_emplace(problem.name());
   if (is_new) entry->second = wins(problem);
   return entry->second;
@@ -75,7 +83,7 @@ bool MatmulTrials::wins(const Problem& problem) const {
   // Nothing can be timed during a capture, or beside a higher client.
   if (!device.can_replay(options_.stream) ||
       device.slice_limits(options_.stream).kernel_seconds > 0)
-    return false;
+    return problem.usually_wins();
 
   const double generated = seconds_for(problem, Matmuls::kGenerated);
   const double library = seconds_for(problem, Matmuls::kLibrary);

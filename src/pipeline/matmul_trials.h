@@ -11,7 +11,7 @@ class MatmulTrials {
  public:
   explicit MatmulTrials(const CompileOptions& options) : options_(options) {}
 
-  // Whether to generate this MatMul. A shape is timed once, and the kernel cache keeps the winner.
+  // Whether to generate this MatMul. A shape is timed once at most: the cache keeps the winner.
   bool wins(const graph::Node& matmul);
 
  private:

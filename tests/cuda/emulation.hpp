@@ -61,7 +61,6 @@ FN int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 FN bool await_last_kernel() { return true; }
 FN uint4* dynamic_shared_memory() { return (uint4*)block_state->dynamic_shared; }
-FN void prefetch(const void* address) { *(const volatile char*)address; }
 
 // A copy spoils its target at once, and arrives only when it is awaited.
 struct Copies {
@@ -143,6 +142,9 @@ FN unsigned pack_f16(float low, float high) { return f16_bits(low) | f16_bits(hi
 FN unsigned pack_bf16(float low, float high) { return bf16_bits(low) | bf16_bits(high) << 16; }
 FN float unpack_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 
+static constexpr auto widen_f16 = [](unsigned bits) { return unpack_f16(bits); };
+static constexpr auto widen_bf16 = [](unsigned bits) { return __builtin_bit_cast(float, bits << 16); };
+
 // The fragments of mma.m16n8k16, as the PTX manual lays them out.
 template <class Widen>
 FN void multiply_add_halves(float* sums, uint4 a, unsigned b0, unsigned b1, Widen widen) {
@@ -159,11 +161,47 @@ FN void multiply_add_halves(float* sums, uint4 a, unsigned b0, unsigned b1, Wide
   }
 }
 FN void multiply_add_f16(float* sums, uint4 a, unsigned b0, unsigned b1) {
-  multiply_add_halves(sums, a, b0, b1, [](unsigned bits) { return unpack_f16(bits); });
+  multiply_add_halves(sums, a, b0, b1, widen_f16);
 }
 FN void multiply_add_bf16(float* sums, uint4 a, unsigned b0, unsigned b1) {
-  multiply_add_halves(sums, a, b0, b1, [](unsigned bits) { return __builtin_bit_cast(float, bits << 16); });
+  multiply_add_halves(sums, a, b0, b1, widen_bf16);
 }
+
+// wgmma.m64n64k16 with a swizzle of 128 bytes, as the PTX manual has it.
+struct Factor { const uint4* tile; int word; };
+FN unsigned swizzled_half(Factor factor, int line, int place) {
+  const long word = factor.tile + factor.word - dynamic_shared_memory() + line * 8 + place / 8;
+  unsigned short bits;
+  memcpy(&bits, (char*)&dynamic_shared_memory()[word ^ (word >> 3 & 7)] + place % 8 * 2, 2);
+  return bits;
+}
+template <class Widen>
+FN void group_multiply_add_halves(float* sums, Factor a, Factor b, int adds, Widen widen) {
+  for (int i = 0; i < 32; ++i) {
+    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
+    const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    if (!adds) sums[i] = 0;
+    for (int k = 0; k < 16; ++k)
+      sums[i] += widen(swizzled_half(a, row, k)) * widen(swizzled_half(b, column, k));
+  }
+}
+template <class Widen>
+FN void group_multiply_add_halves(float* sums, uint4 a, Factor b, Widen widen) {
+  for (int first = 0; first < 64; first += 8) {
+    const auto pair = [&](int depth) {
+      const int k = depth + threadIdx.x % 4 * 2, column = first + threadIdx.x % 32 / 4;
+      return swizzled_half(b, k, column) | swizzled_half(b, k + 1, column) << 16;
+    };
+    multiply_add_halves(sums + first / 2, a, pair(0), pair(8), widen);
+  }
+}
+template <class... Operands> FN void group_multiply_add_f16(Operands... x) { group_multiply_add_halves(x..., widen_f16); }
+template <class... Operands> FN void group_multiply_add_bf16(Operands... x) { group_multiply_add_halves(x..., widen_bf16); }
+FN void publish_registers() {}
+FN void publish_shared_memory() {}
+FN void end_group_of_products() {}
+FN void await_group() {}
+template <class T> FN void pin(T&) {}
 
 template <class... Parameters>
 FN void run_thread(void (*kernel)(Parameters...), Block* block, const long long* arguments) {

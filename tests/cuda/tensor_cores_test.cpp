@@ -140,6 +140,25 @@ TEST(TensorCores, ALayerNormJoinsTheThreeMatmulsThatReadIt) {
   expect_right(build());
 }
 
+TEST(TensorCores, MatmulsOfOneInputShareAKernelThatReadsEachWeightWhereItLies) {
+  const auto build = [](int64_t rows, bool is_transposed) {
+    Graph graph;
+    const Value x = input(graph, kHalf, {rows, 136});
+    std::vector<Value> results;
+    for (const int64_t columns : {64, 8, 24}) {
+      const Value weight = matrix(graph, kHalf, 136, columns, is_transposed);
+      results.push_back(matmul(x, weight, input(graph, kHalf, {columns})));
+    }
+    graph.add_output(graph::concat({results[2], results[0], results[1]}, 1));
+    return graph;
+  };
+  for (const auto& [rows, is_transposed] : {std::pair(1, true), {40, true}, {3, false}}) {
+    EXPECT_THAT(kernel_names(build(rows, is_transposed)),
+                ElementsAre(StartsWith("sluice_matmul"), StartsWith("sluice_pointwise")));
+    expect_right(build(rows, is_transposed), 8);
+  }
+}
+
 TEST(TensorCores, QuantizedWeightsAreReadAtTheirStoredWidth) {
   for (const int64_t rows : {1, 20}) {
     const Explanation explanation = explained(four_bit_layer(rows));
@@ -174,6 +193,28 @@ TEST(TensorCores, DecodingSharesOutALongCacheAndReadsEachKeyOnce) {
   EXPECT_THAT(explanation.source, HasSubstr("piece = quot<Index>(block, 2)"));
   expect_right(decoding(200, kHalf), 8);
   expect_right(decoding({}, DType::kBool), 8);
+}
+
+// Each query sees the keys in a window that ends at its position, which is data.
+Graph windowed(int64_t queries) {
+  Graph graph;
+  const Value q = input(graph, kHalf, {1, 2, queries, 16});
+  const Value k = input(graph, kHalf, {1, 2, 400, 16}), v = input(graph, kHalf, {1, 2, 400, 16});
+  const graph::Shape shape = {1, 1, queries, 400};
+  const Value start = cast(lt(input(graph, kFloat, {1, 1, 1, 1}), 0), DType::kInt64) + 191;
+  const Value behind = iota(graph, shape, 2) + start - iota(graph, shape, 3);
+  const Value seen = le(full_like(behind, 0), behind) & lt(behind, 129);
+  const Value none = full(graph, {kHalf, shape}, 0);
+  graph.add_output(
+      attention(q, k, v, where(seen, none, full_like(none, -INFINITY)), {.scale = 0.2}));
+  return graph;
+}
+
+TEST(TensorCores, AMaskOfComparedPositionsHidesWholeTiles) {
+  for (const int64_t queries : {1, 130}) {
+    EXPECT_THAT(explained(windowed(queries)).source, Not(HasSubstr("return bool(0)")));
+    expect_right(windowed(queries), 2, 2);
+  }
 }
 
 struct Heads {
@@ -224,6 +265,12 @@ TEST(TensorCores, AttentionAndItsGradientMatchTheInterpreter) {
   expect_right(flexible({256, 128, 16, 16}, false));
 }
 
+TEST(TensorCores, WarpGroupsTakeHeadsOfWholePanels) {
+  EXPECT_THAT(explained(flexible({70, 130, 64, 128}, true)).source, Not(HasSubstr(" multiply<")));
+  expect_right(flexible({70, 130, 64, 128}, true), 2, 8);
+  expect_right(flexible({130, 70, 120, 60}, false, kBrain), 2, 5);
+}
+
 TEST(TensorCores, AttentionStoresNoScores) {
   const Explanation explanation = explained(flexible({1024, 1024, 64, 64}, true));
   const auto is_attention = [](const auto& kernel) {
@@ -258,7 +305,8 @@ TEST_P(EachArchitecture, CompilesKernelsThatFitItsSharedMemory) {
 
   runtime::KernelCode all{.source = kernels_of(decoding(64, kHalf))[0].source +
                                     kernels_of(feed_forward(1))[1].source +
-                                    kernels_of(four_bit_layer(20))[0].source};
+                                    kernels_of(four_bit_layer(20))[0].source +
+                                    kernels_of(flexible({64, 64, 64, 64}, false))[0].source};
   all.name = "all_" + runtime::digest(all.source);
   EXPECT_THAT(compile_kernels(std::array{&std::as_const(all)}, gpu.capability)[0],
               StartsWith("\177ELF"));

@@ -121,14 +121,14 @@ def test_decoding_with_a_static_cache(target, kind, batch):
 
 
 @torch.no_grad()
-def test_a_layer_of_a_decoder_takes_eight_kernels(target):
+def test_a_layer_of_a_decoder_takes_seven_kernels(target):
     tokens = torch.randint(203, (1, 71), device=target.device)
     counts = []
     for layers in (1, 2):
         step, _ = decoding(decoder("llama", target.device, layers), tokens[:, :-1])
         torch._dynamo.reset()
         counts.append(len(target.launches(target.compile(step, fullgraph=True), tokens[:, -1:])))
-    assert counts[1] - counts[0] == 8
+    assert counts[1] - counts[0] == 7
 
 
 def unpacked(nibbles, scales):

@@ -1,5 +1,7 @@
 """onnxruntime's own ops, beside onnxruntime."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -161,6 +163,19 @@ def test_four_bit_weights_stay_packed_for_any_count_of_rows(block, has_zeros, tm
     for rows in (1, 2, 3, 7, 40):
         inputs = {"x0": normal(rows, 384)}
         assert_close(prepared.run(inputs), truth(model, inputs))
+
+
+@pytest.mark.gpu
+def test_four_bit_weights_of_halves_are_widened_inside_their_matmul(monkeypatch, tmp_path):
+    weights = [255 - codes(96, 12, 16) * 2, normal(96, 12, dtype=np.float16) / 16]
+    x = normal(1, 384, dtype=np.float16)
+    model, feeds = single("MatMulNBits", [x, *weights], K=384, N=96, block_size=32)
+    del feeds["x0"], model.graph.input[1:]
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in feeds.items())
+    monkeypatch.setenv("SLUICE_DUMP_DIR", str(tmp_path))
+    assert_close(Backend.prepare(model, "CUDA").run([x]), truth(model, {"x0": x}), 3e-3)
+    (summary,) = tmp_path.glob("*/summary.txt")
+    assert re.findall("kernel sluice_([a-z]+)|library call", summary.read_text()) == ["matmul"]
 
 
 @pytest.mark.parametrize("columns", [(), (32,)])

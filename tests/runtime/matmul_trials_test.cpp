@@ -82,5 +82,20 @@ TEST(MatmulTrials, ManyRowsQuantizedWeightsAndJobsBesideAServerAreNotTimed) {
   EXPECT_EQ(gpu->launches, 0);
 }
 
+TEST(MatmulTrials, ByDefaultTheShapeDecides) {
+  const auto gpu = std::make_shared<TimedGpu>();
+  const auto is_chosen = [&](int64_t rows, int64_t columns, int64_t depth) {
+    graph::Graph graph;
+    const graph::Value x = graph.add_input("x", {DType::kFloat16, {rows, depth}});
+    const graph::Value weight = graph.add_input("w", {DType::kFloat16, {columns, depth}});
+    const CompileOptions options{.environment = {.device = gpu, .library = gpu},
+                                 .matmuls = Matmuls::kAuto};
+    return MatmulTrials(options).wins(*matmul(x, transpose(weight, 0, 1)));
+  };
+  EXPECT_TRUE(is_chosen(1, 4096, 14336) && is_chosen(16, 10, 512));
+  EXPECT_FALSE(is_chosen(1, 10, 1 << 20) || is_chosen(128, 32000, 768));
+  EXPECT_EQ(gpu->launches, 0);
+}
+
 }  // namespace
 }  // namespace sluice

@@ -128,11 +128,11 @@ def test_numbers_from_tensors_are_symbols(device):
     fast, x = compiled(function, fullgraph=True), torch.randn(9, device=device)
     with recorded_fallbacks() as fallbacks:
         for n in (0, 1, 5, 9):
-            assert_matches_eager(function, x, torch.tensor([n]), torch.tensor([n / 4]), run=fast)
+            assert_matches_eager(function, x, torch.tensor([n]), x.new_tensor([n / 4]), run=fast)
     assert set(fallbacks) - {"aten.reshape.default"} == {"aten._local_scalar_dense.default"}
     for n in (-1, 10):
         with pytest.raises(sluice.InputError, match="but the program was traced for"):
-            fast(x, torch.tensor([n]), torch.tensor([1.0]))
+            fast(x, torch.tensor([n]), x.new_ones(1))
 
 
 def test_a_promised_size_is_checked():

@@ -23,7 +23,6 @@ on_each_device = pytest.mark.parametrize(
 def _with_gradients_on_the_cpu(monkeypatch):
     """PyTorch refuses those only because its own compiler lacks them."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-    monkeypatch.setenv("SLUICE_MATMULS", "timed")
     torch.manual_seed(0)
 
 

@@ -26,6 +26,7 @@ from sluice.backend.layouts import example
 from sluice.backend.options import Options
 
 _LN_2 = math.log(2)  # PyTorch keeps the logarithms to base 2.
+_NO_KEYS = -1e38  # Stands in for a logarithm of zero, which would make weights NaN.
 
 
 class _BlockMask(NamedTuple):
@@ -111,7 +112,7 @@ def _backward(
     common = (out.to(raw.dtype) * grad_out.to(raw.dtype)).sum(-1, keepdim=True)
     if grad_log_sum is not None:
         common = common - grad_log_sum.unsqueeze(-1) / _LN_2
-    shift = log_sum.where(log_sum != -math.inf, 0).unsqueeze(-1) * _LN_2
+    shift = log_sum.maximum(log_sum.new_full((), _NO_KEYS)).unsqueeze(-1) * _LN_2
 
     visible = _visible(raw, _without_lists_by_key(block_mask), mask_buffers)
     weights = (_modified(raw, score_mod, score_buffers) - shift).exp()

@@ -14,8 +14,8 @@ _MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "lite": {},
     "reduce-overhead": {},
-    "max-autotune": {},
-    "max-autotune-no-cudagraphs": {"cuda_graphs": False},
+    "max-autotune": {"matmuls": "timed"},
+    "max-autotune-no-cudagraphs": {"matmuls": "timed", "cuda_graphs": False},
 }
 
 
@@ -25,11 +25,11 @@ class Options:
     cuda_graphs: bool = True
     fallback_random: bool = False  # Draw the very numbers that eager does, in PyTorch.
     interpret: bool = False  # Run the graph IR in the reference interpreter.
-    matmuls: str | None = None  # On a GPU: "library", "timed" or "generated".
+    matmuls: str | None = None  # On a GPU: "library", "auto", "timed" or "generated".
 
     @property
     def generates_matmuls(self) -> bool:
-        return (self.matmuls or os.environ.get("SLUICE_MATMULS") or "library") != "library"
+        return (self.matmuls or os.environ.get("SLUICE_MATMULS")) != "library"
 
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":

@@ -31,13 +31,13 @@ def trace_to_aten(
     options: Options,
 ) -> Callable[..., Any]:
     """`compile_aten` gets the forward graph now, and any backward graph when it is first needed."""
-    direct: list[Callable[..., Any]] = []
+    direct: list[Callable[..., Any]] = []  # The function, if it needs no wrappers.
 
     def compile_inference(graph: GraphModule, _inputs: Any) -> Callable[..., Any]:
         graph.meta["is_inference"] = True
         program = compile_aten(graph)
         if getattr(program, "ignores_modes", False) and _is_plain_call(graph, example_inputs):
-            direct.append(program)
+            direct.append(_called_directly(program))
         return program
 
     def partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
@@ -61,10 +61,22 @@ def trace_to_aten(
     )
     with composites_kept_whole(trains), _keeping_offsets(module):
         wrapped = backend(module, example_inputs)
-    if trains or not direct:
-        return wrapped
-    [program] = direct
-    return lambda *arguments: program(list(arguments))
+    return wrapped if trains or not direct else direct[0]
+
+
+def _called_directly(program: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    facts = torch._guards.TracingContext.get().fw_metadata
+    updated = facts.mutated_graph_handled_indices_seen_by_autograd
+    if not updated:
+        return lambda *arguments: program(list(arguments))
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return program(list(arguments))
+        finally:  # A GPU is at work meanwhile.
+            torch.autograd.graph.increment_version([arguments[i] for i in updated])
+
+    return call
 
 
 def _keeping_offsets(module: GraphModule) -> AbstractContextManager[Any]:
@@ -119,7 +131,7 @@ def _is_plain_call(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     return (
         all(type(x) in _PLAIN_INPUTS for x in inputs)
         and len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
-        and not any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
+        and not facts.mutated_inp_runtime_indices
         and all(
             x.output_type is OutputType.non_alias and not x.dynamic_dims for x in facts.output_info
         )
