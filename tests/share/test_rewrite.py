@@ -212,8 +212,8 @@ def test_a_graph_that_follows_one_launch_stays_cut_through_updates(stage, tmp_pa
 
 def test_an_untimed_kernel_in_a_graph_is_cut_if_its_grid_alone_makes_it_long(stage, tmp_path):
     job = job_with(stage, tmp_path, FAKE_KERNEL.format("", ""))
-    assert job.do("grid-graph 3000 4000 1 1") == 1
-    assert job.do("grid-graph 3000 4000 300 1") > 2
+    assert job.do("grid-graph 3000 1000 1 1") == 1
+    assert job.do("grid-graph 3000 4000 4 1") > 2
     assert job.do("disorders") == 0
 
 
