@@ -101,6 +101,7 @@ def vllm_arguments(model: Path) -> list[str]:
 def llama_cpp_arguments(model: Path) -> list[str]:
     return [
         *("--model", str(model), "--alias", MODEL_NAME, "--n-gpu-layers", "999"),
+        *("--threads", "4"),  # Idle ones spin, and would take the cores of the job.
         *("--parallel", "4", "--ctx-size", str(4 * CONTEXT_TOKENS)),
         *("--no-cache-prompt", "--cache-ram", "0", "--offline", "--no-webui"),
     ]

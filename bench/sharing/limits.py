@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.sharing import costs
 from bench.sharing.modes import SLUICE, Remote
-from bench.sharing.suite import steps_per_second
+from bench.sharing.suite import steps_per_second, warn_if_throttled
 
 JOB_GIBIBYTES, SERVER_GIBIBYTES = 30, 20
 JOBS = ("gpt2-train", "gemm8k-graph", "copies")
@@ -57,10 +57,12 @@ def print_swap_times(state: Path) -> None:
     print(f"A request to a server with {SERVER_GIBIBYTES} GiB out: {max(first_requests):.2f} s")
 
 
-def speed(worker: Remote, job: str, seconds: float) -> float:
+def speed(worker: Remote, job: str, seconds: float, is_limited: bool = False) -> float:
     worker.call("start_job", name=job)
     window = [time.monotonic(), time.monotonic() + seconds]
     time.sleep(seconds)
+    if not is_limited:
+        warn_if_throttled()
     return steps_per_second(worker.call("stop_job"), window)
 
 
@@ -69,7 +71,7 @@ def print_standing_costs(workers: list[Remote]) -> None:
     for job in JOBS:
         swappable.call("step_seconds", name=job, seconds=5)  # Until its host memory is pinned.
         print(f"{job} with --swap: {costs.slowdown(plain, swappable, job):.3f} of the time without")
-        share = speed(limited, job, 2) / speed(plain, job, 1)
+        share = speed(limited, job, 2, is_limited=True) / speed(plain, job, 1)
         print(f"{job} with --max-share 30%: {share:.1%} of its speed")
 
 

@@ -47,7 +47,10 @@ def plot(results: list[dict], gpu: str, path: Path, columns: int = 3) -> None:
     percentiles = 100 - np.geomspace(90, 1, 60)
 
     for index, pair in enumerate(pairs):
-        axes = figure.add_subplot(rows, columns, index + 1, title=pair, xlabel="percentile")
+        first = figure.axes[0] if figure.axes else None
+        axes = figure.add_subplot(
+            rows, columns, index + 1, title=pair, xlabel="percentile", sharey=first
+        )
         for result in (result for result in results if result["pair"] == pair):
             axes.loglog(
                 100 / (100 - percentiles),
@@ -57,8 +60,8 @@ def plot(results: list[dict], gpu: str, path: Path, columns: int = 3) -> None:
             )
         axes.minorticks_off()
         axes.set_xticks([2, 10, 20, 100], ["50", "90", "95", "99"])
-        ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, 20, 50) if tick <= axes.get_ylim()[1]]
-        axes.set_yticks(ticks, [f"{tick}x" for tick in ticks])
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
+    ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, 20, 50) if tick <= axes.get_ylim()[1]]
+    axes.set_yticks(ticks, [f"{tick}x" for tick in ticks])
     figure.savefig(path, dpi=100)

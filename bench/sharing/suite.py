@@ -71,10 +71,21 @@ def steps_per_second(ends: list[float], window: list[float]) -> float:
     return float(last - first) / (window[1] - window[0])
 
 
+def ask_about_gpu(fields: str) -> list[str] | None:
+    query = f"nvidia-smi --query-gpu={fields} --format=csv,noheader,nounits"
+    status, lines = subprocess.getstatusoutput(query)
+    return None if status else lines.splitlines()[0].split(", ")
+
+
 def gpu_name() -> str:
-    query = "nvidia-smi --query-gpu=name --format=csv,noheader"
-    status, names = subprocess.getstatusoutput(query)
-    return "unknown device" if status else names.splitlines()[0]
+    return (ask_about_gpu("name") or ["unknown device"])[0]
+
+
+def warn_if_throttled() -> None:
+    """Call it while a job runs. A power limit alone never halves the clock."""
+    clock, highest = ask_about_gpu("clocks.sm,clocks.max.sm") or ["", ""]
+    if clock.isdigit() and highest.isdigit() and 2 * int(clock) < int(highest):
+        print(f"The GPU runs at {clock} of {highest} MHz: these figures mean little", flush=True)
 
 
 def joined(turns: list[dict]) -> dict:
@@ -129,6 +140,7 @@ class Suite:
         worker.call("start_job", name=job)
         window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
         time.sleep(JOB_ALONE_SECONDS)
+        warn_if_throttled()
         self.job_alone[job].append(steps_per_second(worker.call("stop_job"), window))
 
     def _share(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
