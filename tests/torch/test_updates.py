@@ -153,6 +153,16 @@ def test_a_counter_on_the_host_is_read_before_it_moves(device):
     assert_matches_eager(step, torch.randn(4, device=device), torch.tensor(3.0))
 
 
+def test_autograd_sees_an_update_of_what_it_has_saved(device):
+    weight = torch.ones(4, device=device, requires_grad=True)
+    saved, untouched = (torch.ones(4, device=device) for _ in range(2))
+    loss, other_loss = (weight * saved).sum(), (weight * untouched).sum()
+    compiled(lambda x, y: x.add_(y).sum(), fullgraph=True)(saved, untouched)
+    other_loss.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_bad_index_leaves_the_input_alone():
     cache, k, at = cache_and_token("cpu")
     before = cache.clone()

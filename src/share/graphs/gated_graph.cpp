@@ -58,7 +58,8 @@ void GatedGraph::find_twins(CUgraph graph, CUgraph copy) {
     if (driver_.cuGraphNodeFindInClone(&twin, node, copy) != CUDA_SUCCESS) continue;
     twins_[node] = twin;
     driver_.cuGraphNodeGetType.checked(node, &type);
-    if (type == CU_GRAPH_NODE_TYPE_GRAPH) find_twins(child_of(driver_, node), child_of(driver_, twin));
+    if (type == CU_GRAPH_NODE_TYPE_GRAPH)
+      find_twins(child_of(driver_, node), child_of(driver_, twin));
   }
 }
 
@@ -87,8 +88,8 @@ void GatedGraph::apply_plan(CUgraph graph, const GraphPlan& plan, Edits& edits) 
     };
     const auto append_gate = [&](WorkClass work) {
       edits.gates.emplace_back(append(driver_.cuGraphAddBatchMemOpNode,
-                                GateNode(context_.handle, word_, work).parameters),
-                         work);
+                                      GateNode(context_.handle, word_, work).parameters),
+                               work);
     };
 
     if (step.gate) append_gate(*step.gate);
@@ -150,8 +151,10 @@ void GatedGraph::update(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* kernel)
 void GatedGraph::update(CUgraphNode node, CUgraph child) {
   CUgraphNode twin = twins_.at(node);
   const auto found = edits_.reshaped.find(twin);
-  const Graph gated = found == edits_.reshaped.end() ? Graph(nullptr, {&context_}) : gated_clone(child, found->second.plan->child);
-  driver_.cuGraphExecChildGraphNodeSetParams.checked(exec(), twin, gated ? gated.get() : child);
+  if (found == edits_.reshaped.end())
+    return driver_.cuGraphExecChildGraphNodeSetParams.checked(exec(), twin, child);
+  const Graph gated = gated_clone(child, found->second.plan->child);
+  driver_.cuGraphExecChildGraphNodeSetParams.checked(exec(), twin, gated.get());
 }
 
 void GatedGraph::wait_on(CUdeviceptr word) {

@@ -18,7 +18,8 @@ void GraphTwins::add(CUgraphExec exec, CUgraph graph, Client& client, const Cont
   twin->context = &context;
   for (const bool reshapes : {true, false}) {
     try {
-      if (!twin->graphs.emplace_back(graph, flags, client, context, word, reshapes).is_reshaped()) break;
+      if (!twin->graphs.emplace_back(graph, flags, client, context, word, reshapes).is_reshaped())
+        break;
     } catch (const std::exception& cause) {
       log::info("a graph gets {}: {}", reshapes ? "no node reshaped" : "only one gate, in front",
                 cause.what());

@@ -17,7 +17,8 @@ bool Profile::wants_timing() {
   const uint64_t earlier = uses_++;
   if (earlier >= kPeriod) return earlier % kPeriod == 0;
   // The first timings are often from a crowded start, and soon want correcting.
-  if (earlier > 0) return earlier <= kFirstTimings || (earlier >= 8 && std::has_single_bit(earlier));
+  if (earlier > 0)
+    return earlier <= kFirstTimings || (earlier >= 8 && std::has_single_bit(earlier));
   // The first use may load a library's kernel, and there may be no second. But a kernel that could
   // be cut may come next in a graph, where nothing is timed.
   return kind == Kind::kKernel && has_many_waves;
