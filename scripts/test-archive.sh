@@ -26,8 +26,8 @@ if [ "$architecture" != "$(uname -m)" ]; then
   mv "$tree/bin/sluice" "$tree/bin/emulated"
   printf '#!/bin/sh\nexec qemu-%s "%s" "$@"\n' "$architecture" "$tree/bin/emulated" >"$tree/bin/sluice"
   chmod +x "$tree/bin/sluice"
-  # Two load the library into this machine's Python, and qemu renumbers real-time signals.
-  selection="not reaches_a_handler and not sees_only_the_actions and not SIGRTMIN"
+  # Three load the library into this machine's Python, and qemu renumbers real-time signals.
+  selection="not reaches_a_handler and not sees_only_the_actions and not nvml and not SIGRTMIN"
 fi
 
 export SLUICE_TEST_BUILD=$build SLUICE_TEST_SYSROOT=$root
