@@ -132,6 +132,14 @@ TEST(GateSpacer, WorseWorkNeedsItsOwnGateAndTinyWorkDoesNot) {
   EXPECT_EQ(spacer.advance(kBrief, 50us, 100us), kBrief);
 }
 
+TEST(Outlook, AServerThatHasYetToSayItIsIdleIsWorthAsking) {
+  const MemoryState asker{.client = 1},
+      server{.client = 2, .swaps_when_idle = true, .resident = 40};
+  const Outlook hope = outlook(asker, {&server, 1}, 0);
+  EXPECT_EQ(hope.yielding, 40);
+  EXPECT_EQ(hope.offered + hope.awaited, 0);
+}
+
 TEST(ClaimDeadline, EachHopeLastsAsLongAsTheManualSays) {
   const auto patience = [](ClaimDeadline::Signs signs, Nanos signs_last = 1h, Nanos moves = 0s) {
     constexpr Nanos kStart = 100s;

@@ -22,7 +22,8 @@ def test_under_mps_a_client_drains_before_a_signal_ends_it(stage, mps, prelude, 
     server, job = stage.client("high", **mps), stage.client("low", **mps)
     server.do("loop launch 2000 1")
     job.do(f"{prelude}; launch 1000 100")
-    job.ask("sleep 20000000")  # ThreadSanitizer delivers signals only in calls that it knows.
+    # ThreadSanitizer delivers signals only in calls that it knows, and a handled one ends a sleep.
+    job.ask("sleep 20000000; sleep 20000000")
     job.process.send_signal(getattr(signal, ending))
     assert job.process.wait(10) == -getattr(signal, ending)
     server.do("stop; sleep 20000")

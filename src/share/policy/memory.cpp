@@ -41,8 +41,10 @@ Outlook outlook(const MemoryState& asker, std::span<const MemoryState> others, u
       offer = other.movable;
       // What is on its way back can leave again.
       outlook.offered += offer + (other.is_taking ? other.swapped : 0);
-      outlook.yielding += other.resident + other.swapped;
     }
+    // A server may have become idle since it last said.
+    if (yields(other, asker) || other.swaps_when_idle)
+      outlook.yielding += other.resident + other.swapped;
     const bool may_await_us =
         other.claim == 0 && (is_in_front || (is_waiting(other) && other.swapped > 0));
     if (may_await_us) continue;

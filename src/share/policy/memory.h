@@ -31,7 +31,7 @@ bool yields(const MemoryState& holder, const MemoryState& asker);
 struct Outlook {
   uint64_t reserved = 0;  // Claimed by those in front of it.
   uint64_t offered = 0;   // Would be moved for it.
-  uint64_t yielding = 0;  // All that is held by those who would move some, whatever they have said.
+  uint64_t yielding = 0;  // All that is held by those who might move some, whatever they have said.
   uint64_t awaited = 0;   // Would not move, but it is patient enough to wait until that is free.
 };
 
