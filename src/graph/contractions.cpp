@@ -12,7 +12,10 @@ namespace {
 // Up to here, a library's attention spends more on its launches than it gains.
 constexpr int64_t kFewScores = 1 << 22;
 
-bool is_head_width(const Size& size) { return size.constant().value_or(INT64_MAX) <= kWidestHead; }
+bool is_at_most(const Size& size, int64_t most) {
+  return size.constant().value_or(INT64_MAX) <= most;
+}
+bool is_head_width(const Size& size) { return is_at_most(size, kWidestHead); }
 
 // Whether each element of the node needs one element of its i-th operand, and unconditionally.
 bool maps_elements(const Node& node, size_t i) {
@@ -74,9 +77,6 @@ Graph generate_matmuls(const Graph& graph, const std::function<bool(const Node&)
 Graph generate_attention(const Graph& graph) {
   return rebuild(graph, [](Graph&, const Node& node, std::span<const Value> in) -> Value {
     if (node.op != Op::kAttention || !is_half(node.type.dtype)) return {};
-    const auto is_at_most = [](const Size& size, int64_t most) {
-      return size.constant().value_or(INT64_MAX) <= most;
-    };
     const Size scores = product(std::span(in[0].shape()).first(3)) * in[1].size(2);
     const bool is_small = is_at_most(in[0].size(2), kFewRows) || is_at_most(scores, kFewScores);
     const bool fits = is_head_width(in[0].size(3)) && is_head_width(in[2].size(3));
