@@ -187,8 +187,22 @@ class Planner {
     return std::nullopt;
   }
 
+  // Only under MPS can a higher client use the SMs that a wave leaves. They cost the job its
+  // throughput, so it leaves few, and seldom, unless --confine asks for more.
+  CutGoal goal_for(Nanos duration, int64_t blocks, int64_t blocks_per_sm) const {
+    constexpr double kRoomyShare = 0.75;
+    const Settings& settings = client_.settings;
+    const int64_t sm_count = client_.gpu.sm_count;
+    const double share = settings.confines_by_need ? kRoomyShare : settings.confinement;
+    const bool leaves_room = client_.gpu.under_mps && share < 1;
+    return {.whole = duration,
+            .slice = request_.length,
+            .wave = std::min(sm_count * blocks_per_sm, blocks),
+            .roomy_wave = leaves_room ? static_cast<int64_t>(share * sm_count) : 0,
+            .too_long_a_wave = settings.confines_by_need ? 4 : 2};
+  }
+
   Plan make(const Launches& whole, std::optional<Nanos> duration) const {
-    constexpr double kRoomyShare = 0.75;  // Of the SMs.
     const Matmul& matmul = call_.matmul;
     const Operation& kernel = *main_kernel(whole);
     const KernelFacts facts = inspect_kernel(client_.environment.driver, kernel);
@@ -200,12 +214,7 @@ class Planner {
               .duration = duration.value_or(estimate()),
               .is_final = duration || (is_exact && !can_keep_bits)};
 
-    const int64_t sm_count = client_.gpu.sm_count;
-    const CutGoal goal{
-        .whole = plan.duration,
-        .slice = request_.length,
-        .wave = std::min(sm_count * facts.blocks_per_sm, kernel.blocks()),
-        .roomy_wave = client_.gpu.under_mps ? static_cast<int64_t>(kRoomyShare * sm_count) : 0};
+    const CutGoal goal = goal_for(plan.duration, kernel.blocks(), facts.blocks_per_sm);
     const auto cut = [&](bool keeps_bits) {
       return choose_cut(matmul, goal, [&](const Matmul& part) -> std::optional<int64_t> {
         const Launches launches = launches_of(part, plan.pinned);

@@ -47,6 +47,16 @@ TEST(Cut, AWaveThatIsItselfLongLeavesRoom) {
   EXPECT_LE(persistent_blocks(cut->slice(matmul, 0)), 99);
 }
 
+TEST(Cut, AShorterWaveLeavesRoomOnlyOnRequest) {
+  const Matmul matmul{768, 50257, 8192};
+  const auto first_wave = [&](int too_long) {
+    const auto cut = choose_cut(matmul, {4ms, 150us, 132, 66, too_long}, persistent_blocks);
+    return persistent_blocks(cut.value().slice(matmul, 0));
+  };
+  EXPECT_GT(first_wave(4), 120);
+  EXPECT_LE(first_wave(2), 66);
+}
+
 TEST(Cut, ALongOddKIsCutAtEachWaveEvenIfTheSecondIsThin) {
   const auto blocks = [](const Matmul& part) -> std::optional<int64_t> {
     return (part.m + 127) / 128 * ((part.n + 255) / 256);
