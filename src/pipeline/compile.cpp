@@ -23,6 +23,7 @@
 namespace sluice {
 namespace {
 
+constexpr std::string_view kMaskPass = "causal_masks";  // The PyTorch front end runs it.
 constexpr std::string_view kMatmulPass = "generate_matmuls";
 constexpr std::string_view kAttentionPass = "generate_attention";
 constexpr std::string_view kChannelsLastPass = "channels_last";
@@ -220,8 +221,8 @@ Explanation explain(graph::Graph graph, const CompileOptions& options) {
 
 std::vector<std::string> compile_pass_names() {
   std::vector<std::string> names = graph::pass_names();
-  for (const std::string_view own : {kMatmulPass, kAttentionPass, kChannelsLastPass, kFusionPass,
-                                     kSplitPass, kReusePass, kOverlapPass}) {
+  for (const std::string_view own : {kMaskPass, kMatmulPass, kAttentionPass, kChannelsLastPass,
+                                     kFusionPass, kSplitPass, kReusePass, kOverlapPass}) {
     names.emplace_back(own);
   }
   return names;

@@ -1,4 +1,4 @@
-"""Shrinks what a forward pass saves for the backward one."""
+"""Corrects and shrinks what a forward pass saves for the backward one."""
 
 import math
 
@@ -21,6 +21,17 @@ def drop_aliases(joint: Graph) -> None:
 
 def _is_returned(node: Node) -> bool:
     return any(user.op == "output" or (is_view(user) and _is_returned(user)) for user in node.users)
+
+
+def widen_attention_sums(joint: Graph) -> None:
+    """PyTorch traces them as float32 on the CPU, even where its kernel gives float64."""
+    attend = aten._scaled_dot_product_flash_attention_for_cpu.default
+    for node in joint.find_nodes(op="call_function", target=attend):
+        result, sums = example(node)
+        if result.dtype == torch.float64:
+            node.meta["val"] = (result, sums.double())
+            for user in node.users:
+                user.meta["val"] = example(node)[user.args[1]]
 
 
 def narrow_pool_positions(joint: Graph) -> None:

@@ -14,12 +14,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sluice import slicing
 from sluice._native import runtime
+from sluice.backend.causal_masks import mark_causal_attention
 from sluice.backend.channels_last import prefer_channels_last
 from sluice.backend.decompositions import composites_kept_whole, decompositions
 from sluice.backend.flex_attention import drop_lists_by_key
 from sluice.backend.layouts import is_plain
 from sluice.backend.options import Options
-from sluice.backend.saved import drop_aliases, narrow_pool_positions
+from sluice.backend.saved import drop_aliases, narrow_pool_positions, widen_attention_sums
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
 
@@ -35,6 +36,8 @@ def trace_to_aten(
 
     def compile_inference(graph: GraphModule, _inputs: Any) -> Callable[..., Any]:
         graph.meta["is_inference"] = True
+        if "causal_masks" not in options.disable:
+            mark_causal_attention(graph.graph)
         program = compile_aten(graph)
         if getattr(program, "ignores_modes", False) and _is_plain_call(graph, example_inputs):
             direct.append(_called_directly(program))
@@ -43,9 +46,12 @@ def trace_to_aten(
     def partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
         drop_aliases(joint.graph)
         drop_lists_by_key(joint.graph, options)
+        if "causal_masks" not in options.disable:
+            mark_causal_attention(joint.graph)
         if "channels_last" not in options.disable:
             prefer_channels_last(joint.graph)
         narrow_pool_positions(joint.graph)
+        widen_attention_sums(joint.graph)
         joint.recompile()
         return min_cut_rematerialization_partition(joint, inputs, **settings)
 
