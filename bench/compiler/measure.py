@@ -26,6 +26,8 @@ BACKENDS: dict[str, dict[str, Any] | None] = {
 }
 # Enough for every back end to have recorded its CUDA graphs.
 _WARM_UP_CALLS = 4
+# A back end's first call after another's finds the CPU's caches cold, which can double its time.
+_TURN_SECONDS = 0.02
 _COPIED_BYTES = 2**30  # To find the bandwidth that decoding is held against.
 
 
@@ -52,6 +54,13 @@ def _timed(step: Callable[[], Any], calls: int = 1, clock: Any = time.perf_count
     return (clock() - start) / calls
 
 
+def _turn(step: Callable[[], Any], calls: int, clock: Any) -> float:
+    times, end = [], time.perf_counter() + _TURN_SECONDS
+    while time.perf_counter() < end:
+        times.append(_timed(step, calls, clock))
+    return statistics.median(times)
+
+
 def _graph_pools() -> dict[Any, list[dict[str, Any]]]:
     """The allocator's segments in each private pool."""
     pools: dict[Any, list[dict[str, Any]]] = {}
@@ -73,6 +82,8 @@ def _step(work: Work, device: str, settings: dict[str, Any] | None = None) -> Ca
             return function(*work.inputs)
 
     def train() -> Any:
+        # Or Inductor's CUDA graphs take the optimiser's call for a new step, and free gradients.
+        torch.compiler.cudagraph_mark_step_begin()
         work.trained.zero_grad()
         with torch.autocast(device, torch.bfloat16):
             loss = function(*work.inputs)
@@ -153,7 +164,7 @@ class Case:
         while time.perf_counter() < deadline or min(map(len, samples.values())) < 3:
             for backend, step in steps.items():
                 calls = 8 if backend == "copy" and self._device == "cuda" else self._calls
-                samples[backend].append(_timed(step, calls, self._clock))
+                samples[backend].append(_turn(step, calls, self._clock))
         result.seconds = {backend: statistics.median(times) for backend, times in samples.items()}
         if least_bytes:
             result.copy_seconds = result.seconds.pop("copy") * least_bytes / (2 * source.nbytes)
