@@ -30,8 +30,11 @@ constexpr Nanos kDutyPeriod = 100ms;   // Long beside a kernel, and short beside
 
 // When a client counts as idle: the waits to choose from, and what it costs to have let go just
 // before the next launch, which puts a job's kernel in the middle of a reply.
-constexpr std::array<Nanos, 8> kIdleTimeouts{30us, 50us, 80us, 130us, 200us, 320us, 500us, 800us};
+constexpr std::array<Nanos, 11> kIdleTimeouts{30us,  50us,  80us,   130us, 200us, 320us,
+                                              500us, 800us, 1300us, 2ms,   3200us};
 constexpr Nanos kCostOfLettingGo = 700us;
+constexpr Nanos kShortestRest = 200us;  // A shorter pause lies between two calls of one step.
+constexpr Nanos kLongestRest = 200ms;   // So that a quiet hour doesn't decide the next busy one.
 
 // Feedback on a server's slowdown.
 constexpr Nanos kFeedbackWindow = 40ms;        // Of busy time: several requests, or tokens.

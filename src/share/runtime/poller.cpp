@@ -178,7 +178,7 @@ Nanos Poller::next_poll_in(Nanos time) const {
   if (!activity_.busy()) return kIdlePoll;
   if (const Company company = membership_.company(); !is_attentive())
     return company.has_equal || company.is_limited ? kRelaxedPoll : kUnhurriedPoll;
-  if (activity_.pending() == 0) return activity_.idle_at() - time;
+  if (activity_.pending() == 0) return std::min(activity_.idle_at() - time, kRelaxedPoll);
   const Nanos earliest_end = std::max(activity_.last_issue() + kLaunchPause,
                                       time + scaled(activity_.expected_drain() - time, 0.8));
   // Spinning pays only while the end is near.
