@@ -12,6 +12,7 @@ from bench.sharing.suite import steps_per_second, warn_if_throttled
 
 JOB_GIBIBYTES, SERVER_GIBIBYTES = 30, 20
 JOBS = ("gpt2-train", "gemm8k-graph", "copies")
+MAX_SHARE = 0.3
 PINNING_SECONDS = 0.5  # For each GiB, at the most.
 
 
@@ -57,13 +58,15 @@ def print_swap_times(state: Path) -> None:
     print(f"A request to a server with {SERVER_GIBIBYTES} GiB out: {max(first_requests):.2f} s")
 
 
-def speed(worker: Remote, job: str, seconds: float, is_limited: bool = False) -> float:
-    worker.call("start_job", name=job)
+def share_of_time(plain: Remote, limited: Remote, job: str, seconds: float = 2) -> float:
+    """A GPU that rests runs at a higher clock, so the step is timed alone with such rests too."""
+    limited.call("start_job", name=job)
     window = [time.monotonic(), time.monotonic() + seconds]
     time.sleep(seconds)
-    if not is_limited:
-        warn_if_throttled()
-    return steps_per_second(worker.call("stop_job"), window)
+    speed = steps_per_second(limited.call("stop_job"), window)
+    step = plain.call("step_seconds", name=job, seconds=seconds / 2, duty=MAX_SHARE)
+    warn_if_throttled()
+    return speed * step
 
 
 def print_standing_costs(workers: list[Remote]) -> None:
@@ -71,13 +74,13 @@ def print_standing_costs(workers: list[Remote]) -> None:
     for job in JOBS:
         swappable.call("step_seconds", name=job, seconds=5)  # Until its host memory is pinned.
         print(f"{job} with --swap: {costs.slowdown(plain, swappable, job):.3f} of the time without")
-        share = speed(limited, job, 2, is_limited=True) / speed(plain, job, 1)
-        print(f"{job} with --max-share 30%: {share:.1%} of its speed")
+        share = share_of_time(plain, limited, job)
+        print(f"{job} with --max-share {MAX_SHARE:.0%}: {share:.1%} of the GPU's time")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        flags = ([], ["--swap"], ["--max-share", "30%"])
+        flags = ([], ["--swap"], ["--max-share", f"{MAX_SHARE:.0%}"])
         workers = [client(Path(folder, str(index)), *own) for index, own in enumerate(flags)]
         for worker in workers:
             worker.ask("build", names=JOBS)

@@ -139,13 +139,15 @@ class Worker:
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def step_seconds(self, name: str, seconds: float) -> float:
+    def step_seconds(self, name: str, seconds: float, duty: float = 1) -> float:
         """The median time of a step, or of a request, with none queued behind it."""
         times, end = [], time.monotonic() + seconds
         while (start := time.monotonic()) < end:
             self.steps[name]()
             workloads.synchronise()
             times.append(time.monotonic() - start)
+            if duty < 1:
+                time.sleep(times[-1] * (1 / duty - 1))
         return statistics.median(times)
 
     def kernel_seconds(self, name: str) -> list[tuple[str, float]]:
