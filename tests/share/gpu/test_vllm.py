@@ -43,7 +43,9 @@ def server(client):
 
 def test_the_manuals_recipe(client, server):
     job = client("--priority low --name train --memory 32G --min-share 2%").ask("ready")
-    server.call("start", flags=["--gpu-memory-utilization", "0.55"])
+    server.call(
+        "start", flags=["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G"]
+    )
     alone = server.call("answer_prompts")
     job.answer()
     job.call("build", names=["gpt2-train"])
