@@ -23,6 +23,35 @@ TEST(IdleTimeout, BridgesTheGapsBetweenTokensButNotBetweenRequests) {
   EXPECT_LE(requests.duration(), 80us);
 }
 
+TEST(IdleTimeout, BridgesSlowSamplingUnlessTheJobWouldHaveLittleElse) {
+  const auto chosen = [](Nanos between_replies) {
+    IdleTimeout timeout;
+    for (int token = 1; token <= 500; ++token) {
+      for (int copy = 0; copy < 4; ++copy) timeout.observe(20us);
+      timeout.observe(token % 17 ? 900us : between_replies);
+    }
+    return timeout.duration();
+  };
+  EXPECT_EQ(chosen(130ms), 1300us);
+  EXPECT_EQ(chosen(5ms), 30us);
+}
+
+TEST(IdleTimeout, SeldomWaitsForRandomRequestsAtAnyRate) {
+  std::mt19937 random(0);
+  std::exponential_distribution<double> gap(1);
+  for (const Nanos mean : {Nanos(1200us), Nanos(3ms), Nanos(20ms), Nanos(1s)}) {
+    IdleTimeout timeout;
+    Nanos idle{}, kept{};
+    for (int request = 0; request < 5000; ++request) {
+      const Nanos pause = scaled(mean, gap(random));
+      idle += pause;
+      kept += std::min(pause, timeout.duration());
+      timeout.observe(pause);
+    }
+    EXPECT_LT(kept, idle / 25) << mean.count();
+  }
+}
+
 constexpr Stretch kLaunchBound{.length = 10ms, .work = 2ms, .tail = 30us, .delay = 0us};
 constexpr Stretch kGpuBound{.length = 10ms, .work = 10ms, .tail = 10ms, .delay = 0us};
 
@@ -146,6 +175,10 @@ TEST(Catalog, TakesAKernelForTheLongestCallThatStartsWithIt) {
   catalog.learn(add(3, "other: ", "conv"), 500us);
   EXPECT_EQ(catalog.worst_demand(add(4, "", "gemm")).duration, 90us);
   EXPECT_EQ(catalog.worst_demand(add(5, "", "scale")).duration, 0us);
+
+  for (const uint64_t key : {4, 5}) catalog.find(key)->longest_captured = 300us;
+  EXPECT_EQ(catalog.worst_demand(*catalog.find(4)).duration, 300us);
+  EXPECT_EQ(catalog.worst_demand(*catalog.find(5)).duration, 0us);
 }
 
 TEST(Profile, IgnoresDisturbedTimingsYetFollowsAChange) {

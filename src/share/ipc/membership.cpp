@@ -43,6 +43,11 @@ uint64_t Membership::memory_of_client() const {
   return total;
 }
 
+bool Membership::is_holding_slowdown() const {
+  return settings_.promises_slowdown && company().stops_lower &&
+         slot().pressure.load() < settings_.most_pressure();
+}
+
 void Membership::rename(std::string_view name) {
   name_.store(name);
   totals.kernels = totals.operations = totals.gates = 0;

@@ -52,6 +52,9 @@ class Membership {
   // How long the least patient of the higher clients can wait for us.
   Nanos preemption_budget() const { return budget_.load(std::memory_order_relaxed); }
 
+  // Whether we were promised a slowdown, and could ask more of a job that is at work.
+  bool is_holding_slowdown() const;
+
   // The part of the GPU's time that this process may use.
   double duty() const { return duty_.load(std::memory_order_relaxed); }
   bool is_paused() const { return is_paused_.load(std::memory_order_relaxed); }

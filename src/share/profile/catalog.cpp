@@ -37,6 +37,8 @@ Demand Catalog::worst_demand(const Profile& kernel) const {
   for (auto [call, end] = calls_by_first_launch_.equal_range(kernel.id); call != end; ++call) {
     if (call->second->demand.duration > worst.duration) worst = call->second->demand;
   }
+  // It may be a guess, and so doesn't make untimed work count as timed.
+  if (worst.duration > 0ns) worst.duration = std::max(worst.duration, kernel.longest_captured);
   return worst;
 }
 

@@ -25,7 +25,8 @@ struct Profile {
   int64_t wave = 1;  // Of a kernel: the blocks that the GPU holds at once.
   bool has_many_waves = false;
   Demand demand;
-  bool is_cut = false;  // The last time that it was worth cutting.
+  Nanos longest_captured{};  // Of a kernel: what the longest captured call is to take in it.
+  bool is_cut = false;       // The last time that it was worth cutting.
   const char* why_whole = nullptr;
 
   // Counts a use, and says whether to time it.

@@ -152,9 +152,13 @@ void Profiler::measure(StreamQueue& queue, Record& record) {
   const Driver& driver = environment_.driver;
   const Nanos duration = time_between(driver, record.start, record.end);
   if (duration <= 0ns) return;
-  // Gates and partitions only ever lengthen it.
-  if (const Lock lock(mutex_); !record.is_reshaped || duration < record.profile->demand.duration) {
-    catalog_.learn(*record.profile, duration);
+  {
+    const Lock lock(mutex_);
+    Profile& profile = *record.profile;
+    // Gates and partitions only ever lengthen it, as does a job that has pulled the clock down.
+    const bool may_be_too_long =
+        record.is_reshaped || (profile.is_settled() && membership_.is_holding_slowdown());
+    if (!may_be_too_long || duration < profile.demand.duration) catalog_.learn(profile, duration);
   }
   if (!environment_.trace) return;
 
@@ -173,6 +177,12 @@ Profiler::Estimate Profiler::estimate(const Operation& operation, const Annotati
   const Profile& profile = find(lock, operation, annotation);
   return {annotation ? profile.demand : catalog_.worst_demand(profile), profile.kind,
           profile.is_settled(), profile.wave};
+}
+
+void Profiler::note_captured(const Operation& kernel, Nanos duration) {
+  Lock lock(mutex_);
+  Profile& profile = find(lock, kernel, nullptr);
+  profile.longest_captured = std::max(profile.longest_captured, duration);
 }
 
 std::optional<Nanos> Profiler::longest_duration(const Annotation& call) {

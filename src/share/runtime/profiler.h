@@ -28,6 +28,8 @@ class Profiler {
 
   // With no annotation, a kernel counts as the longest call that starts with it.
   Estimate estimate(const Operation& operation, const Annotation* annotation);
+  // A graph shows only a call's kernel, which may have been timed for a much smaller call.
+  void note_captured(const Operation& kernel, Nanos duration);
   // Over all the kernels that a library has picked for that call, once they have been timed.
   std::optional<Nanos> longest_duration(const Annotation& call);
   // For `sluice top`. Null says that it is cut.

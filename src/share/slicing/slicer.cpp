@@ -28,25 +28,26 @@ struct Plans {
   // Two captures of a call must give graphs that update each other, so they are planned from the
   // duration that was known at the first.
   LockedMap<std::string, Nanos> captured_durations;
+  // So that a call which was cut doesn't run whole again when the length of slices changes.
+  LockedMap<std::string, std::optional<Nanos>> measured_durations;
 };
 
 // All of a call but its addresses.
 std::string shape_key(const MatmulCall& call, const SliceRequest& request) {
   const Matmul& matmul = call.matmul;
   std::string key = call.settings;
-  append_bytes(key, call.name, request.client, request.length, matmul.m, matmul.n, matmul.k,
-               matmul.batch);
+  append_bytes(key, call.name, request.client, matmul.m, matmul.n, matmul.k, matmul.batch);
   for (const Operand& one : {matmul.a, matmul.b, matmul.c, matmul.d}) {
     append_bytes(key, one.element_size, one.row_step, one.column_step, one.batch_step);
   }
   return key;
 }
 
-std::string plan_key(std::string key, const Matmul& matmul, bool is_captured) {
+std::string plan_key(std::string key, const Matmul& matmul, Nanos length, bool is_captured) {
   for (const Operand& one : {matmul.a, matmul.b, matmul.c, matmul.d}) {
     append_bytes(key, alignment_of(reinterpret_cast<uintptr_t>(one.data)));
   }
-  return append_bytes(key, is_captured);
+  return append_bytes(key, length, is_captured);
 }
 
 Annotation annotate(const MatmulCall& call, const Matmul& piece) {
@@ -79,7 +80,7 @@ class Planner {
   SharedPlan find(std::optional<int>& status) const {
     Plans& plans = immortal<Plans>();
     const std::string shape = shape_key(call_, request_);
-    std::string key = plan_key(shape, call_.matmul, request_.is_captured);
+    std::string key = plan_key(shape, call_.matmul, request_.length, request_.is_captured);
     SharedPlan plan = plans.by_key.find(key);
     if (plan && !plan->cut && !request_.is_captured && !better_duration(*plan)) return nullptr;
 
@@ -101,12 +102,20 @@ class Planner {
     std::optional<Nanos> duration =
         plan ? better_duration(*plan) : measured({.piece = whole.front()});
     if (plan && (request_.is_captured || !duration)) return plan;
+    if (duration) {
+      plans.measured_durations.clear_if_over(Plans::kMost);
+      plans.measured_durations.put(shape, duration);
+    } else {
+      duration = plans.measured_durations.find(shape);
+    }
     if (request_.is_captured) {
-      const SharedPlan eager = plans.by_key.find(plan_key(shape, call_.matmul, false));
+      const SharedPlan eager =
+          plans.by_key.find(plan_key(shape, call_.matmul, request_.length, false));
       if (eager && !duration) duration = measured(*eager);
       duration = plans.captured_durations.put_if_missing(shape, duration.value_or(estimate()));
     }
     plan = std::make_shared<const Plan>(make(whole, duration));
+    if (request_.is_captured) note_captured(*plan);
     plans.by_key.clear_if_over(Plans::kMost);
     plans.by_key.put(key, plan);
     return plan;
@@ -133,6 +142,15 @@ class Planner {
     if (plan.is_final && !plan.cut) return std::nullopt;
     const std::optional<Nanos> duration = measured(plan);
     return !plan.is_final || duration < scaled(plan.duration, 0.75) ? duration : std::nullopt;
+  }
+
+  void note_captured(const Plan& plan) const {
+    if (!plan.cut) return client_.profiler.note_captured(*main_kernel(plan.whole), plan.duration);
+    for (const int64_t index : {int64_t{0}, plan.cut->slices - 1}) {
+      const Launches launches = launches_of(plan.cut->slice(call_.matmul, index), plan.pinned);
+      if (const Operation* kernel = main_kernel(launches))
+        client_.profiler.note_captured(*kernel, plan.duration / plan.cut->slices);
+    }
   }
 
   // Nothing if it would fail, or add an allocation to a graph, which could then take no gates.

@@ -97,5 +97,15 @@ TEST_F(Costs, ACallIsNotPlannedWhileAllItsKernelsAreKnownToBeShort) {
   }
 }
 
+TEST_F(Costs, AMatmulThatIsSlowForItsSizeStaysCutWhenSlicesGrow) {
+  client(kHigh);
+  Program& job = client(kLow);
+  const Operand half{.element_size = 2};
+  const Matmul matmul{4096, 4096, 1792, 1, half, half, half, half};
+  // Its FLOPs suggest 600 us, so it is cut at once, and never timed whole.
+  for (int use = 0; use < 8; ++use) ASSERT_GT(job.multiply(matmul, 8ms, 150us), 1);
+  EXPECT_GT(job.multiply(matmul, 8ms, 500us), 4);
+}
+
 }  // namespace
 }  // namespace sluice::share

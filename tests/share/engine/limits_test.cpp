@@ -16,6 +16,14 @@ class Limits : public Simulation {
     return seconds(kernel * program.progress(span)) / seconds(span);
   }
 
+  // Only the variable tells a given slowdown from the default.
+  Program& server_promised(const char* slowdown) {
+    setenv("SLUICE_SLOWDOWN", slowdown, 1);
+    Program& server = client(kHigh);
+    unsetenv("SLUICE_SLOWDOWN");
+    return server;
+  }
+
   // A request every few milliseconds, beside whatever runs.
   void serve(Program& server, Nanos span) {
     std::minstd_rand luck(1);
@@ -56,9 +64,7 @@ TEST_F(Limits, AThrottledServerLeavesItsTimeToAJob) {
 
 TEST_F(Limits, AGivenSlowdownCostsAJobItsTimeAndADefaultOneDoesNot) {
   for (const bool is_given : {false, true}) {
-    if (is_given) setenv("SLUICE_SLOWDOWN", "10%", 1);
-    Program& server = client(kHigh);
-    unsetenv("SLUICE_SLOWDOWN");
+    Program& server = is_given ? server_promised("10%") : client(kHigh);
     serve(server, 100ms);
     Program& job = client(kLow);
     job.keep_busy(1500us, 4);
@@ -72,6 +78,37 @@ TEST_F(Limits, AGivenSlowdownCostsAJobItsTimeAndADefaultOneDoesNot) {
     job.synchronise();
     for (Program* each : {&server, &job}) each->process().stop_scheduling();
   }
+}
+
+TEST_F(Limits, AGivenSlowdownCoversAJobThatLowersTheClock) {
+  Program& server = server_promised("25%");
+  serve(server, 100ms);
+  Program& job = client(kLow);
+  job.keep_busy(100us);
+  const auto mean_duty = [&](double slowness_at_full_duty) {
+    double mean = 0;
+    for (int second = -10; second < 20; ++second) {
+      const double duty = job.client().membership.duty();
+      server.slowness = 1 + (slowness_at_full_duty - 1) * duty * duty;
+      serve(server, 1s);
+      if (second >= 0) mean += duty / 20;
+    }
+    return mean;
+  };
+  EXPECT_GT(mean_duty(1), 0.99);
+  EXPECT_NEAR(mean_duty(1.5), 0.55, 0.2);
+}
+
+TEST_F(Limits, AServerWhoseOwnWorkHasGrownLetsAJobGoAgain) {
+  Program& server = server_promised("25%");
+  serve(server, 100ms);
+  Program& job = client(kLow);
+  job.keep_busy(100us);
+  server.slowness = 1.5;
+  serve(server, 6s);
+  EXPECT_LT(job.client().membership.duty(), 1);
+  serve(server, 24s);
+  EXPECT_EQ(job.client().membership.duty(), 1);
 }
 
 TEST_F(Limits, HostMemoryIsTheLeastThatAnyCgroupLeaves) {

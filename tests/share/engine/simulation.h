@@ -8,6 +8,7 @@
 
 #include "../fake/fake.h"
 #include "share/slicing/slicer.h"
+#include "support/rounding.h"
 
 // The scheduler and the fake driver on virtual time. Everything runs on the test's own thread, and
 // the same way each time.
@@ -94,21 +95,29 @@ class Program {
   // Kernels of one duration are one kernel to the scheduler, unless they differ in `blocks`.
   CUresult launch(Nanos duration, int count = 1, unsigned blocks = 64,
                   CUstream stream = CU_STREAM_LEGACY) {
-    FakeKernelArguments kernel{
-        static_cast<int>(duration / 1us), count_finished, {reinterpret_cast<long>(this)}};
-    void* parameters[] = {&kernel};
-    KernelLaunch launch{.grid = {blocks, 1, 1},
-                        .block = {128, 1, 1},
-                        .stream = stream,
-                        .parameters = parameters,
-                        .entry = cuLaunchKernel};
-    cuModuleGetFunction(&launch.function, nullptr, std::to_string(duration.count()).c_str());
+    const std::string name = std::to_string(duration.count());
     CUresult result = CUDA_SUCCESS;
     for (int i = 0; i < count && !result; ++i) {
-      result = as_thread([&] { return submit(process_, launch); });
+      result = as_thread([&] { return issue(name, duration, blocks, stream); });
       issued_ += !result && stream == CU_STREAM_LEGACY;
     }
     return result;
+  }
+
+  // Runs a matmul that takes that long whole, and gives the number of its slices.
+  int64_t multiply(const Matmul& matmul, Nanos duration, Nanos slice) {
+    constexpr int64_t kTile = 128;
+    const auto run = [&](const Matmul& part) {
+      const Nanos share = scaled(duration, part.cost().flops / matmul.cost().flops);
+      return issue("gemm", share, ceil_div(part.m, kTile) * ceil_div(part.n, kTile),
+                   CU_STREAM_LEGACY);
+    };
+    const SliceRequest request{&client(), slice};
+    const int64_t before = finished;
+    as_thread(
+        [&] { return run_in_slices({.name = "gemm", .matmul = matmul, .run = run}, request); });
+    synchronise();
+    return finished - before;
   }
 
   // A library's call of one kernel.
@@ -135,8 +144,9 @@ class Program {
     return exec;
   }
   CUresult replay(CUgraphExec exec) {
-    return as_thread(
-        [&] { return submit(process_, GraphLaunch{exec, CU_STREAM_LEGACY, cuGraphLaunch}); });
+    return as_thread([&] {
+      return submit(process_, GraphLaunch{exec, CU_STREAM_LEGACY, cuGraphLaunch});
+    });
   }
 
   // Gives the time that it took.
@@ -170,12 +180,27 @@ class Program {
 
   VirtualClock clock;
   int64_t finished = 0;
+  double slowness = 1;  // Of its kernels, as at a lower clock.
 
  private:
   static inline const Driver kDriver{[](const char* name) { return dlsym(RTLD_DEFAULT, name); }};
 
   static void count_finished(const FakeKernelArguments& kernel) {
     ++reinterpret_cast<Program*>(kernel.payload[0])->finished;
+  }
+
+  CUresult issue(const std::string& name, Nanos duration, unsigned blocks, CUstream stream) {
+    FakeKernelArguments kernel{static_cast<int>(duration / 1us * slowness),
+                               count_finished,
+                               {reinterpret_cast<long>(this)}};
+    void* parameters[] = {&kernel};
+    KernelLaunch launch{.grid = {blocks, 1, 1},
+                        .block = {128, 1, 1},
+                        .stream = stream,
+                        .parameters = parameters,
+                        .entry = cuLaunchKernel};
+    cuModuleGetFunction(&launch.function, nullptr, name.c_str());
+    return submit(process_, launch);
   }
 
   template <class Action>
