@@ -51,10 +51,7 @@ nb::list run_executable(const runtime::Executable& executable, nb::list tensors,
   memory.reserve(tensors.size());
   for (const nb::handle tensor : tensors) memory.push_back(memory_of(nb::borrow(tensor)));
   tensors.clear();
-  {
-    const nb::gil_scoped_release released;
-    memory = executable.run(std::move(memory), symbols, std::bit_cast<runtime::Stream>(stream));
-  }
+  memory = executable.run(std::move(memory), symbols, std::bit_cast<runtime::Stream>(stream));
   nb::list outputs;
   for (const runtime::Memory& output : memory) outputs.append(tensor_of(output));
   return outputs;

@@ -30,7 +30,15 @@ std::shared_ptr<T> share_with_runtime(T value) {
           }};
 }
 
+// A call makes one for each weight, so it has no second allocation, as share_with_runtime would.
 struct HeldTensor {
+  HeldTensor(nb::object held, char* start) : tensor(std::move(held)), data(start) {}
+  ~HeldTensor() {
+    const nb::gil_scoped_acquire gil;
+    tensor.reset();
+    typed.clear();
+  }
+
   nb::object tensor;
   char* data = nullptr;
   // For bytes, such as the arena: the tensor as each other dtype, once that is needed.
@@ -94,13 +102,16 @@ class TorchHost : public runtime::Host {
     return memory_of(torch_->view(memory, spec));
   }
 
+  // Only then, since beside a busy thread it takes 5 ms to get the GIL back.
+  void unlocked(const std::function<void()>& work) override {
+    const nb::gil_scoped_release released;
+    work();
+  }
+
   std::shared_ptr<void> isolate(Stream stream, Stream capturing,
                                 const std::function<void()>& work) override {
     const nb::gil_scoped_acquire gil;
-    const std::function<void()> without_gil = [&] {
-      const nb::gil_scoped_release released;
-      work();
-    };
+    const std::function<void()> without_gil = [&] { unlocked(work); };
     torch_->glue.attr("isolate")(std::bit_cast<uintptr_t>(stream),
                                  std::bit_cast<uintptr_t>(capturing), without_gil);
     return nullptr;
@@ -226,7 +237,7 @@ class TorchLibrary : public runtime::Library {
 Memory memory_of(nb::object tensor) {
   static const nb::handle method = PyUnicode_InternFromString("data_ptr");
   auto* data = std::bit_cast<char*>(nb::cast<uintptr_t>(tensor.attr(method)()));
-  return {data, share_with_runtime(HeldTensor{std::move(tensor), data})};
+  return {data, std::make_shared<HeldTensor>(std::move(tensor), data)};
 }
 
 nb::object tensor_of(const Memory& memory) {

@@ -7,7 +7,7 @@
 #include "runtime/library.h"
 
 // PyTorch as an executable's host and library, with no link to libtorch. `glue` is a _Glue of
-// sluice/executable.py. The runtime calls both without the GIL.
+// sluice/executable.py. The runtime calls both with the GIL or without it.
 namespace sluice::python {
 
 // The memory of a tensor, which stays alive with it.

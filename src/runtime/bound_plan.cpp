@@ -294,11 +294,13 @@ BoundPlan::Outcome BoundPlan::run(std::vector<Memory> inputs, Stream stream) con
     const auto steps = [&](std::span<Memory> placed, Stream queue) {
       Frame(*this, placed, queue).run(segment);
     };
-    if (segment.replayer && segment.replayer->try_run(memory, stream, steps)) {
-      outcome.replayed = true;
-    } else {
-      steps(memory, stream);
-    }
+    host.unlocked([&] {
+      if (segment.replayer && segment.replayer->try_run(memory, stream, steps)) {
+        outcome.replayed = true;
+      } else {
+        steps(memory, stream);
+      }
+    });
     for (const int id : segment.dropped_after) memory[id] = {};
   }
 

@@ -21,6 +21,9 @@ class Host {
   // Whether kernels and routines may read a constant where it lies, with no copy.
   virtual bool reads_host_memory() const { return false; }
 
+  // Runs `work`, which computes or launches, with none of the host's locks held.
+  virtual void unlocked(const std::function<void()>& work) { work(); }
+
   // Runs `work`, which records launches on `capturing` for replays on `stream`. Routines must
   // enqueue on `capturing` meanwhile. Until the result is dropped, memory that is allocated and
   // dropped meanwhile may be used again only by recordings for `stream`.

@@ -1,6 +1,8 @@
 """What users pass to torch.compile, and what they wrap around it."""
 
 import copy
+import sys
+import threading
 
 import pytest
 import torch
@@ -168,6 +170,24 @@ def test_fallback_random_draws_what_eager_does(device):
         torch.manual_seed(1)
         results.append(function(torch.ones(9, device=device)))
     torch.testing.assert_close(*results)
+
+
+def test_a_call_does_not_hand_the_gil_over_for_each_weight():
+    """A busy thread would keep it for 5 ms each time, and see the weights let go one by one."""
+    weights = [torch.randn(1 << 16) for _ in range(200)]
+    total = compiled(lambda: sum(weights), interpret=False)
+    total()
+    references, stopping = set(), threading.Event()
+
+    def spin():
+        while not stopping.is_set():
+            references.add(sum(map(sys.getrefcount, weights)))
+
+    threading.Thread(target=spin, daemon=True).start()
+    for _ in range(3):
+        total()
+    stopping.set()
+    assert len(references) < 12
 
 
 def test_distributed_data_parallel(tmp_path):
