@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace sluice::share {
 
@@ -28,6 +29,7 @@ class PressureControl {
     if (++windows_ < kWindows) return;
     const double mean = sum_ / kWindows;
     sum_ = windows_ = 0;
+    if (std::exchange(is_calibrating_, false)) return;
     is_out_of_reach_ = mean > target_ && pressure_ == most_;
     const int step = mean > target_ ? 1 : mean < target_ / 2 ? -1 : 0;
     pressure_ = static_cast<Pressure>(
@@ -36,12 +38,15 @@ class PressureControl {
   // For when there is nobody to press.
   void relax() { *this = {target_, most_}; }
 
-  Pressure pressure() const { return pressure_; }
+  Pressure pressure() const { return is_calibrating_ ? most_ : pressure_; }
   bool is_out_of_reach() const { return is_out_of_reach_; }
 
  private:
   double target_;
   Pressure most_;
+  // A client that has only known a job at full power has only known the lower clock. So if it may
+  // limit the job's time, it first does, and learns its durations meanwhile.
+  bool is_calibrating_ = duty_under(most_) < 1;
   Pressure pressure_ = Pressure::kNone;
   bool is_out_of_reach_ = false;
   double sum_ = 0;

@@ -80,23 +80,23 @@ TEST_F(Limits, AGivenSlowdownCostsAJobItsTimeAndADefaultOneDoesNot) {
   }
 }
 
-TEST_F(Limits, AGivenSlowdownCoversAJobThatLowersTheClock) {
-  Program& server = server_promised("25%");
-  serve(server, 100ms);
-  Program& job = client(kLow);
-  job.keep_busy(100us);
-  const auto mean_duty = [&](double slowness_at_full_duty) {
+TEST_F(Limits, AGivenSlowdownCoversAJobThatHadLoweredTheClockBefore) {
+  for (const auto& [added, duty] : {std::pair(0.0, 1.0), {0.5, 0.55}}) {
+    Program& job = client(kLow);
+    job.keep_busy(100us);
+    Program& server = server_promised("25%");
     double mean = 0;
-    for (int second = -10; second < 20; ++second) {
-      const double duty = job.client().membership.duty();
-      server.slowness = 1 + (slowness_at_full_duty - 1) * duty * duty;
-      serve(server, 1s);
-      if (second >= 0) mean += duty / 20;
+    for (int turn = -40; turn < 40; ++turn) {
+      const double now = job.client().membership.duty();
+      server.slowness = 1 + added * now * now;
+      serve(server, 200ms);
+      if (turn >= 0) mean += now / 40;
     }
-    return mean;
-  };
-  EXPECT_GT(mean_duty(1), 0.99);
-  EXPECT_NEAR(mean_duty(1.5), 0.55, 0.2);
+    EXPECT_NEAR(mean, duty, 0.2) << added;
+    job.stop_launching();
+    job.synchronise();
+    for (Program* each : {&server, &job}) each->process().stop_scheduling();
+  }
 }
 
 TEST_F(Limits, AServerWhoseOwnWorkHasGrownLetsAJobGoAgain) {
