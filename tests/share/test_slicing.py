@@ -36,6 +36,19 @@ def test_a_product_runs_whole_with_no_higher_client_or_when_told(stage, company,
     assert operations_for(stage, job, CASES[0])[1] == 1
 
 
+def test_top_says_that_a_product_which_ran_whole_is_cut_once_a_server_has_come(stage):
+    def longest():
+        job.do(CASES[0])
+        return stage.top()["job"]["longest_kernels"][:1]
+
+    job = stage.client("low", name="job")
+    assert stage.eventually(lambda: any("cublas" in one["name"] for one in longest()))
+    assert not longest()[0]["is_cut"]
+    stage.client("high")
+    assert stage.eventually(lambda: longest()[0]["is_cut"])
+    assert longest()[0]["why_whole"] is None
+
+
 @pytest.mark.parametrize(("slicing", "is_cut"), [("exact", False), ("always", True)])
 def test_exact_refuses_slices_that_would_split_k(stage, slicing, is_cut):
     stage.client("high")

@@ -51,6 +51,11 @@ std::optional<Nanos> Catalog::longest_variant(uint64_t call) const {
   return longest;
 }
 
+void Catalog::mark_cut(uint64_t call) {
+  for (auto [variant, end] = variants_.equal_range(call); variant != end; ++variant)
+    variant->second->explain(nullptr);
+}
+
 void Catalog::learn(Profile& profile, Nanos timing) {
   if (&profile == &unknown_) return;
   profile.learn(timing);

@@ -31,9 +31,12 @@ class Catalog {
   Demand worst_demand(const Profile& kernel) const;
 
   // A library call may launch different kernels at one cost, and has a profile for each.
-  void add_variant(uint64_t call, const Profile& profile) { variants_.emplace(call, &profile); }
+  void add_variant(uint64_t call, Profile& profile) { variants_.emplace(call, &profile); }
   // Nothing until it has run, and all its variants have been timed.
   std::optional<Nanos> longest_variant(uint64_t call) const;
+
+  // It now runs in slices, and its own profiles only keep what it took whole.
+  void mark_cut(uint64_t call);
 
   void learn(Profile& profile, Nanos timing);
   const std::array<const Profile*, 3>& longest() const { return longest_; }
@@ -46,7 +49,7 @@ class Catalog {
   std::unordered_map<uint64_t, Profile*> by_key_;
   std::unordered_map<std::string_view, Profile*> by_id_;
   std::unordered_multimap<std::string_view, const Profile*> calls_by_first_launch_;
-  std::unordered_multimap<uint64_t, const Profile*> variants_;
+  std::unordered_multimap<uint64_t, Profile*> variants_;
   Profile unknown_;
   std::array<const Profile*, 3> longest_{};
 };

@@ -29,6 +29,8 @@ struct Profile {
   bool is_cut = false;       // The last time that it was worth cutting.
   const char* why_whole = nullptr;
 
+  // Null says that it is cut.
+  void explain(const char* reason) { why_whole = reason, is_cut = !reason; }
   // Counts a use, and says whether to time it.
   bool wants_timing();
   // Sharing only ever lengthens a timing, so the estimate is the least of the recent ones.

@@ -142,8 +142,7 @@ void Profiler::describe(Ticket& ticket, const Operation& operation, const Annota
   Profile& profile = is_nameless ? catalog_.unknown() : find(lock, operation, annotation);
   if (is_alone) sampler_.observe(is_nameless || profile.is_settled(), environment_.clock.now());
   ticket.record = {&profile, profile.demand};
-  if (annotation && annotation->kind == Kind::kLibraryCall)
-    profile.why_whole = annotation->why_whole;
+  if (annotation && annotation->kind == Kind::kLibraryCall) profile.explain(annotation->why_whole);
   ticket.is_sample = profile.wants_timing() && !(is_crowded && profile.is_settled());
   ticket.is_familiar = sampler_.is_satisfied();
 }
@@ -192,8 +191,12 @@ std::optional<Nanos> Profiler::longest_duration(const Annotation& call) {
 
 void Profiler::explain(Profile& profile, const char* why_whole) {
   const Lock lock(mutex_);
-  profile.why_whole = why_whole;
-  profile.is_cut = !why_whole;
+  profile.explain(why_whole);
+}
+
+void Profiler::mark_cut(const Annotation& call) {
+  const Lock lock(mutex_);
+  catalog_.mark_cut(key_of({}, &call));
 }
 
 void Profiler::forget(const Operation& operation) {

@@ -34,6 +34,7 @@ class Profiler {
   std::optional<Nanos> longest_duration(const Annotation& call);
   // For `sluice top`. Null says that it is cut.
   void explain(Profile& profile, const char* why_whole);
+  void mark_cut(const Annotation& call);
   // For a handle that the driver may reuse.
   void forget(const Operation& operation);
 

@@ -168,8 +168,9 @@ void* Attention::plan_for(const Call& call, Parts parts, const Client& client) {
   plan = engine_->plan(call.handle, call.plan, *graph_, reshape);
   const char* outcome = plan ? "is cut" : "has no plan";
   if (plan) {
-    const auto sliced =
-        kernels_of(driver, [&] { return run_slice(call, plan->handle(), parts, {0, 0}); });
+    const auto sliced = kernels_of(driver, [&] {
+      return run_slice(call, plan->handle(), parts, {0, 0});
+    });
     if (sliced.empty() || (client.settings.slicing == Slicing::kExact &&
                            sliced != kernels_of(driver, call.run_whole))) {
       plan.reset();
@@ -200,6 +201,7 @@ int Attention::execute(const Call& call, const SliceRequest& request) {
         {call.name, Kind::kLibraryCall, cost_, "no slices of it keep its bits and fill the GPU"});
     return call.run_whole();
   }
+  request.client->profiler.mark_cut({call.name, Kind::kLibraryCall, cost_});
   const auto share = 1 / static_cast<double>(slices);
   for (int64_t index = 0; index < slices; ++index) {
     const LibraryCall slice({call.name,

@@ -295,6 +295,7 @@ int run_in_slices(const MatmulCall& call, const SliceRequest& request) {
   if (status) return *status;
 
   const bool is_cut = plan && plan->cut;
+  if (is_cut) request.client->profiler.mark_cut(annotate(call, call.matmul));
   for (int64_t index = 0; index < (is_cut ? plan->cut->slices : 1); ++index) {
     const Matmul piece = is_cut ? plan->cut->slice(call.matmul, index) : call.matmul;
     Annotation annotation = annotate(call, piece);
