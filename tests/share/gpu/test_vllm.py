@@ -44,7 +44,7 @@ def server(client):
 def test_the_manuals_recipe(client, server):
     job = client("--priority low --name train --memory 32G --min-share 2%").ask("ready")
     server.call(
-        "start", flags=["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G"]
+        "start", flags=ENGINES["vllm"].flags_to_leave_room
     )
     alone = server.call("answer_prompts")
     job.answer()
