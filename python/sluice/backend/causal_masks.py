@@ -51,17 +51,17 @@ def mark_causal_attention(graph: Graph) -> None:
 
 
 class _Constants:
-    """The nodes that depend on no input, and their values."""
+    """The nodes that depend on no input, and what they say."""
 
     def __init__(self, graph: Graph) -> None:
         self.nodes: set[Node] = set()
         for node in graph.nodes:
             if _is_repeatable(node) and self.nodes.issuperset(node.all_input_nodes):
                 self.nodes.add(node)
-        self.value = cache(_evaluate)
+        self.meaning = cache(_meaning_of_constant)  # Layers share their mask.
 
     def scalar(self, node: Node) -> float | None:
-        return self.value(node).item() if node in self.nodes and example(node).ndim == 0 else None
+        return _evaluate(node).item() if node in self.nodes and example(node).ndim == 0 else None
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -92,32 +92,32 @@ def _ancestry(node: Node) -> list[Node]:
 
 def _meaning(parts: Iterator[Node], sizes: list[Any], constants: _Constants) -> tuple[bool, bool]:
     """Whether the mask hides all later keys, and whether it does anything else."""
-    is_square = _are_equal(*sizes)
-    is_causal = says_more = False
+    length = sizes[0] if _are_equal(*sizes) else None
+    meanings = []
     for part in parts:
-        if is_square and _compares_positions(part, sizes[0]):
-            is_causal = True
-        elif part not in constants.nodes:
-            says_more = True
+        if length is not None and _compares_positions(part, length):
+            meanings.append((True, False))
+        elif part in constants.nodes:
+            meanings.append(constants.meaning(part, length if isinstance(length, int) else None))
         else:
-            value = constants.value(part)
-            plain = value == 0 if value.is_floating_point() else value
-            if is_square and isinstance(sizes[0], int) and _hides_later_keys(value, sizes):
-                is_causal, plain = True, plain | _later_keys(sizes, value.device)
-            says_more |= not plain.all()
+            meanings.append((False, True))
+    is_causal, says_more = map(any, zip(*meanings, strict=True))
     return is_causal, says_more
 
 
-def _later_keys(sizes: list[int], device: torch.device) -> torch.Tensor:
-    return torch.ones(sizes, dtype=torch.bool, device=device).triu(1)
+def _meaning_of_constant(node: Node, length: int | None) -> tuple[bool, bool]:
+    mask = _evaluate(node)
+    is_bias = mask.is_floating_point()
+    untouched = mask == 0 if is_bias else mask
+    if length is None:
+        return False, not untouched.all()
 
-
-def _hides_later_keys(mask: torch.Tensor, sizes: list[int]) -> bool:
-    mask = mask.expand(*mask.shape[:-2], *sizes)
-    if mask.is_floating_point():
-        # A finite bias hides a key only beside one that it shows.
-        mask = (mask > max(_CUDNN_FILLS)) | mask.diagonal(0, _QUERY, _KEY).ne(0).unsqueeze(_KEY)
-    return not (mask & _later_keys(sizes, mask.device)).any()
+    is_later = torch.ones(length, length, dtype=torch.bool, device=mask.device).triu(1)
+    shown = mask = mask.expand(*mask.shape[:-2], length, length)
+    if is_bias:  # A finite one hides a key only beside another that it shows.
+        shown = (mask > max(_CUDNN_FILLS)) | mask.diagonal(0, _QUERY, _KEY).ne(0).unsqueeze(_KEY)
+    is_causal = not (shown & is_later).any()
+    return is_causal, not (untouched | is_later if is_causal else untouched).all()
 
 
 def _parts(mask: Node, fills: tuple[float, ...], constants: _Constants) -> Iterator[Node]:
