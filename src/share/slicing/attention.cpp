@@ -168,9 +168,8 @@ void* Attention::plan_for(const Call& call, Parts parts, const Client& client) {
   plan = engine_->plan(call.handle, call.plan, *graph_, reshape);
   const char* outcome = plan ? "is cut" : "has no plan";
   if (plan) {
-    const auto sliced = kernels_of(driver, [&] {
-      return run_slice(call, plan->handle(), parts, {0, 0});
-    });
+    const auto sliced =
+        kernels_of(driver, [&] { return run_slice(call, plan->handle(), parts, {0, 0}); });
     if (sliced.empty() || (client.settings.slicing == Slicing::kExact &&
                            sliced != kernels_of(driver, call.run_whole))) {
       plan.reset();

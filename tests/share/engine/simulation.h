@@ -144,9 +144,8 @@ class Program {
     return exec;
   }
   CUresult replay(CUgraphExec exec) {
-    return as_thread([&] {
-      return submit(process_, GraphLaunch{exec, CU_STREAM_LEGACY, cuGraphLaunch});
-    });
+    return as_thread(
+        [&] { return submit(process_, GraphLaunch{exec, CU_STREAM_LEGACY, cuGraphLaunch}); });
   }
 
   // Gives the time that it took.

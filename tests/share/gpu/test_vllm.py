@@ -43,9 +43,7 @@ def server(client):
 
 def test_the_manuals_recipe(client, server):
     job = client("--priority low --name train --memory 32G --min-share 2%").ask("ready")
-    server.call(
-        "start", flags=ENGINES["vllm"].flags_to_leave_room
-    )
+    server.call("start", flags=ENGINES["vllm"].flags_to_leave_room)
     alone = server.call("answer_prompts")
     job.answer()
     job.call("build", names=["gpt2-train"])
