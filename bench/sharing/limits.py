@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.sharing import costs
 from bench.sharing.modes import SLUICE, Remote
-from bench.sharing.suite import steps_per_second, warn_if_throttled
+from bench.sharing.suite import job_speed
 
 JOB_GIBIBYTES, SERVER_GIBIBYTES = 30, 20
 JOBS = ("gpt2-train", "gemm8k-graph", "copies")
@@ -60,13 +60,8 @@ def print_swap_times(state: Path) -> None:
 
 def share_of_time(plain: Remote, limited: Remote, job: str, seconds: float = 2) -> float:
     """A GPU that rests runs at a higher clock, so the step is timed alone with such rests too."""
-    limited.call("start_job", name=job)
-    window = [time.monotonic(), time.monotonic() + seconds]
-    time.sleep(seconds)
-    speed = steps_per_second(limited.call("stop_job"), window)
-    step = plain.call("step_seconds", name=job, seconds=seconds / 2, duty=MAX_SHARE)
-    warn_if_throttled()
-    return speed * step
+    speed = job_speed(limited, job, seconds)
+    return speed * plain.call("step_seconds", name=job, seconds=seconds / 2, duty=MAX_SHARE)
 
 
 def print_standing_costs(workers: list[Remote]) -> None:

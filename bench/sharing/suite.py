@@ -14,7 +14,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from bench.sharing.modes import PLAIN, Mode
+from bench.sharing.modes import PLAIN, Mode, Remote
 
 JOB_ALONE_SECONDS = 0.7
 SHORTEST_TURN_SECONDS, LONG_TURN_SECONDS = 3, 6
@@ -88,6 +88,15 @@ def warn_if_throttled() -> None:
         print(f"The GPU runs at {clock} of {highest} MHz: these figures mean little", flush=True)
 
 
+def job_speed(worker: Remote, job: str, seconds: float) -> float:
+    """In steps a second."""
+    worker.call("start_job", name=job)
+    window = [time.monotonic(), time.monotonic() + seconds]
+    time.sleep(seconds)
+    warn_if_throttled()
+    return steps_per_second(worker.call("stop_job"), window)
+
+
 def joined(turns: list[dict]) -> dict:
     return {key: [value for turn in turns for value in turn[key]] for key in turns[0]}
 
@@ -137,11 +146,7 @@ class Suite:
 
     def _time_job_alone(self, job: str) -> None:
         worker = self.modes[PLAIN].worker("job", job)
-        worker.call("start_job", name=job)
-        window = [time.monotonic(), time.monotonic() + JOB_ALONE_SECONDS]
-        time.sleep(JOB_ALONE_SECONDS)
-        warn_if_throttled()
-        self.job_alone[job].append(steps_per_second(worker.call("stop_job"), window))
+        self.job_alone[job].append(job_speed(worker, job, JOB_ALONE_SECONDS))
 
     def _share(self, mode: Mode, pair: Pair, turn: Turn) -> dict:
         # The job is to warm up beside this server, and not beside the one that ran before it.

@@ -56,7 +56,7 @@ class _Constants:
     def __init__(self, graph: Graph) -> None:
         self.nodes: set[Node] = set()
         for node in graph.nodes:
-            if _is_repeatable(node) and self.nodes.issuperset(node.all_input_nodes):
+            if self.nodes.issuperset(node.all_input_nodes) and _is_repeatable(node):
                 self.nodes.add(node)
         self.meaning = cache(_meaning_of_constant)  # Layers share their mask.
 
