@@ -13,6 +13,8 @@ constexpr int64_t kGranule = 64;  // Rows or columns. It keeps every slice align
 constexpr int64_t kMostSlices = 512;
 constexpr int64_t kMostTrials = 128;
 constexpr int64_t kLongestTile = 1024;
+// In slices. Leaving room costs a job its throughput, and shorter waves hardly show in a tail.
+constexpr double kLongestFullWave = 2.5;
 
 std::vector<Axis> axes_of(const Matmul& matmul) {
   std::vector<Axis> axes;
@@ -77,7 +79,7 @@ class Cutter {
     // A persistent kernel launches one full wave however many tiles it has.
     const bool is_persistent = blocks_(matmul_) <= full;
     Wave wave = widest_within(is_persistent ? full - 1 : full);
-    if (wave.width > goal.too_long_a_wave * ideal && goal.roomy_wave > 0) {
+    if (wave.width > kLongestFullWave * ideal && goal.roomy_wave > 0) {
       full = goal.roomy_wave;
       wave = widest_within(full);
     }

@@ -22,7 +22,6 @@ struct CutGoal {
   int64_t wave;  // The blocks of its kernel that the GPU holds at once.
   // Blocks that leave room for another client, when even one wave takes too long. Zero for none.
   int64_t roomy_wave;
-  int too_long_a_wave = 4;  // In slices.
 };
 
 inline bool is_worth_cutting(Nanos whole, Nanos slice) {

@@ -205,19 +205,15 @@ class Planner {
     return std::nullopt;
   }
 
-  // Only under MPS can a higher client use the SMs that a wave leaves. They cost the job its
-  // throughput, so it leaves few, and seldom, unless --confine asks for more.
+  // Only under MPS can a higher client use the SMs that a wave leaves.
   CutGoal goal_for(Nanos duration, int64_t blocks, int64_t blocks_per_sm) const {
-    constexpr double kRoomyShare = 0.75;
-    const Settings& settings = client_.settings;
     const int64_t sm_count = client_.gpu.sm_count;
-    const double share = settings.confines_by_need ? kRoomyShare : settings.confinement;
+    const double share = client_.settings.confinement;
     const bool leaves_room = client_.gpu.under_mps && share < 1;
     return {.whole = duration,
             .slice = request_.length,
             .wave = std::min(sm_count * blocks_per_sm, blocks),
-            .roomy_wave = leaves_room ? static_cast<int64_t>(share * sm_count) : 0,
-            .too_long_a_wave = settings.confines_by_need ? 4 : 2};
+            .roomy_wave = leaves_room ? static_cast<int64_t>(share * sm_count) : 0};
   }
 
   Plan make(const Launches& whole, std::optional<Nanos> duration) const {

@@ -40,21 +40,14 @@ TEST(Cut, AShortForbiddenOrRefusedMatmulStaysWhole) {
   EXPECT_FALSE(choose_cut(matmul, {2ms, 100us, 132, 0}, persistent_blocks));
 }
 
-TEST(Cut, AWaveThatIsItselfLongLeavesRoom) {
-  const Matmul matmul{960, 16384, 50000};
-  const auto cut = choose_cut(matmul, {9ms, 100us, 132, 99}, persistent_blocks);
-  ASSERT_TRUE(cut);
-  EXPECT_LE(persistent_blocks(cut->slice(matmul, 0)), 99);
-}
-
-TEST(Cut, AShorterWaveLeavesRoomOnlyOnRequest) {
+TEST(Cut, OnlyAWaveThatIsItselfLongLeavesRoom) {
   const Matmul matmul{768, 50257, 8192};
-  const auto first_wave = [&](int too_long) {
-    const auto cut = choose_cut(matmul, {4ms, 150us, 132, 66, too_long}, persistent_blocks);
+  const auto first_wave = [&](Nanos whole) {
+    const auto cut = choose_cut(matmul, {whole, 150us, 132, 66}, persistent_blocks);
     return persistent_blocks(cut.value().slice(matmul, 0));
   };
-  EXPECT_GT(first_wave(4), 120);
-  EXPECT_LE(first_wave(2), 66);
+  EXPECT_GT(first_wave(2800us), 120);
+  EXPECT_LE(first_wave(4ms), 66);
 }
 
 TEST(Cut, ALongOddKIsCutAtEachWaveEvenIfTheSecondIsThin) {
