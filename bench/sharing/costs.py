@@ -3,13 +3,15 @@
 import os
 import statistics
 from collections import Counter
+from itertools import product
 
 from bench.sharing.engines import ENGINES
 from bench.sharing.modes import APART, PLAIN, Remote
 from bench.sharing.suite import Pair, Suite
 
 MODES = [APART, "sluice"]
-TURNS, TURN_SECONDS = 12, 0.06
+TURNS, TURN_SECONDS = 24, 0.03
+SERVER_DUTY = 0.2
 
 
 def covers(pair: Pair) -> bool:
@@ -18,34 +20,43 @@ def covers(pair: Pair) -> bool:
     return not batches and not pair.job.endswith(("compiled", "inductor"))
 
 
-def slowdown(plain: Remote, under_sluice: Remote, name: str) -> float:
+def slowdown(plain: Remote, under_sluice: Remote, name: str, duty: float = 1) -> float:
     """In short turns on one core, since a launch-bound program's speed wanders with its core's."""
     workers, cores = [plain, under_sluice], os.sched_getaffinity(0)
     for worker in workers:
-        worker.run_on({max(cores)})
-        worker.call("step_seconds", name=name, seconds=3 * TURN_SECONDS)
+        worker.run_main_thread_on({max(cores)})
+        worker.call("step_seconds", name=name, seconds=6 * TURN_SECONDS, duty=duty)
     ratios = []
     for _ in range(TURNS):
         workers.reverse()
-        times = {one: one.call("step_seconds", name=name, seconds=TURN_SECONDS) for one in workers}
+        times = {
+            one: one.call("step_seconds", name=name, seconds=TURN_SECONDS, duty=duty)
+            for one in workers
+        }
         ratios.append(times[under_sluice] / times[plain])
     for worker in workers:
         worker.call("release_memory")
-        worker.run_on(cores)
+        worker.run_main_thread_on(cores)
     return statistics.median(ratios)
 
 
+def print_overhead(suite: Suite, side: str, name: str, mode: str) -> None:
+    plain, worker = (suite.modes[one].worker(side) for one in (PLAIN, mode))
+    other = "job" if side == "server" else "server"
+    company = "alone" if mode == APART else f"beside an idle {other}"
+    rests = side == "server" and mode != APART
+    ratio = slowdown(plain, worker, name, SERVER_DUTY if rests else 1)
+    later = worker.call("start_seconds", name=name) - plain.call("start_seconds", name=name)
+    print(f"{name} {company} under {mode}: {ratio:.3f} of the time, {later:+.1f} s to start")
+
+
 def print_overheads(suite: Suite) -> None:
-    for side, other in (("server", "job"), ("job", "server")):
-        plain = suite.modes[PLAIN].worker(side)
-        for mode in suite.modes.values():
-            if mode.name == PLAIN or mode.threads:
-                continue
-            company = "alone" if mode.name == APART else f"beside an idle {other}"
-            for name in suite.modes[APART].worker(side).programs:
-                if name in mode.worker(side).programs:
-                    ratio = slowdown(plain, mode.worker(side), name)
-                    print(f"{name} {company} under {mode.name}: {ratio:.3f} of the time")
+    for side, mode in product(("server", "job"), suite.modes.values()):
+        if mode.name == PLAIN or mode.threads:
+            continue
+        for name in suite.modes[APART].worker(side).programs:
+            if name in mode.worker(side).programs:
+                print_overhead(suite, side, name, mode.name)
 
     rounds: dict[str, list[float]] = {mode: [] for mode in (PLAIN, *MODES)}
     for _ in range(5):

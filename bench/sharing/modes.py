@@ -56,9 +56,8 @@ class Remote:
     def call(self, method: str, **arguments: Any) -> Any:
         return self.ask(method, **arguments).answer()
 
-    def run_on(self, cores: set[int]) -> None:
-        for thread in Path(f"/proc/{self.process.pid}/task").iterdir():
-            os.sched_setaffinity(int(thread.name), cores)
+    def run_main_thread_on(self, cores: set[int]) -> None:
+        os.sched_setaffinity(self.process.pid, cores)
 
 
 class Mode:

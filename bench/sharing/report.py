@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-COLUMNS = "| {:<38} | {:<14} | {:>5} | {:>5} | {:>6} | {:>4} | {:>12} | {:>5} | {:>8} | {:>10} |"
-TITLES = "Pair,Mode,p50,p95,p99,Job,From arrival,Count,Alone ms,Same reply".split(",")
+COLUMNS = (
+    "| {:<38} | {:<14} | {:>5} | {:>5} | {:>5} | {:>6} | {:>4} | {:>12} | {:>5} | {:>8} | {:>10} |"
+)
+TITLES = "Pair,Mode,Mean,p50,p95,p99,Job,From arrival,Count,Alone ms,Same reply".split(",")
 HEADER = "\n".join([COLUMNS.format(*TITLES), COLUMNS.format(*["---"] * len(TITLES))])
 SAMPLES_FOR_P99 = 1000
 
@@ -23,6 +25,7 @@ def row(result: dict) -> str:
     return COLUMNS.format(
         result["pair"],
         result["mode"],
+        f"{np.mean(result['served']['latency']) / np.mean(result['alone']['latency']):.2f}",
         f"{ratio(result, 50):.2f}",
         f"{ratio(result, 95):.2f}",
         p99 if count >= SAMPLES_FOR_P99 else f"({p99})",

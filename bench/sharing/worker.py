@@ -66,6 +66,7 @@ class Worker:
         self.batcher: Any = None
         self.job: Job | None = None
         self.started: set[str] = set()
+        self.starts: dict[str, float] = {}
         self.held: list[torch.Tensor] = []
 
     def ready(self) -> str:
@@ -81,7 +82,10 @@ class Worker:
             self.child = spawn.Process(target=traffic.batching_worker, args=(theirs,), daemon=True)
             self.child.start()
             theirs.close()
-        self.steps = {name: workloads.build(name) for name in names if name != "llm-serve"}
+        for name in (name for name in names if name != "llm-serve"):
+            start = time.monotonic()
+            self.steps[name] = workloads.build(name)
+            self.starts[name] = time.monotonic() - start
         if "llm-serve" in names:
             self.batcher.recv()
         gc.freeze()  # Or else a full collection stalls one request, and those behind it.
@@ -122,13 +126,18 @@ class Worker:
 
     def start_job(self, name: str, threads: str | None = None) -> None:
         # The first steps beside a server time their slices, and record graphs of them.
-        self.job = Job(
-            self.steps[name], place_for(threads, "low"), 3 if name in self.started else 16
-        )
+        is_new, start = name not in self.started, time.monotonic()
         self.started.add(name)
+        self.job = Job(self.steps[name], place_for(threads, "low"), 16 if is_new else 3)
         self.job.start()
         if not self.job.is_steady.wait(30):
             raise RuntimeError(f"{name} makes no progress")
+        if is_new:
+            self.starts[name] += time.monotonic() - start
+
+    def start_seconds(self, name: str) -> float:
+        """To build it, and for its first steps as a job."""
+        return self.starts[name]
 
     def stop_job(self) -> list[float]:
         self.job.stopping.set()
