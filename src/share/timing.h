@@ -39,6 +39,7 @@ constexpr Nanos kLongestRest = 200ms;   // So that a quiet hour doesn't decide t
 // Feedback on a server's slowdown.
 constexpr Nanos kFeedbackWindow = 40ms;        // Of busy time: several requests, or tokens.
 constexpr Nanos kLaunchLatency = 15us;         // Not in a measured duration, yet no delay.
+constexpr Nanos kBiasMemory = 100ms;           // Of busy time: early durations are soon corrected.
 constexpr Nanos kUnmeasurableStretch = 250ms;  // A queue that never empties shows no delay.
 constexpr Nanos kShortestBackoff = 100ms;      // Before a level that was taken back is tried again.
 constexpr Nanos kLongestBackoff = 60s;         // Each wrong try shows in the tail.

@@ -119,6 +119,25 @@ TEST(Activity, TakesOnlyTheWaitAfterUnrecordedLaunchesForADelay) {
   EXPECT_NEAR(activity.feedback().slowdown(), 0.02, 0.001);
 }
 
+TEST(Activity, MeasuresADelayFromWhatReferenceWorkTook) {
+  const auto slowdown = [](bool has_reference, Nanos predicted, Nanos undisturbed) {
+    Activity activity(0.05);
+    Nanos time = 1s;
+    for (int request = 0; request < 400; ++request, time += 5ms) {
+      const bool is_early = request < 200;
+      const Nanos end = time + (is_early ? undisturbed : 1100us + request % 2 * 200us);
+      activity.begin(time);
+      activity.set_reference(has_reference && is_early);
+      activity.issue(time, predicted - timing::kLaunchLatency);
+      activity.retire(1, activity.in_flight(), end, end);
+    }
+    return activity.feedback().slowdown();
+  };
+  EXPECT_NEAR(slowdown(true, 1200us, 1ms), 0.2, 0.01);
+  EXPECT_LT(slowdown(false, 1200us, 1ms), 0.05);
+  EXPECT_NEAR(slowdown(true, 1ms, 1200us), 0.2, 0.01);  // Lateness is never taken for the norm.
+}
+
 TEST(Activity, IsBusyFromALaunchUntilItHasDrainedAndTimedOut) {
   Activity activity(0.05);
   EXPECT_TRUE(activity.begin(1s));

@@ -48,6 +48,14 @@ bool Membership::is_holding_slowdown() const {
          slot().pressure.load() < settings_.most_pressure();
 }
 
+bool Membership::has_reference_conditions(Nanos time) const {
+  const auto is_running = [&](const Slot& other) {
+    return other.busy && other.gate != kAdmitNone && &other != &slot() && is_live(other, time);
+  };
+  return settings_.promises_slowdown && !is_holding_slowdown() &&
+         std::ranges::none_of(slots(), is_running);
+}
+
 void Membership::rename(std::string_view name) {
   name_.store(name);
   totals.kernels = totals.operations = totals.gates = 0;

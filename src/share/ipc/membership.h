@@ -54,6 +54,8 @@ class Membership {
 
   // Whether we were promised a slowdown, and could ask more of a job that is at work.
   bool is_holding_slowdown() const;
+  // Whether we were promised one, and the GPU is now as much ours as asking can make it.
+  bool has_reference_conditions(Nanos time) const;
 
   // The part of the GPU's time that this process may use.
   double duty() const { return duty_.load(std::memory_order_relaxed); }

@@ -9,7 +9,7 @@ bool Activity::begin(Nanos time) {
   if (pending_ == 0) {
     busy_before_stretch_ = busy_total(time);
     idle_timeout_.observe(time - drained_);
-    stretch_start_ = last_issue_ = last_progress_ = expected_drain_ = time;
+    stretch_start_ = last_issue_ = last_progress_ = expected_drain_ = predicted_drain_ = time;
     stretch_work_ = 0ns;
     is_counted_ = true;
   }
@@ -21,6 +21,8 @@ bool Activity::begin(Nanos time) {
 void Activity::issue(Nanos time, Nanos predicted) {
   last_issue_ = time;
   expected_drain_ = std::max(expected_drain_, time) + predicted;
+  predicted_drain_ = std::max(predicted_drain_, time) + predicted;
+  is_reference_ &= predicted > 0ns;
   in_flight_ += predicted;
   feedback_.expect(predicted, time);
   stretch_work_ += predicted > 0ns ? predicted : timing::kBriefLimit;
@@ -29,6 +31,7 @@ void Activity::issue(Nanos time, Nanos predicted) {
 void Activity::coast(Nanos time) {
   last_issue_ = std::max(last_issue_, time);
   expected_drain_ = std::max(expected_drain_, time);
+  predicted_drain_ = std::max(predicted_drain_, time);
 }
 
 void Activity::retire(size_t count, Nanos predicted, Nanos finished, Nanos time) {
@@ -50,8 +53,18 @@ void Activity::end_stretch(Nanos finished, Nanos time) {
   feedback_.observe({.length = finished - stretch_start_,
                      .work = stretch_work_,
                      .tail = finished - last_issue_,
-                     .delay = std::max(finished - expected_drain_ - timing::kLaunchLatency, 0ns)},
+                     .delay = delay_of_stretch(finished)},
                     time);
+}
+
+Nanos Activity::delay_of_stretch(Nanos finished) {
+  const Nanos length = finished - stretch_start_;
+  const Nanos predicted = predicted_drain_ + timing::kLaunchLatency - stretch_start_;
+  if (is_reference_) bias_.observe(predicted, length);
+  if (!bias_.overestimates())
+    return std::max(finished - expected_drain_ - timing::kLaunchLatency, 0ns);
+  // It may be negative, so that noise cancels. Until its last launch, the client wasn't waiting.
+  return std::min(length - bias_.corrected(predicted), finished - last_issue_);
 }
 
 bool Activity::expire(Nanos time) {

@@ -5,6 +5,7 @@
 
 #include "share/policy/feedback.h"
 #include "share/policy/idle_timeout.h"
+#include "share/policy/prediction_bias.h"
 #include "share/policy/preemption_budget.h"
 
 namespace sluice::share {
@@ -18,6 +19,8 @@ class Activity {
 
   // An operation is about to be issued. True if that makes the client busy.
   bool begin(Nanos time);
+  // Whether the burst that has just begun shows how long work takes with nothing in its way.
+  void set_reference(bool is_reference) { is_reference_ = is_reference; }
   // It has been issued. An unknown duration is zero.
   void issue(Nanos time, Nanos predicted);
   // Operations that have no record were issued until then.
@@ -46,12 +49,15 @@ class Activity {
 
  private:
   void end_stretch(Nanos finished, Nanos time);
+  Nanos delay_of_stretch(Nanos finished);
 
   IdleTimeout idle_timeout_;
   Feedback feedback_;
   PreemptionBudget budget_;
+  PredictionBias bias_;
   bool busy_ = false;
   bool is_counted_ = true;
+  bool is_reference_ = false;
   size_t pending_ = 0;
   Nanos in_flight_{};
   Nanos busy_before_stretch_{};
@@ -61,6 +67,7 @@ class Activity {
   Nanos last_issue_{};
   Nanos last_progress_{};
   Nanos expected_drain_{};
+  Nanos predicted_drain_{};  // The same from the launches alone, with no word of progress.
   Nanos last_backlog_{};
   Nanos drained_{};
 };

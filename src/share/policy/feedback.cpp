@@ -23,7 +23,8 @@ void Feedback::observe(const Stretch& stretch, Nanos time) {
       level_ != OverlapLevel::kNone && window_.delay > scaled(timing::kFeedbackWindow, target_);
   if (window_.length < timing::kFeedbackWindow && !overspent) return;
 
-  slowdown_ = seconds(window_.delay) / seconds(std::max(window_.length - window_.delay, Nanos(1)));
+  slowdown_ = seconds(std::max(window_.delay, 0ns)) /
+              seconds(std::max(window_.length - window_.delay, Nanos(1)));
   waits_for_itself_ =
       window_.tail - window_.delay > scaled(window_.length - window_.tail, target_ / 4);
   const bool is_pressing = control_.pressure() > Pressure::kShortSlices;

@@ -16,7 +16,10 @@ Ticket Poller::open_record(StreamQueue& queue) {
   queue.is_coasting = false;
   ++queue.open_tickets;
   const bool made_busy = activity_.begin(time);
-  if (made_busy) membership_.set_busy(true, time);
+  if (made_busy) {
+    activity_.set_reference(membership_.has_reference_conditions(time));
+    membership_.set_busy(true, time);
+  }
   return {.queue = &queue, .is_first = activity_.pending() == 1, .made_busy = made_busy};
 }
 
@@ -121,6 +124,8 @@ void Poller::poll(StreamQueue& queue, bool synchronised) {
       return;
     }
     lock.lock();
+    // Otherwise the work may have ended long after it was last seen running.
+    if (!synchronised && !is_attentive()) activity_.set_reference(false);
     retire(queue, count, synchronised ? clock_.now() : queue.seen_running);
     lock.unlock();
 

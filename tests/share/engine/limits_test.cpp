@@ -24,12 +24,16 @@ class Limits : public Simulation {
     return server;
   }
 
-  // A request every few milliseconds, beside whatever runs.
-  void serve(Program& server, Nanos span) {
+  // A request every few milliseconds, beside whatever runs. Gives their mean time.
+  Nanos serve(Program& server, Nanos span) {
     std::minstd_rand luck(1);
-    for (const Nanos end = timeline.now() + span; timeline.now() < end;
-         run_for(Nanos(2'000'000 + luck() % 3'000'000)))
-      server.request(1ms);
+    Nanos total{};
+    int requests = 0;
+    for (const Nanos end = timeline.now() + span; timeline.now() < end; ++requests) {
+      total += server.request(1ms);
+      run_for(Nanos(2'000'000 + luck() % 3'000'000));
+    }
+    return total / requests;
   }
 };
 
@@ -93,6 +97,22 @@ TEST_F(Limits, AGivenSlowdownCoversAJobThatHadLoweredTheClockBefore) {
       if (turn >= 0) mean += now / 40;
     }
     EXPECT_NEAR(mean, duty, 0.2) << added;
+    job.stop_launching();
+    job.synchronise();
+    for (Program* each : {&server, &job}) each->process().stop_scheduling();
+  }
+}
+
+TEST_F(Limits, AGivenSlowdownHoldsThoughTimingsIncludeTheirLaunch) {
+  for (const auto& [kernel, is_slowed] : {std::pair(250us, false), {600us, true}}) {
+    Program& server = server_promised("10%");
+    server.launch_time = 120us;
+    const Nanos alone = serve(server, 100ms);
+    Program& job = client(kLow);
+    job.keep_busy(kernel, 8);
+    serve(server, 8s);
+    EXPECT_LT(seconds(serve(server, 8s)) / seconds(alone), 1.1);
+    EXPECT_EQ(job.client().membership.duty() < 1, is_slowed);
     job.stop_launching();
     job.synchronise();
     for (Program* each : {&server, &job}) each->process().stop_scheduling();

@@ -180,12 +180,23 @@ class Program {
   VirtualClock clock;
   int64_t finished = 0;
   double slowness = 1;  // Of its kernels, as at a lower clock.
+  Nanos launch_time{};  // In the driver, before the GPU hears of a kernel.
 
  private:
   static inline const Driver kDriver{[](const char* name) { return dlsym(RTLD_DEFAULT, name); }};
 
   static void count_finished(const FakeKernelArguments& kernel) {
     ++reinterpret_cast<Program*>(kernel.payload[0])->finished;
+  }
+
+  static CUresult launch_slowly(CUfunction function, unsigned x, unsigned y, unsigned z,
+                                unsigned width, unsigned height, unsigned depth, unsigned bytes,
+                                CUstream stream, void** parameters, void** extra) {
+    const auto& kernel = *static_cast<FakeKernelArguments*>(parameters[0]);
+    Program& program = *reinterpret_cast<Program*>(kernel.payload[0]);
+    program.timeline_.run_for(program.launch_time);
+    return cuLaunchKernel(function, x, y, z, width, height, depth, bytes, stream, parameters,
+                          extra);
   }
 
   CUresult issue(const std::string& name, Nanos duration, unsigned blocks, CUstream stream) {
@@ -197,7 +208,7 @@ class Program {
                         .block = {128, 1, 1},
                         .stream = stream,
                         .parameters = parameters,
-                        .entry = cuLaunchKernel};
+                        .entry = launch_slowly};
     cuModuleGetFunction(&launch.function, nullptr, name.c_str());
     return submit(process_, launch);
   }
