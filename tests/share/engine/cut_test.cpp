@@ -40,7 +40,14 @@ TEST(Cut, AShortForbiddenOrRefusedMatmulStaysWhole) {
   EXPECT_FALSE(choose_cut(matmul, {2ms, 100us, 132, 0}, persistent_blocks));
 }
 
-TEST(Cut, OnlyAWaveThatIsItselfLongLeavesRoom) {
+TEST(Cut, AWaveThatIsItselfLongLeavesRoom) {
+  const Matmul matmul{960, 16384, 50000};
+  const auto cut = choose_cut(matmul, {9ms, 100us, 132, 99}, persistent_blocks);
+  ASSERT_TRUE(cut);
+  EXPECT_LE(persistent_blocks(cut->slice(matmul, 0)), 99);
+}
+
+TEST(Cut, AWaveLeavesRoomOnlyPastAFewSlices) {
   const Matmul matmul{768, 50257, 8192};
   const auto first_wave = [&](Nanos whole) {
     const auto cut = choose_cut(matmul, {whole, 150us, 132, 66}, persistent_blocks);

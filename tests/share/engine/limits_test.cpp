@@ -24,6 +24,13 @@ class Limits : public Simulation {
     return server;
   }
 
+  // Leaves the GPU to the next case of a loop.
+  static void finish(Program& program) {
+    program.stop_launching();
+    program.synchronise();
+    program.process().stop_scheduling();
+  }
+
   // A request every few milliseconds, beside whatever runs. Gives their mean time.
   Nanos serve(Program& server, Nanos span) {
     std::minstd_rand luck(1);
@@ -44,9 +51,7 @@ TEST_F(Limits, MaxShareHoldsAloneWhateverTheKernelsLength) {
       job.keep_busy(kernel, kernel < 1ms ? 32 : 4);
       run_for(500ms);
       EXPECT_NEAR(share_of(job, kernel), share, 0.02) << flag << " of " << kernel.count() << " ns";
-      job.stop_launching();
-      job.synchronise();
-      job.process().stop_scheduling();
+      finish(job);
     }
   }
 }
@@ -78,14 +83,13 @@ TEST_F(Limits, AGivenSlowdownCostsAJobItsTimeAndADefaultOneDoesNot) {
 
     run_for(3s);  // An idle server presses nobody.
     EXPECT_EQ(job.client().membership.duty(), 1);
-    job.stop_launching();
-    job.synchronise();
-    for (Program* each : {&server, &job}) each->process().stop_scheduling();
+    finish(job);
+    finish(server);
   }
 }
 
 TEST_F(Limits, AGivenSlowdownCoversAJobThatHadLoweredTheClockBefore) {
-  for (const auto& [added, duty] : {std::pair(0.0, 1.0), {0.5, 0.55}}) {
+  for (const auto& [added, duty, tolerance] : {std::tuple(0.0, 1.0, 0.01), {0.5, 0.55, 0.2}}) {
     Program& job = client(kLow);
     job.keep_busy(100us);
     Program& server = server_promised("25%");
@@ -96,10 +100,9 @@ TEST_F(Limits, AGivenSlowdownCoversAJobThatHadLoweredTheClockBefore) {
       serve(server, 200ms);
       if (turn >= 0) mean += now / 40;
     }
-    EXPECT_NEAR(mean, duty, 0.2) << added;
-    job.stop_launching();
-    job.synchronise();
-    for (Program* each : {&server, &job}) each->process().stop_scheduling();
+    EXPECT_NEAR(mean, duty, tolerance) << added;
+    finish(job);
+    finish(server);
   }
 }
 
@@ -113,9 +116,8 @@ TEST_F(Limits, AGivenSlowdownHoldsThoughTimingsIncludeTheirLaunch) {
     serve(server, 8s);
     EXPECT_LT(seconds(serve(server, 8s)) / seconds(alone), 1.1);
     EXPECT_EQ(job.client().membership.duty() < 1, is_slowed);
-    job.stop_launching();
-    job.synchronise();
-    for (Program* each : {&server, &job}) each->process().stop_scheduling();
+    finish(job);
+    finish(server);
   }
 }
 
