@@ -16,8 +16,9 @@ class PredictionBias {
 
   // Work that is late even then may be slowed in ways that we can't see, so that excuses nothing.
   bool overestimates() const { return actual_ < predicted_; }
+  // Only if it overestimates.
   Nanos corrected(Nanos predicted) const {
-    return overestimates() ? scaled(predicted, seconds(actual_) / seconds(predicted_)) : predicted;
+    return scaled(predicted, seconds(actual_) / seconds(predicted_));
   }
 
  private:
